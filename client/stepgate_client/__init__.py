@@ -1,0 +1,1 @@
+"""Drive a Stepgate server from Python."""

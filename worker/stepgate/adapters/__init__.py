@@ -1,0 +1,1 @@
+"""Adapters report one framework's runs, steps and tensors to the agent."""
