@@ -1,0 +1,39 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard protos/stepgate_protos/v1/*.proto)
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out=$(1) \
+	--grpc_python_out=$(1) $(PROTOS)
+PYTEST := $(BIN)/python -m pytest -n 2
+
+.PHONY: demo test test-frameworks test-browser test-slow lint stubs
+
+demo: .venv/demo.stamp
+	$(BIN)/stepgate demo
+
+test: .venv/dev.stamp
+	$(PYTEST)
+
+test-frameworks: .venv/dev.stamp .venv/dev-frameworks.stamp
+	$(PYTEST) -m frameworks
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call PROTOC,$$fresh) && \
+	diff -r -x '*.proto' -x __init__.py -x __pycache__ \
+		"$$fresh/stepgate_protos/v1" protos/stepgate_protos/v1 || \
+	{ echo "The stubs are stale: run 'make stubs'."; exit 1; }
+
+stubs:
+	$(call PROTOC,protos)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,116 @@
+"""A frame: one run's ops and tensors, as an adapter shows them to the debugger.
+
+Nothing here is protobuf. A live worker's frame is only ever called on its held training thread.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from stepgate_protos.errors import UnsupportedError
+
+Array = NDArray[Any]
+
+
+class Role(StrEnum):
+    """The part that an op plays in a step."""
+
+    INPUT = "input"  # Brings data in: a feed, an iterator, a batch.
+    CONSTANT = "constant"  # Fixed by the program, so an Inf in it is deliberate.
+    VARIABLE = "variable"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    COLLECTIVE = "collective"
+    UPDATE = "update"
+
+
+class Location(NamedTuple):
+    """One line of the user's code."""
+
+    file: str
+    line: int
+    function: str = ""
+
+
+class Output(NamedTuple):
+    """One tensor that an op makes. None stands for an unknown length, or an unknown rank."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None
+
+
+@dataclass(slots=True)
+class Node:
+    """One op."""
+
+    name: str
+    type: str
+    role: Role = Role.FORWARD
+    inputs: Sequence[str] = ()
+    """The names of the tensors that it reads."""
+    outputs: Sequence[Output] = ()
+    control_inputs: Sequence[str] = ()
+    stack: tuple[Location, ...] = ()
+    """The user's frames that made it, innermost first. A backward op has its forward op's."""
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    why_not: str = ""
+    """Why it has no value in this run, and what would run it. Empty if it has one."""
+    run_count: int = 0
+    """In how many runs so far it has run; 0 if never or unknown."""
+    fills: bool = False
+    """True if it writes an Inf that the program spelled out, as `masked_fill(m, -inf)` does."""
+
+
+@dataclass(slots=True)
+class RunInfo:
+    """What a run was asked to do. An adapter may reuse one for every run of the same kind."""
+
+    fetches: Sequence[str] = ()
+    feeds: Sequence[str] = ()
+    training: bool = False
+    loss: str = ""
+    """The name of the tensor that training minimises, if known."""
+    steps_per_epoch: float = 0.0
+    """0 if unknown."""
+
+
+class Frame(ABC):
+    """One run, open to inspection. No call may change what training computes, except `write`."""
+
+    replayed: bool = False
+    """Whether the values shown came from a replay, and not from the run itself."""
+
+    @abstractmethod
+    def nodes(self) -> Sequence[Node]:
+        """Return the ops, those that ran in the order in which they ran, replaying if need be."""
+
+    @abstractmethod
+    def read(self, tensor: str) -> Array:
+        """Return the value of one of the nodes' outputs. A variable gives its present value.
+
+        Raises UnavailableError if it has none.
+        """
+
+    def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
+        """Replace a value with one of its own dtype and shape, or only check that it can be.
+
+        Raises a StepgateError if the change could have no effect on what follows.
+        """
+        raise UnsupportedError("This worker's values cannot be changed.")
+
+    def profile(self) -> Mapping[str, float]:
+        """Return the seconds that each op takes, by name."""
+        raise UnsupportedError("This worker's ops cannot be timed.")
+
+    def save(self) -> bytes:
+        """Return a file from which `stepgate replay` reproduces this run."""
+        raise UnsupportedError("This worker's run cannot be saved. Use `pt NAME -w FILE`.")
+
+    def notes(self) -> Sequence[str]:
+        """Say what this frame cannot show, a sentence each."""
+        return ()

@@ -1,0 +1,278 @@
+from stepgate_protos.v1 import finding_pb2 as _finding_pb2
+from stepgate_protos.v1 import inspect_pb2 as _inspect_pb2
+from stepgate_protos.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Place(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PLACE_UNSPECIFIED: _ClassVar[Place]
+    PLACE_GATE: _ClassVar[Place]
+    PLACE_RUN: _ClassVar[Place]
+    PLACE_OP: _ClassVar[Place]
+    PLACE_UPDATE: _ClassVar[Place]
+    PLACE_ERROR: _ClassVar[Place]
+
+class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REASON_UNSPECIFIED: _ClassVar[Reason]
+    REASON_GATE: _ClassVar[Reason]
+    REASON_GOAL: _ClassVar[Reason]
+    REASON_BREAKPOINT: _ClassVar[Reason]
+    REASON_FAULT: _ClassVar[Reason]
+PLACE_UNSPECIFIED: Place
+PLACE_GATE: Place
+PLACE_RUN: Place
+PLACE_OP: Place
+PLACE_UPDATE: Place
+PLACE_ERROR: Place
+REASON_UNSPECIFIED: Reason
+REASON_GATE: Reason
+REASON_GOAL: Reason
+REASON_BREAKPOINT: Reason
+REASON_FAULT: Reason
+
+class LinkRequest(_message.Message):
+    __slots__ = ("hello", "status", "summary", "findings", "answers")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    status: Status
+    summary: Summary
+    findings: _containers.RepeatedCompositeFieldContainer[_finding_pb2.Finding]
+    answers: _containers.RepeatedCompositeFieldContainer[_inspect_pb2.Answer]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., findings: _Optional[_Iterable[_Union[_finding_pb2.Finding, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[_inspect_pb2.Answer, _Mapping]]] = ...) -> None: ...
+
+class LinkResponse(_message.Message):
+    __slots__ = ("directive", "query")
+    DIRECTIVE_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    directive: Directive
+    query: _inspect_pb2.Query
+    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., query: _Optional[_Union[_inspect_pb2.Query, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("incarnation", "job", "launch", "rank", "world_size", "host", "pid", "framework", "program", "starting", "directive")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    STARTING_FIELD_NUMBER: _ClassVar[int]
+    DIRECTIVE_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    job: str
+    launch: str
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    framework: str
+    program: str
+    starting: bool
+    directive: Directive
+    def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ...) -> None: ...
+
+class Directive(_message.Message):
+    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds")
+    SEQ_FIELD_NUMBER: _ClassVar[int]
+    HOLD_AT_FIELD_NUMBER: _ClassVar[int]
+    BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    WATCHES_FIELD_NUMBER: _ClassVar[int]
+    STOP_ON_FAULT_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    SKIP_STEP_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seq: int
+    hold_at: int
+    breakpoints: _containers.RepeatedCompositeFieldContainer[Breakpoint]
+    watches: _containers.RepeatedScalarFieldContainer[str]
+    stop_on_fault: bool
+    goal: Goal
+    released: int
+    skip_step: int
+    abort: bool
+    batch_seconds: float
+    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ...) -> None: ...
+
+class Goal(_message.Message):
+    __slots__ = ("id", "runs", "ops", "until", "epoch", "idle_runs", "filter", "name_pattern", "exclude_pattern", "type_pattern", "dtype_pattern", "ignore_breakpoints")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    IDLE_RUNS_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
+    NAME_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    TYPE_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_PATTERN_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    runs: int
+    ops: int
+    until: str
+    epoch: int
+    idle_runs: int
+    filter: str
+    name_pattern: str
+    exclude_pattern: str
+    type_pattern: str
+    dtype_pattern: str
+    ignore_breakpoints: bool
+    def __init__(self, id: _Optional[int] = ..., runs: _Optional[int] = ..., ops: _Optional[int] = ..., until: _Optional[str] = ..., epoch: _Optional[int] = ..., idle_runs: _Optional[int] = ..., filter: _Optional[str] = ..., name_pattern: _Optional[str] = ..., exclude_pattern: _Optional[str] = ..., type_pattern: _Optional[str] = ..., dtype_pattern: _Optional[str] = ..., ignore_breakpoints: bool = ...) -> None: ...
+
+class Breakpoint(_message.Message):
+    __slots__ = ("id", "op", "line", "step", "check", "condition")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
+    CONDITION_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    op: str
+    line: _finding_pb2.Location
+    step: int
+    check: str
+    condition: str
+    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., step: _Optional[int] = ..., check: _Optional[str] = ..., condition: _Optional[str] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("step", "run", "epoch", "training")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    run: int
+    epoch: int
+    training: bool
+    def __init__(self, step: _Optional[int] = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ..., training: bool = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done")
+    SEQ_FIELD_NUMBER: _ClassVar[int]
+    NEXT_GATE_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    seq: int
+    next_gate: int
+    position: Position
+    stop: Stop
+    collective: Collective
+    idle_seconds: float
+    dropped: int
+    done: bool
+    def __init__(self, seq: _Optional[int] = ..., next_gate: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., collective: _Optional[_Union[Collective, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., dropped: _Optional[int] = ..., done: bool = ...) -> None: ...
+
+class Collective(_message.Message):
+    __slots__ = ("name", "count", "inside")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    INSIDE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    count: int
+    inside: bool
+    def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., inside: bool = ...) -> None: ...
+
+class Stop(_message.Message):
+    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    BREAKPOINT_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    FILTERS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    place: Place
+    reason: Reason
+    detail: str
+    op: str
+    location: _finding_pb2.Location
+    breakpoint: int
+    finding: int
+    filters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Summary(_message.Message):
+    __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    seconds: _containers.RepeatedScalarFieldContainer[float]
+    load_seconds: _containers.RepeatedScalarFieldContainer[float]
+    losses: _containers.RepeatedScalarFieldContainer[float]
+    watched: _containers.RepeatedCompositeFieldContainer[Watched]
+    samples: _containers.RepeatedCompositeFieldContainer[Sample]
+    def __init__(self, steps: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., load_seconds: _Optional[_Iterable[float]] = ..., losses: _Optional[_Iterable[float]] = ..., watched: _Optional[_Iterable[_Union[Watched, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
+
+class Watched(_message.Message):
+    __slots__ = ("step", "stats")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    stats: _tensor_pb2.TensorStats
+    def __init__(self, step: _Optional[int] = ..., stats: _Optional[_Union[_tensor_pb2.TensorStats, _Mapping]] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("step", "replica_group", "weights", "batch")
+    class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_GROUP_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    replica_group: str
+    weights: _containers.ScalarMap[str, int]
+    batch: int
+    def __init__(self, step: _Optional[int] = ..., replica_group: _Optional[str] = ..., weights: _Optional[_Mapping[str, int]] = ..., batch: _Optional[int] = ...) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ("incarnation", "query_id", "answer", "chunk")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    QUERY_ID_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    query_id: int
+    answer: bytes
+    chunk: _tensor_pb2.TensorChunk
+    def __init__(self, incarnation: _Optional[str] = ..., query_id: _Optional[int] = ..., answer: _Optional[bytes] = ..., chunk: _Optional[_Union[_tensor_pb2.TensorChunk, _Mapping]] = ...) -> None: ...
+
+class UploadResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
