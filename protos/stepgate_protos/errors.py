@@ -23,3 +23,8 @@ class UnavailableError(StepgateError):
 
 class UnsupportedError(StepgateError):
     """The framework, or a recording, cannot do what was asked."""
+
+
+def quoted(text: str, limit: int = 60) -> str:
+    """Return a user's text for a message: in quotes, cut short, and with escape codes as text."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")

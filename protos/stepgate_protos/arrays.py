@@ -1,0 +1,82 @@
+"""Element types by name, and walking an array of any layout in bounded memory."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from stepgate_protos.frame import Array
+
+DType = np.dtype[Any]
+
+BLOCK_ELEMENTS = 1 << 16
+
+EXTENSION_DTYPES: dict[str, DType] = {
+    name: np.dtype(scalar)
+    for name, scalar in vars(ml_dtypes).items()
+    if isinstance(scalar, type) and issubclass(scalar, np.generic)
+}
+"""bfloat16, fp8 and the other narrow types that numpy itself lacks."""
+
+NUMERIC_DTYPES: dict[str, DType] = {
+    np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQgGefdFD"
+} | EXTENSION_DTYPES
+
+
+def dtype_name(array: Array) -> str:
+    """Return numpy's name for the element type, or "bytes" or "str" for any kind of string."""
+    dtype = array.dtype
+    if dtype.kind != "O":
+        return _name(dtype)
+    # Frameworks hold strings as objects. An empty array of them is bytes, as in TensorFlow.
+    first = array[(0,) * array.ndim] if array.size else b""
+    return "bytes" if isinstance(first, bytes) else "str" if isinstance(first, str) else "object"
+
+
+@lru_cache(maxsize=256)
+def _name(dtype: DType) -> str:
+    return {"S": "bytes", "U": "str", "T": "str"}.get(dtype.kind) or str(dtype.name)
+
+
+@lru_cache(maxsize=256)
+def plain_dtype(dtype: DType) -> DType:
+    """Return the numpy type that holds every value of an extension type; others are unchanged.
+
+    Ask for `kind` on the result: an extension type's own says nothing.
+    """
+    name = dtype.name
+    if name not in EXTENSION_DTYPES:
+        return dtype
+    return np.dtype("int8" if "int" in name else "complex64" if "complex" in name else "float32")
+
+
+def is_numeric(array: Array) -> bool:
+    """Whether its elements are numbers or bools."""
+    return plain_dtype(array.dtype).kind in "biufc"
+
+
+def widened(array: Array) -> Array:
+    """Return an array of an extension type as a plain one, and any other as it is."""
+    dtype = plain_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def blocks(array: Array, limit: int = BLOCK_ELEMENTS) -> Iterator[Array]:
+    """Yield the elements in row-major order, as contiguous vectors of 1 to `limit` elements.
+
+    Where the blocks end depends on the shape alone, so two arrays can be walked in step.
+    """
+    if array.size <= limit:
+        if array.size:
+            yield array.ravel()
+    elif rows := limit // (array.size // len(array)):
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows].ravel()
+    else:
+        for row in array:
+            yield from blocks(row, limit)
