@@ -82,6 +82,7 @@ class RunInfo:
 class Frame(ABC):
     """One run, open to inspection. No call may change what training computes, except `write`."""
 
+    info: RunInfo
     replayed: bool = False
     """Whether the values shown came from a replay, and not from the run itself."""
 

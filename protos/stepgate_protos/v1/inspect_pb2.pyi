@@ -155,7 +155,7 @@ class Graph(_message.Message):
     def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., feeds: _Optional[_Iterable[str]] = ..., loss: _Optional[str] = ..., training: bool = ..., notes: _Optional[_Iterable[str]] = ..., steps_per_epoch: _Optional[float] = ...) -> None: ...
 
 class Node(_message.Message):
-    __slots__ = ("name", "type", "role", "inputs", "outputs", "control_inputs", "stack", "attributes", "why_not", "run_count")
+    __slots__ = ("name", "type", "role", "inputs", "outputs", "control_inputs", "stack", "attributes", "why_not", "run_count", "fills")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +173,7 @@ class Node(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     WHY_NOT_FIELD_NUMBER: _ClassVar[int]
     RUN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    FILLS_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: str
     role: str
@@ -183,7 +184,8 @@ class Node(_message.Message):
     attributes: _containers.ScalarMap[str, str]
     why_not: str
     run_count: int
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., role: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., control_inputs: _Optional[_Iterable[str]] = ..., stack: _Optional[int] = ..., attributes: _Optional[_Mapping[str, str]] = ..., why_not: _Optional[str] = ..., run_count: _Optional[int] = ...) -> None: ...
+    fills: bool
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., role: _Optional[str] = ..., inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., control_inputs: _Optional[_Iterable[str]] = ..., stack: _Optional[int] = ..., attributes: _Optional[_Mapping[str, str]] = ..., why_not: _Optional[str] = ..., run_count: _Optional[int] = ..., fills: bool = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("name", "dtype", "shape", "unknown_rank")

@@ -53,12 +53,14 @@ class LinkRequest(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., findings: _Optional[_Iterable[_Union[_finding_pb2.Finding, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[_inspect_pb2.Answer, _Mapping]]] = ...) -> None: ...
 
 class LinkResponse(_message.Message):
-    __slots__ = ("directive", "query")
+    __slots__ = ("directive", "query", "attended")
     DIRECTIVE_FIELD_NUMBER: _ClassVar[int]
     QUERY_FIELD_NUMBER: _ClassVar[int]
+    ATTENDED_FIELD_NUMBER: _ClassVar[int]
     directive: Directive
     query: _inspect_pb2.Query
-    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., query: _Optional[_Union[_inspect_pb2.Query, _Mapping]] = ...) -> None: ...
+    attended: bool
+    def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., query: _Optional[_Union[_inspect_pb2.Query, _Mapping]] = ..., attended: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("incarnation", "job", "launch", "rank", "world_size", "host", "pid", "framework", "program", "starting", "directive")

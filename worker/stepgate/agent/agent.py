@@ -1,0 +1,350 @@
+"""The agent: the one object that an adapter reports to."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
+
+import grpc
+
+from stepgate.agent import faults
+from stepgate.agent.identity import Identity
+from stepgate.agent.liaison import Liaison
+from stepgate.agent.log import warn
+from stepgate.agent.sampler import Sampler
+from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, Sentinels, Verdict
+from stepgate.agent.triggers import OpTriggers, Progress, values_of
+from stepgate.agent.usercode import raise_stack, source_lines, user_stack, with_text
+from stepgate_protos.address import Address
+from stepgate_protos.channels import open_channel
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.frame import Node
+from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
+from stepgate_protos.stats import has_non_finite, summarise
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
+
+LEASE_SECONDS = 30.0
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _contained(
+    method: Callable[Concatenate["Agent", _Arguments], _Result],
+) -> Callable[Concatenate["Agent", _Arguments], _Result | None]:
+    """Make a fault of ours switch the agent off, and never reach the training loop."""
+
+    @functools.wraps(method)
+    def call(agent: "Agent", /, *args: _Arguments.args, **kw: _Arguments.kwargs) -> _Result | None:
+        if agent.active:
+            try:
+                return method(agent, *args, **kw)
+            except Exception as error:
+                agent.fail(error)
+        return None
+
+    return call
+
+
+class Agent:
+    """Follows one worker's training, and holds it when the server says so.
+
+    A step is reported as `run`, `op` for each op while `wants_ops`, `before_update`, `step_done`.
+    A run that does not end with `step_done` ends with `run_done`. Any call may block for a hold,
+    during which the frame is called on the blocked thread; `wants_ops` may have changed after it.
+    None raises, except SystemExit after `abort`. Several threads may report at once.
+    """
+
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        identity: Identity,
+        framework: str,
+        *,
+        lease_seconds: float = LEASE_SECONDS,
+        dial: Callable[[Address], grpc.Channel] = open_channel,
+    ) -> None:
+        self.identity = identity
+        self.active = True
+        """False in a forked child, after `close`, and after a fault of ours."""
+        self.wants_ops = False
+        """Whether to call `op`."""
+        self.armed = False
+        """Whether a stop inside a step is possible, so that collectives need a long timeout."""
+        self.filters: dict[str, TensorFilter] = dict(BUILT_IN_FILTERS)
+        """The tensor filters that `run -f` and `lt -f` can name."""
+        self.held_seconds = 0.0
+        """The time spent in holds so far, for an adapter to leave out of its own timings."""
+        self._liaison = Liaison(
+            addresses, identity, framework, lease_seconds, dial, self._rearm, self.fail
+        )
+        self._gate, self._outbox = self._liaison.gate, self._liaison.outbox
+        self._activity = self._liaison.activity
+        self._turn = threading.RLock()  # Held through a hold, so other threads wait their turn.
+        self._triggers = OpTriggers(pb.Directive())
+        self._progress: Progress | None = None
+        self._sampler = Sampler()
+        self._frame: LiveFrame | None = None
+        self._loss = UNKNOWN
+        self._step_began = 0.0
+        self._last_bad_step = -2
+        self._epoch_told = False
+        self._error: tuple[BaseException, Finding] | None = None
+
+    @property
+    def step(self) -> int:
+        """How many updates are complete."""
+        return self._gate.step
+
+    @_contained
+    def run(self, frame: LiveFrame) -> None:
+        """Begin a run. The first connects, and stands at gate 0."""
+        with self._turn:
+            activity = self._activity
+            activity.run += 1
+            activity.training = frame.info.training
+            self._frame = frame
+            if self._error:
+                self._mark_handled()
+            if activity.starting:
+                activity.thread = threading.get_ident()
+                self._liaison.link.open()
+                activity.starting = False
+                if not self._gate.reach(0):
+                    self._hold(frame, pb.Stop(place=pb.PLACE_GATE, reason=pb.REASON_GATE))
+                self._step_began = time.perf_counter()
+
+    @_contained
+    def op(self, frame: LiveFrame, node: Node) -> None:
+        """Report an op that has just run. `frame.read` of its tensors must need no replay."""
+        triggers, progress = self._triggers, self._progress
+        if triggers.watches(node):
+            for output, value in values_of(frame, node):
+                stats = summarise(output.name, value)
+                self._outbox.add_watched(pb.Watched(step=self.step, stats=stats))
+        reached = progress.after_op(frame, node) if progress else None
+        if hit := triggers.hit(frame, node, self.step):
+            stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=hit[0], detail=hit[1])
+        elif reached is not None:
+            stop = pb.Stop(reason=pb.REASON_GOAL, detail=reached)
+        else:
+            return
+        stop.place = pb.PLACE_OP
+        self._hold(frame, _at_op(stop, node), progress)
+
+    def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
+        """Report the sentinels, after every all-reduce and before any weight changes."""
+        self._before_update(frame, sentinels)
+        directive = self._gate.directive
+        skip = directive.HasField("skip_step") and directive.skip_step == self._gate.step
+        return Verdict.SKIP if skip and self.active else Verdict.APPLY
+
+    @_contained
+    def _before_update(self, frame: LiveFrame, sentinels: Sentinels) -> None:
+        with self._turn:
+            self._loss = sentinels.loss
+            self._activity.training = True
+            stop = self._tripped(frame, sentinels) if sentinels.bad else None
+            progress = self._progress
+            if stop := stop or (progress and _filter_stop(progress)):
+                stop.place = pb.PLACE_UPDATE
+                self._hold(frame, stop, progress)
+
+    @_contained
+    def step_done(
+        self, frame: LiveFrame, *, ends_run: bool = True, load_seconds: float = UNKNOWN
+    ) -> None:
+        """Report that a step's update was applied or dropped, and stand at the next gate."""
+        with self._turn:
+            step, now = self._gate.step, time.perf_counter()
+            self._outbox.add_step(step, now - self._step_began, load_seconds, self._loss)
+            self._step_began, self._loss = now, UNKNOWN
+            stop = None if step % self._sampler.stride else self._sample(frame, step)
+            if progress := self._progress:
+                progress.after_step()
+                stop = stop or self._goal_stop(progress, ends_run)
+            if not self._gate.reach(1, stop is not None):
+                stop = stop or pb.Stop(reason=pb.REASON_GATE)
+                stop.place = pb.PLACE_GATE
+                self._hold(frame, stop, progress)
+
+    @_contained
+    def run_done(self, frame: LiveFrame) -> None:
+        """End a run that completed no step."""
+        if progress := self._progress:
+            stop = self._hunt(frame) if progress.hunting and not frame.info.training else None
+            if stop := stop or self._goal_stop(progress, ends_run=True):
+                stop.place = pb.PLACE_RUN
+                self._hold(frame, stop, progress)
+
+    def collective(self, name: str) -> None:
+        """Report entering a collective. All ranks are taken to enter the same ones, in order."""
+        activity = self._activity
+        activity.collective, activity.in_collective = name, True
+        activity.collectives += 1
+
+    def collective_done(self) -> None:
+        self._activity.in_collective = False
+
+    def set_epoch(self, epoch: int, *, told: bool = False) -> None:
+        """Say how many passes over the data are complete, best just before `step_done`.
+
+        Once the user has `told` us, an adapter's own count is ignored.
+        """
+        self._epoch_told |= told
+        if told or not self._epoch_told:
+            self._activity.epoch = epoch
+
+    @_contained
+    def report(self, frame: LiveFrame, observation: Observation) -> None:
+        """Record a fault that the adapter saw. It never holds the job."""
+        self._record(faults.observed(observation, self.step))
+
+    @_contained
+    def failed(self, frame: LiveFrame, error: BaseException, node: Node | None = None) -> None:
+        """Report an error that the adapter is about to let through to the script."""
+        with self._turn:
+            self._activity.in_collective = False
+            inspector = self._inspect(frame, error)
+            finding = faults.exception(error, self.step, node, inspector)
+            self._error = error, finding
+            if stop := self._fault_stop(finding):
+                stop.place = pb.PLACE_ERROR
+                self._hold(frame, stop, inspector=inspector)
+
+    @_contained
+    def crashed(self, error: BaseException) -> None:
+        """Report an error that the script did not catch."""
+        self._activity.crash = error
+        if self._error and self._error[0] in (error, error.__cause__, error.__context__):
+            self._error = None
+        elif self._frame is not None:
+            self._mark_handled()
+            self.failed(self._frame, error)
+            self._error = None
+
+    def fail(self, error: Exception) -> None:
+        """Switch off after a fault of ours. An adapter calls this for faults in its own hooks."""
+        if self.active:
+            reason = str(error) if isinstance(error, StepgateError) else repr(error)
+            warn(f"the debugger is switched off, and training goes on without it: {reason}")
+            self.abandon()
+            self._liaison.disarm()
+            self._liaison.link.close()
+
+    def abandon(self) -> None:
+        """Do nothing more, and touch neither locks nor the link: all that a forked child may do."""
+        self.active = self.wants_ops = self.armed = False
+
+    def close(self) -> None:
+        """Tell the server that this worker is done."""
+        if self.active:
+            self._mark_handled()
+            self.abandon()
+            self._activity.done = True
+            self._liaison.link.close()
+
+    def _rearm(self, directive: pb.Directive) -> None:
+        if not self._triggers.serves(directive):
+            self._triggers = OpTriggers(directive)
+        if not directive.HasField("goal"):
+            self._progress = None
+        elif self._progress is None or self._progress.goal.id != directive.goal.id:
+            self._progress = Progress(directive.goal, self.filters)
+        wanted = self._triggers.wants_ops or bool(self._progress and self._progress.wants_ops)
+        self.wants_ops = self.active and wanted
+        can_stop = directive.stop_on_fault or directive.breakpoints or self._progress
+        self.armed = self.active and bool(can_stop or directive.HasField("hold_at"))
+
+    def _inspect(self, frame: LiveFrame, error: BaseException | None = None) -> Inspector:
+        stack = user_stack() + (raise_stack(error) if error else ())
+        return Inspector(frame, self.step, source_lines, self.filters, [at.file for at in stack])
+
+    def _hold(
+        self,
+        frame: LiveFrame,
+        stop: pb.Stop,
+        progress: Progress | None = None,
+        inspector: Inspector | None = None,
+    ) -> None:
+        with self._turn:
+            began = time.perf_counter()
+            if not stop.HasField("location") and (stack := user_stack()):
+                stop.location.CopyFrom(with_text(stack[0]))
+            stop.filters.extend(self.filters)
+            goal = progress.goal.id if progress else 0
+            self._liaison.hold(stop, goal, inspector or self._inspect(frame))
+            held = time.perf_counter() - began
+            self.held_seconds += held
+            self._step_began += held
+        if self._gate.directive.abort:
+            warn("the job was aborted from a console.")
+            raise SystemExit(1)
+
+    def _record(self, finding: Finding) -> None:
+        finding.rank = self.identity.rank
+        self._outbox.add_finding(finding)
+        self._liaison.link.wake()
+
+    def _fault_stop(self, finding: Finding) -> pb.Stop | None:
+        self._record(finding)
+        if not self._gate.directive.stop_on_fault:
+            return None
+        at = finding.location if finding.HasField("location") else None
+        return pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op, location=at)
+
+    def _tripped(self, frame: LiveFrame, sentinels: Sentinels) -> pb.Stop | None:
+        """Once a NaN is loose every step trips, so only the first of a streak is news."""
+        streak = self.step - self._last_bad_step <= 1
+        self._last_bad_step = self.step
+        if streak and not (self._progress and self._progress.hunting):
+            return None
+        return self._fault_stop(faults.non_finite(self._inspect(frame), sentinels, self.step))
+
+    def _sample(self, frame: LiveFrame, step: int) -> pb.Stop | None:
+        sample, spoiled = self._sampler.take(frame, step)
+        if sample is not None:
+            self._outbox.add_sample(sample)
+        if not spoiled or step - self._last_bad_step <= 1:
+            return None
+        self._last_bad_step = step
+        inspector = Inspector(frame, step + 1, source_lines)
+        return self._fault_stop(faults.non_finite(inspector, Sentinels(bad=spoiled), step))
+
+    def _hunt(self, frame: LiveFrame) -> pb.Stop | None:
+        """A run that trains nothing has no sentinels, so the hunt looks at what it returned."""
+        bad = [name for name, value in frame.results() if has_non_finite(value)]
+        inspector = self._inspect(frame) if bad else None
+        if inspector and (origin := inspector.origin(bad)) and not origin.deliberate:
+            return self._fault_stop(inspector.finding(origin))
+        return None
+
+    def _goal_stop(self, progress: Progress, ends_run: bool) -> pb.Stop | None:
+        reached = progress.after_run() if ends_run else None
+        if reached is None:
+            reached = progress.at_epoch(self._activity.epoch)
+        if reached is not None:
+            return pb.Stop(reason=pb.REASON_GOAL, detail=reached)
+        return _filter_stop(progress)
+
+    def _mark_handled(self) -> None:
+        if self._error:
+            finding, self._error = self._error[1], None
+            finding.handled = True
+            self._outbox.add_finding(finding)
+
+
+def _at_op(stop: pb.Stop, node: Node) -> pb.Stop:
+    stop.op = node.name
+    if node.stack:
+        stop.location.CopyFrom(with_text(node.stack[0]))
+    return stop
+
+
+def _filter_stop(progress: Progress) -> pb.Stop | None:
+    """A filter's stop waits until the collectives are over, so that no peer is left in one."""
+    if progress.matched is None:
+        return None
+    (node, detail), progress.matched = progress.matched, None
+    return _at_op(pb.Stop(reason=pb.REASON_GOAL, detail=detail), node)

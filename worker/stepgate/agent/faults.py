@@ -1,0 +1,78 @@
+"""Turn what a worker saw go wrong into findings."""
+
+from collections.abc import Sequence
+
+from stepgate.agent.seam import Observation, Sentinels
+from stepgate.agent.usercode import raise_stack, user_stack, with_text
+from stepgate_protos.explain import MAX_INPUTS
+from stepgate_protos.frame import Location, Node, Role
+from stepgate_protos.inspector import Inspector
+from stepgate_protos.v1.finding_pb2 import Finding
+
+MAX_MESSAGE = 1000
+_PHASES = {Role.INPUT: "input", Role.BACKWARD: "backward", Role.UPDATE: "update"}
+
+
+def non_finite(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding:
+    """Explain tripped sentinels. Whatever becomes of the replay, the trip itself is reported."""
+    subject = sentinels.bad[0]
+    finding = Finding(kind="non_finite", step=step, subject=subject, evidence="observed")
+    if sentinels.infected:
+        finding.secondary, finding.phase = True, "backward"
+        finding.message = f"{subject} was finite on this rank until the all-reduce."
+        finding.fix = "If no rank made it, the sum overflowed: scale the loss down."
+        return finding
+    try:
+        origin = inspector.origin(sentinels.bad)
+        outcome = "a replay of the step did not make one again"
+    except Exception as error:
+        origin, outcome = None, f"the step could not be replayed ({error!s:.200})"
+    if origin is not None:
+        finding = inspector.finding(origin)
+    else:
+        finding.evidence = "not_reproduced"
+        finding.message = f"{subject} holds a NaN or an Inf, but {outcome}."
+        finding.fix = "Stop where it is born: `break * if nan or inf`, then run the job again."
+        _locate(finding, user_stack())
+    finding.message = f"{finding.message} {sentinels.note}".strip()
+    return finding
+
+
+def exception(error: BaseException, step: int, node: Node | None, inspector: Inspector) -> Finding:
+    """Describe an error, and the op that raised it if that is known."""
+    kind = type(error).__name__
+    text = str(getattr(error, "message", None) or error).strip()
+    finding = Finding(
+        kind="exception",
+        step=step,
+        subject=kind,
+        message=f"{kind}: {text}"[:MAX_MESSAGE].encode(errors="replace").decode(),
+        evidence="observed",
+        fix="Look at the values that this line was given: `stacks --locals 0` lists them.",
+    )
+    _locate(finding, (node and node.stack) or raise_stack(error) or user_stack())
+    if node is not None:
+        finding.op, finding.phase = node.name, _PHASES.get(node.role, "forward")
+        finding.fix = f"Compare the op's inputs with what it expects: `ni {node.name}`."
+        known = [name for name in node.inputs if name in inspector.index.producer]
+        finding.inputs.extend(inspector.stats(name) for name in known[:MAX_INPUTS])
+    return finding
+
+
+def observed(observation: Observation, step: int) -> Finding:
+    finding = Finding(
+        kind=observation.kind,
+        step=step if observation.step is None else observation.step,
+        phase=observation.phase,
+        subject=observation.subject,
+        message=observation.message,
+        fix=observation.fix,
+        evidence="observed",
+    )
+    _locate(finding, [observation.location] if observation.location else [])
+    return finding
+
+
+def _locate(finding: Finding, stack: Sequence[Location]) -> None:
+    if stack:
+        finding.location.CopyFrom(with_text(stack[0]))

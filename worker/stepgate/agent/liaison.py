@@ -1,0 +1,245 @@
+"""The worker's half of the conversation with the server: status up, directives and queries down."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import grpc
+
+from stepgate.agent.gate import Gate
+from stepgate.agent.identity import Identity
+from stepgate.agent.link import Link
+from stepgate.agent.log import warn
+from stepgate.agent.outbox import Outbox
+from stepgate.agent.stacks import describe_stack
+from stepgate_protos.address import Address
+from stepgate_protos.codec import encode
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.frame import Array
+from stepgate_protos.inspector import Inspector
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.inspect_pb2 import Answer, Query
+
+INLINE_BYTES = 2**16
+PIECE_BYTES = 2**20
+MAX_ANSWER_BYTES = 2**28
+ABORT_GRACE_SECONDS = 5.0
+_URGENT_SECONDS, _BATCH_SECONDS = 0.1, 1.0
+_FIRST_REMINDER_SECONDS, _REMINDER_SECONDS = 2.0, 60.0
+
+
+@dataclass(slots=True)
+class Activity:
+    """Where the training thread is. It writes these with no lock, and the link reads them."""
+
+    run: int = 0
+    training: bool = False
+    epoch: int | None = None
+    collective: str = ""
+    collectives: int = 0
+    in_collective: bool = False
+    thread: int = 0
+    crash: BaseException | None = None
+    starting: bool = True
+    done: bool = False
+
+
+class Liaison:
+    """Speaks for one worker, and keeps its holds to their lease."""
+
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        identity: Identity,
+        framework: str,
+        lease_seconds: float,
+        dial: Callable[[Address], grpc.Channel],
+        on_directive: Callable[[pb.Directive], None],
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        self.gate = Gate()
+        self.outbox = Outbox()
+        self.activity = Activity()
+        self.link = Link(addresses, self, dial)
+        self._identity = identity
+        self._framework = framework
+        self._lease_seconds = lease_seconds
+        self._on_directive = on_directive
+        self._on_failure = on_failure
+        self._attended = False
+        self._heard_at = self._moved_at = time.monotonic()
+        self._progress = (0, 0, 0, False)
+        self._remind_after = _FIRST_REMINDER_SECONDS
+
+    # The link's threads call these.
+
+    def greeting(self) -> pb.LinkRequest:
+        who = self._identity
+        self.outbox.resend_findings()
+        hello = pb.Hello(
+            incarnation=who.incarnation,
+            job=who.job,
+            launch=who.launch,
+            rank=who.rank,
+            world_size=who.world_size,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            framework=self._framework,
+            program=who.program,
+            starting=self.activity.starting,
+        )
+        self.check_lease()
+        hello.directive.CopyFrom(self.gate.directive)
+        return pb.LinkRequest(hello=hello, status=self._status())
+
+    def news(self) -> pb.LinkRequest:
+        self.check_lease()
+        # The status is taken first, so that the finding behind a stop never arrives after it.
+        message = pb.LinkRequest(status=self._status())
+        self.outbox.drain(message)
+        return message
+
+    def patience(self) -> float:
+        """How long news can wait. Near a stop the server needs to know who is blocked."""
+        directive = self.gate.directive
+        near = directive.HasField("hold_at") and self.gate.step + 1 >= directive.hold_at
+        batch = directive.batch_seconds or _BATCH_SECONDS
+        return max(_URGENT_SECONDS, batch / 5) if near and self.gate.stop is None else batch
+
+    def hear(self, response: pb.LinkResponse) -> None:
+        self._heard_at = time.monotonic()
+        self._attended = response.attended
+        if response.HasField("directive"):
+            self._apply(response.directive)
+            self.link.wake()
+            if response.directive.abort:
+                self._abort()
+        if response.HasField("query"):
+            self._take(response.query)
+
+    def fail(self, error: Exception) -> None:
+        self._on_failure(error)
+
+    # The training thread calls these.
+
+    def hold(self, stop: pb.Stop, goal: int, inspector: Inspector) -> None:
+        """Wait at a stop until the server, or the end of the lease, releases it."""
+        self.check_lease()
+        self.activity.thread = threading.get_ident()
+        self._remind_after = _FIRST_REMINDER_SECONDS
+        self.gate.enter(stop, goal)
+        self.link.wake()
+        self.gate.wait(
+            lambda query: self._reply(query, lambda: inspector.answer(query)), self._tick
+        )
+        self._moved_at = time.monotonic()
+
+    def check_lease(self) -> None:
+        with self.gate.lock:
+            directive = self.gate.directive
+            if not directive.seq or time.monotonic() - self._heard_at <= self._lease_seconds:
+                return
+            self.disarm()
+        warn(
+            f"nothing heard from the debug server at {self.link.address} for "
+            f"{self._lease_seconds:g} s. Training goes on, and rejoins when it is back."
+        )
+
+    def disarm(self) -> None:
+        """Drop every hold and breakpoint. A `skip` stays, since the other ranks will honour it."""
+        old = self.gate.directive
+        self._apply(pb.Directive(skip_step=old.skip_step if old.HasField("skip_step") else None))
+
+    def _apply(self, directive: pb.Directive) -> None:
+        with self.gate.lock:
+            self._on_directive(directive)
+            self.gate.apply(directive)
+
+    def _tick(self, held_seconds: float) -> None:
+        self.check_lease()
+        if self._attended:
+            self._remind_after = held_seconds + _FIRST_REMINDER_SECONDS
+        elif held_seconds > self._remind_after:
+            self._remind_after = held_seconds + _REMINDER_SECONDS
+            warn(
+                f"rank {self._identity.rank} is held at step {self.gate.step}. "
+                f"To go on: stepgate attach {self.link.address}"
+            )
+
+    def _abort(self) -> None:
+        # A rank that waits in a collective never reaches a gate at which to exit in good order.
+        timer = threading.Timer(ABORT_GRACE_SECONDS, os._exit, [1])
+        timer.daemon = True
+        timer.start()
+
+    def _status(self) -> pb.Status:
+        now, activity = time.monotonic(), self.activity
+        with self.gate.lock:
+            status, step = self.gate.report(), self.gate.step
+            status.position.CopyFrom(
+                pb.Position(
+                    step=step, run=activity.run, epoch=activity.epoch, training=activity.training
+                )
+            )
+        progress = (step, activity.run, activity.collectives, activity.in_collective)
+        if progress != self._progress or status.HasField("stop"):
+            self._progress, self._moved_at = progress, now
+        if activity.collectives:
+            status.collective.name = activity.collective
+            status.collective.count, status.collective.inside = progress[2:]
+        status.idle_seconds = now - self._moved_at
+        status.dropped, status.done = self.outbox.dropped, activity.done
+        return status
+
+    def _take(self, query: Query) -> None:
+        if query.HasField("stacks"):
+            thread, crash = self.activity.thread, self.activity.crash
+            self._reply(query, lambda: Answer(stacks=describe_stack(thread, query.stacks, crash)))
+        elif not self.gate.post(query):
+            busy = f"Rank {self._identity.rank} has moved on, or is busy. Try `wait`, then again."
+            self._reply(query, lambda: Answer(error=busy))
+
+    def _reply(self, query: Query, compute: Callable[[], Answer | Array]) -> None:
+        try:
+            answer = compute()
+            if not isinstance(answer, Answer):
+                self.link.upload(self._tensor_pieces(query, answer))
+                return
+            answer.id = query.id
+            if answer.ByteSize() > INLINE_BYTES:
+                self.link.upload(self._answer_pieces(answer))
+                return
+        except StepgateError as error:
+            answer = Answer(id=query.id, error=str(error))
+        except Exception as error:
+            answer = Answer(id=query.id, error=f"The worker could not answer: {error!r:.500}")
+        self.outbox.add_answer(answer)
+        self.link.wake()
+
+    def _opening(self, query_id: int) -> pb.UploadRequest:
+        return pb.UploadRequest(incarnation=self._identity.incarnation, query_id=query_id)
+
+    def _answer_pieces(self, answer: Answer) -> list[pb.UploadRequest]:
+        data = answer.SerializeToString()
+        if len(data) > MAX_ANSWER_BYTES:
+            raise StepgateError(f"The answer is over {MAX_ANSWER_BYTES >> 20} MiB. Ask for less.")
+        starts = range(0, len(data), PIECE_BYTES)
+        pieces = (pb.UploadRequest(answer=data[start : start + PIECE_BYTES]) for start in starts)
+        return [self._opening(answer.id), *pieces]
+
+    def _tensor_pieces(self, query: Query, value: Array) -> Iterator[pb.UploadRequest]:
+        stop, chunks = self.gate.stop, encode(value)
+        first = next(chunks)  # A value that cannot be sent fails here, while we can still say so.
+
+        def pieces() -> Iterator[pb.UploadRequest]:
+            yield self._opening(query.id)
+            yield pb.UploadRequest(chunk=first)
+            for chunk in chunks:
+                if self.gate.stop is not stop:  # Training may be changing the value by now.
+                    return
+                yield pb.UploadRequest(chunk=chunk)
+
+        return pieces()

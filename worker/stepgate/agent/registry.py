@@ -1,0 +1,101 @@
+"""The process's agents: one for each server, closed at exit and inert after a fork."""
+
+import atexit
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import TracebackType
+
+from stepgate.agent.agent import LEASE_SECONDS, Agent
+from stepgate.agent.identity import Identity, discover
+from stepgate.agent.log import warn
+from stepgate_protos.address import Address, parse_address
+from stepgate_protos.errors import AddressError
+
+MAX_ADDRESSES = 16
+_agents: dict[tuple[Address, ...], Agent] = {}
+_lock = threading.Lock()
+
+
+def parse_addresses(addresses: str | int | Sequence[str | int]) -> tuple[Address, ...]:
+    """Parse one address, several joined by commas, or a list. Raises AddressError."""
+    if isinstance(addresses, str):
+        addresses = addresses.split(",")
+    elif not isinstance(addresses, list | tuple):
+        addresses = [addresses]  # type: ignore[list-item]
+    if not 0 < len(addresses) <= MAX_ADDRESSES:
+        raise AddressError(f"Give 1 to {MAX_ADDRESSES} debug server addresses, each as host:port.")
+    return tuple(parse_address(address) for address in addresses)
+
+
+def agent_for(
+    addresses: str | int | Sequence[str | int],
+    framework: str,
+    *,
+    on_lost: str | None = None,
+    identify: Callable[[], Identity] = discover,
+) -> Agent:
+    """Return the agent for a server, making it if need be. It connects at its first run.
+
+    `on_lost` is "continue" (the default) or "wait", which keeps a hold however long the server
+    is silent. STEPGATE_ON_LOST sets it too.
+    """
+    parsed = parse_addresses(addresses)
+    if on_lost is not None and on_lost.lower() not in ("continue", "wait"):
+        raise ValueError(f'on_lost must be "continue" or "wait", not {on_lost!r}.')
+    with _lock:
+        if parsed not in _agents:
+            if not _agents:
+                _watch_process()
+            _agents[parsed] = Agent(parsed, identify(), framework, lease_seconds=_lease(on_lost))
+        return _agents[parsed]
+
+
+def agents() -> list[Agent]:
+    """Return every agent made so far."""
+    return list(_agents.values())
+
+
+def _lease(on_lost: str | None) -> float:
+    if (on_lost or os.environ.get("STEPGATE_ON_LOST", "")).strip().lower() == "wait":
+        return math.inf
+    text = os.environ.get("STEPGATE_LEASE_SECONDS", "").strip()
+    with suppress(ValueError):
+        if (seconds := float(text or LEASE_SECONDS)) >= 1:
+            return seconds
+    warn(f"STEPGATE_LEASE_SECONDS must be 1 or more, not {text!r}. Using {LEASE_SECONDS:g}.")
+    return LEASE_SECONDS
+
+
+def _watch_process() -> None:
+    previous = sys.excepthook
+
+    def on_crash(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
+        previous(kind, error, tb)
+        if isinstance(error, Exception):
+            with suppress(SystemExit, KeyboardInterrupt):  # The process is ending as it is.
+                for agent in agents():
+                    agent.crashed(error)
+
+    sys.excepthook = on_crash
+    atexit.register(_close)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_abandon)
+    # A child of multiprocessing leaves by os._exit, and runs only that module's finalisers.
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _close, exitpriority=0)
+
+
+def _close() -> None:
+    for agent in agents():
+        agent.close()
+
+
+def _abandon() -> None:
+    global _lock
+    _lock = threading.Lock()
+    for agent in agents():
+        agent.abandon()

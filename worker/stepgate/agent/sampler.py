@@ -1,0 +1,76 @@
+"""Sample weights and batches after some steps, at a cost that does not grow with the model."""
+
+import time
+import zlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from stepgate.agent.seam import LiveFrame
+from stepgate_protos.errors import UnavailableError
+from stepgate_protos.frame import Array
+from stepgate_protos.stats import has_non_finite
+from stepgate_protos.v1.worker_pb2 import Sample
+
+MAX_WEIGHTS = 16
+ELEMENTS = 512
+TIME_SHARE = 0.01
+EARLY_STEPS = 16
+"""Most faults are there from the start, so these steps are sampled whatever that costs."""
+MIN_STRIDE, MAX_STRIDE = 4, 1024
+
+
+class Sampler:
+    """Picks steps by a stride that is a power of two, so that all ranks share some of them."""
+
+    def __init__(self) -> None:
+        self.stride = 1
+        self._last = time.perf_counter()
+        self._seen_finite: set[str] = set()
+
+    def take(self, frame: LiveFrame, step: int) -> tuple[Sample | None, list[str]]:
+        """Return fingerprints if the rank has replicas, and any weights that stopped being finite."""
+        began = time.perf_counter()
+        group = frame.replica_group()
+        sample = Sample(step=step, replica_group=group) if group else None
+        spoiled = []
+        for name in _choose(list(frame.weight_names()), step):
+            try:
+                values = frame.sample_weight(name, ELEMENTS)
+            except UnavailableError:
+                continue
+            if not has_non_finite(values):
+                self._seen_finite.add(name)
+            elif name in self._seen_finite:
+                self._seen_finite.remove(name)
+                spoiled.append(name)
+            if sample is not None:
+                sample.weights[name] = _hash([values])
+        if sample is not None and (batch := frame.sample_batch(ELEMENTS)):
+            sample.batch = _hash(batch)
+        now = time.perf_counter()
+        if step >= EARLY_STEPS:
+            share = (now - began) / max(began - self._last, 1e-9)
+            if share > TIME_SHARE:
+                self.stride *= 2
+            elif share < TIME_SHARE / 4:
+                self.stride //= 2
+            self.stride = min(max(self.stride, MIN_STRIDE), MAX_STRIDE)
+        self._last = now
+        return sample, spoiled
+
+
+def _choose(names: list[str], step: int) -> list[str]:
+    """Spread the choice over the model, and move it with the step, alike on every rank."""
+    spacing = -(-len(names) // MAX_WEIGHTS) or 1
+    return names[zlib.crc32(step.to_bytes(8, "little")) % spacing :: spacing]
+
+
+def _hash(arrays: Iterable[Array]) -> int:
+    crc, adler = 0, 1
+    for array in arrays:
+        data = (
+            repr(array.tolist()).encode() if array.dtype.hasobject else np.asarray(array).tobytes()
+        )
+        crc, adler = zlib.crc32(data, crc), zlib.adler32(data, adler)
+    return crc << 32 | adler

@@ -1,0 +1,59 @@
+"""Say where the training thread is. This runs on the link's thread, so it works during a hang."""
+
+import reprlib
+import sys
+import traceback
+from types import FrameType
+
+from stepgate.agent.usercode import MAX_FRAMES, is_user_file, with_text
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.frame import Location
+from stepgate_protos.v1.inspect_pb2 import Stacks, StacksQuery
+
+MAX_LOCALS = 60
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_NOT_DATA = ("module", "function", "type", "builtin_function_or_method")
+
+
+def describe_stack(thread: int, query: StacksQuery, crash: BaseException | None = None) -> Stacks:
+    """Describe a thread's stack, or the one that `crash` unwound."""
+    if crash is not None:
+        frames = list(traceback.walk_tb(crash.__traceback__))[::-1]
+    else:
+        innermost = sys._current_frames().get(thread)
+        frames = list(traceback.walk_stack(innermost)) if innermost else []
+    stacks = Stacks()
+    mine: list[FrameType] = []
+    for frame, line in frames:
+        code = frame.f_code
+        if is_user_file(code.co_filename):
+            if len(mine) < MAX_FRAMES:
+                mine.append(frame)
+                at = Location(code.co_filename, line or 0, code.co_name)
+                stacks.training.append(with_text(at))
+        elif not mine and not (module := frame.f_globals.get("__name__", "")).startswith(
+            "stepgate"
+        ):
+            stacks.calling = f"{module}.{code.co_qualname}"
+    if query.HasField("locals_of"):
+        if query.locals_of >= len(mine):
+            raise StepgateError(f"This stack has {len(mine)} frames, numbered from 0.")
+        for name, value in list(mine[query.locals_of].f_locals.items()):
+            shown = not name.startswith("__") and type(value).__name__ not in _NOT_DATA
+            if shown and len(stacks.locals) < MAX_LOCALS:
+                stacks.locals[name] = _describe(value)
+    return stacks
+
+
+def _describe(value: object) -> str:
+    """Describe a value without its `repr`, which could wait for a device or run the user's code."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return reprlib.repr(value)
+    if isinstance(value, list | tuple | dict | set):
+        return f"{kind.__name__} of {len(value)}"
+    library = kind.__module__.partition(".")[0]
+    if library in ("numpy", "torch", "jax", "jaxlib") and hasattr(kind, "shape"):
+        shape, dtype = getattr(value, "shape"), getattr(value, "dtype", "")  # noqa: B009
+        return f"{kind.__name__} {dtype}{list(shape)}"
+    return kind.__name__
