@@ -147,7 +147,7 @@ class Agent:
             self._activity.training = True
             stop = self._tripped(frame, sentinels) if sentinels.bad else None
             progress = self._progress
-            if stop := stop or (progress and _filter_stop(progress)):
+            if stop := stop or (_filter_stop(progress) if progress else None):
                 stop.place = pb.PLACE_UPDATE
                 self._hold(frame, stop, progress)
 

@@ -18,6 +18,7 @@ from stepgate_protos.errors import AddressError
 MAX_ADDRESSES = 16
 _agents: dict[tuple[Address, ...], Agent] = {}
 _lock = threading.Lock()
+_told_epoch: int | None = None
 
 
 def parse_addresses(addresses: str | int | Sequence[str | int]) -> tuple[Address, ...]:
@@ -44,14 +45,28 @@ def agent_for(
     is silent. STEPGATE_ON_LOST sets it too.
     """
     parsed = parse_addresses(addresses)
-    if on_lost is not None and on_lost.lower() not in ("continue", "wait"):
-        raise ValueError(f'on_lost must be "continue" or "wait", not {on_lost!r}.')
+    check_on_lost(on_lost)
     with _lock:
         if parsed not in _agents:
             if not _agents:
                 _watch_process()
             _agents[parsed] = Agent(parsed, identify(), framework, lease_seconds=_lease(on_lost))
+            if _told_epoch is not None:
+                _agents[parsed].set_epoch(_told_epoch, told=True)
         return _agents[parsed]
+
+
+def check_on_lost(on_lost: str | None) -> None:
+    if on_lost is not None and str(on_lost).lower() not in ("continue", "wait"):
+        raise ValueError(f'on_lost must be "continue" or "wait", not {on_lost!r}.')
+
+
+def tell_epoch(epoch: int) -> None:
+    """Pass the user's own epoch to every agent, present or future."""
+    global _told_epoch
+    _told_epoch = epoch
+    for agent in agents():
+        agent.set_epoch(epoch, told=True)
 
 
 def agents() -> list[Agent]:

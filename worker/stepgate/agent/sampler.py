@@ -29,7 +29,7 @@ class Sampler:
         self._seen_finite: set[str] = set()
 
     def take(self, frame: LiveFrame, step: int) -> tuple[Sample | None, list[str]]:
-        """Return fingerprints if the rank has replicas, and any weights that stopped being finite."""
+        """Return fingerprints, if the rank has replicas, and weights that are no longer finite."""
         began = time.perf_counter()
         group = frame.replica_group()
         sample = Sample(step=step, replica_group=group) if group else None
