@@ -1,0 +1,47 @@
+"""A private debug server in a child process."""
+
+from __future__ import annotations
+
+import select
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stepgate_protos.errors import StepgateError
+
+LISTENING = "Stepgate is listening on "
+START_SECONDS = 60.0
+STOP_SECONDS = 10.0
+
+
+@contextmanager
+def embedded_server(*serve_arguments: str) -> Iterator[str]:
+    """Runs `stepgate serve` on a free loopback port, and yields its address.
+
+    The server exits when its standard input closes, so it cannot outlive this process. It has a
+    session of its own, where Ctrl-C does not reach it.
+    """
+    # -P keeps the user's own modules, in the working directory, from shadowing ours.
+    program = [sys.executable, "-P", "-m", "stepgate_client"]
+    with subprocess.Popen(
+        [*program, "serve", "--listen", "127.0.0.1:0", "--embedded", *serve_arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as server:
+        assert server.stdin and server.stdout
+        try:
+            if not select.select([server.stdout], [], [], START_SECONDS)[0]:
+                raise StepgateError(f"The debug server did not start in {START_SECONDS:.0f} s.")
+            line = server.stdout.readline()
+            if not line.startswith(LISTENING):
+                raise StepgateError("The debug server did not start; its message is above.")
+            yield line.removeprefix(LISTENING).strip()
+        finally:
+            server.stdin.close()
+            try:
+                server.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                server.kill()

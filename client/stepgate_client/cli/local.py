@@ -1,0 +1,77 @@
+"""`stepgate local`: the console in a training script's own terminal. Only the agent runs it."""
+
+from __future__ import annotations
+
+import select
+import signal
+import socket
+import threading
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from stepgate_client._client import Client
+from stepgate_client._embedded import embedded_server
+from stepgate_client._signals import handling
+from stepgate_client.cli._terminal import has_terminal
+from stepgate_protos.errors import StepgateError
+
+_DETACH_SECONDS = 10.0
+_POLL_SECONDS = 0.02
+
+
+def local(link: Annotated[int, typer.Argument(help="A socket to the script.")]) -> None:
+    """Start a server, send its address over the link, and leave when the link closes."""
+    with socket.socket(fileno=link) as script, embedded_server() as address:
+        if has_terminal():
+            _run_prompt(address, script)
+        else:
+            _run_batch(address, script)
+
+
+def _run_prompt(address: str, script: socket.socket) -> None:
+    from stepgate_client.console.interactive import interactive_console
+
+    with interactive_console(address) as console:
+
+        def close_with_script() -> None:
+            with suppress(OSError):
+                script.recv(1)
+            console.close()
+
+        script.sendall(f"{address}\n".encode())
+        threading.Thread(target=close_with_script, daemon=True).start()
+        console.execute("wait")
+        if not console.closed:
+            console.output.say("`help` lists the commands. `exit` lets the script train on.", "dim")
+        console.interact()
+        if not console.closed:
+            with handling([signal.SIGINT], lambda: None):
+                _detach(address)
+            console.output.say("Detached. The script trains on.")
+
+
+def _run_batch(address: str, script: socket.socket) -> None:
+    from stepgate_client.console.batch import attach_quietly, input_lines, run_commands
+    from stepgate_client.console.output import Output
+
+    output = Output()
+    with attach_quietly(address) as connection:
+        script.sendall(f"{address}\n".encode())
+        joining = connection.start("wait")
+        # A script may end without ever making a run.
+        while not joining.done():
+            if select.select([script], [], [], _POLL_SECONDS)[0]:
+                return
+        output.result(connection.finish("wait", joining))
+        try:
+            run_commands(connection, input_lines(script.fileno()), output, echo=True)
+        finally:
+            _detach(address)
+
+
+def _detach(address: str) -> None:
+    # The job may have ended. If this fails otherwise, the server's exit releases the job.
+    with suppress(StepgateError), Client(address) as client:
+        client.execute("detach", timeout=_DETACH_SECONDS)

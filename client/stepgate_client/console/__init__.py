@@ -1,0 +1,1 @@
+"""The console: at a prompt, or driven by a script."""

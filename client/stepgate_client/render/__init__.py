@@ -1,0 +1,1 @@
+"""Blocks as text for a terminal, or as HTML for a notebook."""

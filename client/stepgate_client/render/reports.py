@@ -1,0 +1,122 @@
+"""The debugger's own kinds of block, laid out for a terminal: stops, findings and tensors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from stepgate_client._blocks import Block
+from stepgate_client.render.layouts import BAD, FAINT, NAME, Lines, Screen, labelled
+from stepgate_client.render.values import cell, lines, one_line
+
+MAX_LISTED = 4
+_HIGHLIGHT = "reverse"
+_STATE_STYLES = {"held": "bold yellow", "running": "bold green"}
+
+
+def stop(block: Block, screen: Screen) -> Lines:
+    data = block.data
+    state = one_line(data["state"])
+    headline = Text(one_line(data.get("where") or data.get("job") or ""), "bold")
+    workers = {name: count for name, count in (data.get("workers") or {}).items() if count}
+    if sum(workers.values()) > 1:
+        counts = ", ".join(f"{count} {name}" for name, count in workers.items())
+        headline = Text.assemble(headline, (f"  (workers: {one_line(counts)})", "not bold dim"))
+    yield labelled(f"{state.capitalize()}  ", headline, _STATE_STYLES.get(state, "bold"))
+    for line in lines(data["detail"]) if data.get("detail") else ():
+        yield labelled("  ", line)
+    if data.get("source"):
+        yield labelled(f"  {cell('line', data.get('line'))} │ ", one_line(data["source"].strip()))
+
+
+def findings(block: Block, screen: Screen) -> Lines:
+    for index, finding in enumerate(block.data):
+        if index:
+            yield Text()
+        yield from _finding(finding)
+
+
+def _finding(finding: Mapping[str, Any]) -> Lines:
+    yield labelled(f"{one_line(finding.get('kind') or 'finding')}  ", _headline(finding), BAD)
+    if finding.get("file"):
+        place = _short_path(finding["file"])
+        if finding.get("line"):
+            place += f":{finding['line']}"
+        code = one_line((finding.get("source") or "").strip())
+        yield labelled("  at     ", Text.assemble((one_line(place), NAME), "  ", (code, "bold")))
+    yield from _listed("cause", lines(finding["message"]) if finding.get("message") else [], None)
+    inputs = [
+        Text.assemble((one_line(stats.get("name")), NAME), "  ", one_line(stats.get("summary", "")))
+        for stats in finding.get("inputs") or ()
+    ]
+    yield from _listed("input", inputs, MAX_LISTED)
+    yield from _listed("then", list(map(one_line, finding.get("consequences") or ())), MAX_LISTED)
+    yield from _listed("fix", lines(finding["fix"]) if finding.get("fix") else [], None)
+
+
+def _headline(finding: Mapping[str, Any]) -> Text:
+    parts = [f"{key} {finding[key]}" for key in ("rank", "step") if finding.get(key) is not None]
+    subject, op = finding.get("subject"), finding.get("op")
+    parts += [finding.get("phase"), f"{subject} ({op})" if subject and op else subject or op]
+    headline = Text.assemble((one_line(" · ".join(filter(None, parts))), "bold"))
+    if finding.get("evidence"):
+        headline.append(f"  [{one_line(finding['evidence']).replace('_', ' ')}]", FAINT)
+    return headline
+
+
+def _short_path(path: str) -> str:
+    """A path from the working directory, if it lies below it."""
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return path
+
+
+def _listed(label: str, items: list[str] | list[Text], limit: int | None) -> Lines:
+    shown: list[str | Text] = list(items[:limit])
+    if len(shown) < len(items):
+        shown.append(Text(f"and {len(items) - len(shown)} more", FAINT))
+    for index, item in enumerate(shown):
+        yield labelled(f"  {'' if index else label:<7}", item)
+
+
+def tensor_headline(data: Mapping[str, Any]) -> str:
+    """What follows a tensor's name: its rank, and its summary or else its type."""
+    summary = (data.get("stats") or {}).get("summary")
+    form = summary or f"{data.get('dtype') or ''} {cell('shape', data.get('shape'))}"
+    rank = "" if data.get("rank") is None else f"rank {data['rank']} · "
+    return one_line(rank + form)
+
+
+def tensor(block: Block, screen: Screen) -> Lines:
+    data = block.data
+    yield labelled(f"{one_line(data['name'])}  ", tensor_headline(data), f"bold {NAME}")
+    if not data.get("text"):
+        return
+    for line in _highlighted(data["text"], data.get("highlights") or []).split(allow_blank=True):
+        yield line
+        if line.spans and not screen.color:
+            carets = ""
+            for span in line.spans:
+                carets = carets.ljust(cell_len(line.plain[: span.start]))
+                carets += "^" * cell_len(line.plain[span.start : span.end])
+            yield Text(carets)
+
+
+def _highlighted(text: str, spans: list[list[int]]) -> Text:
+    # Spans count the raw characters, so each piece is cut out before it is made safe.
+    result, done = Text(), 0
+    for start, end in sorted(spans):
+        start = max(start, done)
+        result.append("\n".join(lines(text[done:start])))
+        result.append("\n".join(lines(text[start:end])), _HIGHLIGHT)
+        done = max(start, end)
+    return result.append("\n".join(lines(text[done:])))
+
+
+def download(block: Block, screen: Screen) -> Lines:
+    yield Text(f"Wrote {one_line(block.data['path'])}")
