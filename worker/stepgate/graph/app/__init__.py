@@ -1,0 +1,1 @@
+"""What a TF1 script uses around its graph: flags, logging and files."""

@@ -1,0 +1,1 @@
+"""Optimizers, checkpoints, summaries, queues and monitored sessions."""
