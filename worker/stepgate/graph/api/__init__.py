@@ -1,0 +1,1 @@
+"""The names that `stepgate.tf` offers, by area."""

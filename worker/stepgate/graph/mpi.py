@@ -1,0 +1,119 @@
+"""Collectives over mpi4py. A process that no launcher started is a job of one."""
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from stepgate.graph import dtypes
+from stepgate.graph.basic_ops import group
+from stepgate.graph.registry import NO_GRADIENT, Spec, defop
+from stepgate.graph.state import OpContext
+from stepgate.graph.state_ops import assign
+from stepgate.graph.tensor import IndexedSlices, Operation, Tensor
+from stepgate.graph.variables import global_variables
+
+_LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_LAUNCHER_RANKS = ("PMIX_RANK", "PMI_RANK")
+
+
+@functools.cache
+def _world() -> Any:
+    """Return the communicator, or None for a lone process, which needs no MPI."""
+    sizes = [os.environ[name] for name in _LAUNCHER_SIZES if name in os.environ]
+    if sizes[:1] == ["1"] or not (sizes or any(name in os.environ for name in _LAUNCHER_RANKS)):
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            "This process was started by an MPI launcher, but mpi4py cannot be loaded "
+            f"({error}). Install it with: pip install 'stepgate[mpi]'"
+        ) from None
+    return MPI.COMM_WORLD
+
+
+def rank() -> int:
+    """Return this process's number in the job, from 0."""
+    return 0 if _world() is None else int(_world().Get_rank())
+
+
+def size() -> int:
+    """Return how many processes the job has."""
+    return 1 if _world() is None else int(_world().Get_size())
+
+
+def _reduce(ctx: OpContext, value: Any, *, average: bool) -> Any:
+    if _world() is None:
+        return value
+    # MPI has no 16-bit floats.
+    narrow = value.dtype in (dtypes.float16.np, dtypes.bfloat16.np)
+    mine = np.asarray(value, np.float32 if narrow else None, order="C")
+    total = np.empty_like(mine)
+    _world().Allreduce(mine, total)
+    if average:
+        divide = np.floor_divide if total.dtype.kind in "iu" else np.divide
+        divide(total, size(), out=total)
+    return total.astype(value.dtype, copy=False)
+
+
+def _broadcast(ctx: OpContext, value: Any, *, root: int) -> Any:
+    if _world() is None:
+        return value
+    shared = np.array(value, order="C")
+    _world().Bcast(shared.reshape(-1).view(np.uint8), root=root)
+    return shared
+
+
+def _gather(ctx: OpContext, value: Any, *, average: bool) -> Any:
+    if _world() is None:
+        return value
+    rows = np.concatenate(_world().allgather(np.asarray(value)))
+    return (rows / size()).astype(rows.dtype) if average else rows
+
+
+def _infer(value: Tensor, **attrs: Any) -> Spec:
+    if value.dtype.np.kind == "O" or (value.dtype.is_bool and "root" not in attrs):
+        raise TypeError(f"A collective cannot take {value.name}, which is {value.dtype.name}.")
+    return value.dtype, value.shape
+
+
+def _infer_rows(value: Tensor, **attrs: Any) -> Spec:
+    sizes = value.shape.with_rank_at_least(1).sizes
+    return _infer(value)[0], None if sizes is None else (None, *sizes[1:])
+
+
+_ALL_REDUCE = defop(
+    "AllReduce",
+    kernel=_reduce,
+    infer=_infer,
+    grad=lambda op, grad: [all_reduce(grad, op.attrs["average"])],
+    collective=True,
+)
+_BROADCAST = defop("Broadcast", kernel=_broadcast, infer=_infer, grad=NO_GRADIENT, collective=True)
+_ALL_GATHER = defop("AllGather", kernel=_gather, infer=_infer_rows, collective=True)
+
+
+def all_reduce(tensor: Any, average: bool = False, name: str | None = None) -> Any:
+    """Return the sum or the mean over all ranks. A sparse gradient stays sparse; None stays None."""
+    size()  # Fails now, with advice, if MPI is needed and missing.
+    if tensor is None:
+        return None
+    if isinstance(tensor, IndexedSlices):
+        values = _ALL_GATHER(tensor.values, name=name, average=average)
+        indices = _ALL_GATHER(tensor.indices, name=name, average=False)
+        return IndexedSlices(values, indices, tensor.dense_shape)
+    return _ALL_REDUCE(tensor, name=name, average=average)
+
+
+def broadcast(tensor: Any, root: int = 0, name: str | None = None) -> Tensor:
+    """Return, on every rank, the value that `root` has."""
+    if not 0 <= root < size():
+        raise ValueError(f"`root` must be a rank from 0 to {size() - 1}, but is {root}.")
+    return _BROADCAST(tensor, name=name, root=root)
+
+
+def broadcast_global_variables(root: int = 0) -> Operation:
+    """Return an op that gives every rank the variables of `root`."""
+    return group([assign(v, broadcast(v, root)) for v in global_variables()], name="broadcast")

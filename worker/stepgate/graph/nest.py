@@ -1,0 +1,44 @@
+"""Nested lists, tuples, namedtuples and dicts, taken apart and put together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+
+def flatten(structure: Any) -> list[Any]:
+    """Return the leaves, with a dict's values in the order of its sorted keys."""
+    if isinstance(structure, list | tuple):
+        parts = structure
+    elif isinstance(structure, Mapping):
+        parts = [structure[key] for key in _keys(structure)]
+    else:
+        return [structure]
+    return [leaf for part in parts for leaf in flatten(part)]
+
+
+def pack_as(structure: Any, flat: Iterable[Any]) -> Any:
+    """Return `structure` with its leaves replaced, in the order of `flatten`."""
+    leaves = iter(flat)
+    return map_structure(lambda _: next(leaves), structure)
+
+
+def map_structure(function: Callable[[Any], Any], structure: Any) -> Any:
+    """Return `structure` with `function` applied to each leaf."""
+    kind: Any = type(structure)
+    if isinstance(structure, list | tuple):
+        parts = [map_structure(function, part) for part in structure]
+        return kind(*parts) if hasattr(structure, "_fields") else kind(parts)
+    if isinstance(structure, Mapping):
+        mapped = {key: map_structure(function, structure[key]) for key in _keys(structure)}
+        ordered = {key: mapped[key] for key in structure}
+        if isinstance(structure, defaultdict):
+            return kind(structure.default_factory, ordered)
+        return kind(ordered)
+    return function(structure)
+
+
+def _keys(mapping: Mapping[Any, Any]) -> list[Any]:
+    try:
+        return sorted(mapping)
+    except TypeError:
+        return list(mapping)
