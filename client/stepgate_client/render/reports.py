@@ -61,7 +61,8 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
 def _headline(finding: Mapping[str, Any]) -> Text:
     parts = [f"{key} {finding[key]}" for key in ("rank", "step") if finding.get(key) is not None]
     subject, op = finding.get("subject"), finding.get("op")
-    parts += [finding.get("phase"), f"{subject} ({op})" if subject and op else subject or op]
+    parts.append(finding.get("phase") or "")
+    parts.append(f"{subject} ({op})" if subject and op else subject or op or "")
     headline = Text.assemble((one_line(" · ".join(filter(None, parts))), "bold"))
     if finding.get("evidence"):
         headline.append(f"  [{one_line(finding['evidence']).replace('_', ' ')}]", FAINT)

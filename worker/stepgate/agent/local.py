@@ -17,11 +17,11 @@ import threading
 from contextlib import suppress
 from types import FrameType
 
+from stepgate.agent.identity import discover
 from stepgate_protos.errors import StepgateError
 
 START_SECONDS = 90.0
 EXIT_SECONDS = 5.0
-_SIZE_VARIABLES = ("STEPGATE_WORLD_SIZE", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 _lock = threading.Lock()
 _console: _LocalConsole | None = None
@@ -38,8 +38,7 @@ def start_console() -> str:
 
 
 def _refuse_several_ranks() -> None:
-    sizes = (os.environ.get(name, "") for name in _SIZE_VARIABLES)
-    size = next((int(size) for size in sizes if size.isdecimal()), 1)
+    size = discover().world_size
     if size > 1:
         raise StepgateError(
             f"This job has {size} workers, which cannot share one terminal. Run `stepgate serve`, "
