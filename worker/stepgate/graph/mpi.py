@@ -96,7 +96,7 @@ _ALL_GATHER = defop("AllGather", kernel=_gather, infer=_infer_rows, collective=T
 
 
 def all_reduce(tensor: Any, average: bool = False, name: str | None = None) -> Any:
-    """Return the sum or the mean over all ranks. A sparse gradient stays sparse; None stays None."""
+    """Return the sum or the mean over all ranks. Sparse stays sparse, and None stays None."""
     size()  # Fails now, with advice, if MPI is needed and missing.
     if tensor is None:
         return None

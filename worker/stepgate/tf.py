@@ -1,0 +1,30 @@
+"""TensorFlow 1's names, on Stepgate's numpy graph engine: `from stepgate import tf`."""
+
+import typing as _typing
+
+from stepgate import _connection
+from stepgate.graph import namespace as _namespace
+from stepgate.graph import observer as _observer
+from stepgate.graph.api.core import *  # noqa: F403
+from stepgate.graph.api.ops import *  # noqa: F403
+from stepgate.graph.api.training import *  # noqa: F403
+
+__version__ = VERSION = "1.15.0"
+"""The release of TensorFlow whose names these are."""
+
+
+def __getattr__(name: str) -> _typing.Any:
+    raise _namespace.missing_name("tf", name, globals())
+
+
+def _attach() -> _observer.Observer | None:
+    """Debug each new session if the process is connected; only then is gRPC imported."""
+    agent = _connection.connected_agent("graph")
+    if agent is None:
+        return None
+    from stepgate.adapters.graph.observer import GraphObserver
+
+    return GraphObserver(agent)
+
+
+_observer.FOR_NEW_SESSIONS.append(_attach)
