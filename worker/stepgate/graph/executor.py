@@ -29,7 +29,8 @@ class Run:
         self.values = plan.template.copy()
         self.values[plan.given] = feeds
         self.reached = 0  # How many of the plan's steps are behind it.
-        self.complete = True  # Whether it still holds every value that it has computed.
+        self.finished = False
+        self.last_op: Operation | None = None  # The last that `on_op` was told of.
         self.failed: Operation | None = None
         self.on_op: Callable[[Operation], None] | None = None
         self.on_collective: Callable[[Operation, Sequence[Any] | None], None] | None = None
@@ -38,7 +39,7 @@ class Run:
         self.undo: list[Undo] = []
         self.overrides: dict[Tensor, Any] = {}  # What a debugger has put in place of a value.
         self.skipping = False
-        self._careful = False
+        self.careful = False  # Whether to run every step and keep every value, watched or not.
 
     def record(self) -> None:
         """Keep, from here on, what a replay needs beyond the top level's own slots."""
@@ -53,11 +54,12 @@ class Run:
         """Run the updates, unless told to skip them, and then whatever waits for them."""
         self.skipping = skip
         self._top_level(self.plan.sections[1])
+        self.finished = True
 
     def will_step(self) -> bool:
         """Tell, after `compute`, whether an update of the weights lies on a branch that runs."""
         plan = self.plan
-        for op in plan.steps_with:
+        for op in plan.schedule.training:
             guard = plan.steps[plan.position[op]].guard
             if not guard or self.values[guard]:
                 return True
@@ -86,10 +88,9 @@ class Run:
         end = self.reached + len(section.steps)
         self.values[RUN_SLOT] = self
         try:
-            if self._careful or self.skipping or self.on_op is not None:
+            if self.careful or self.skipping or self.on_op is not None:
                 self._carefully(section.steps, self.values, top=True)
             elif section.fast:
-                self.complete = False
                 self._quickly(section.fast, self.values)
         finally:
             # A cycle would keep the run's arrays alive until the next garbage collection.
@@ -117,6 +118,7 @@ class Run:
                     raise self._failure(step.op, error) from error.__cause__
             self.reached += top
             if runs and self.on_op is not None:
+                self.last_op = step.op
                 self.on_op(step.op)
 
     def _perform(self, step: Step, values: list[Any]) -> None:
@@ -171,7 +173,7 @@ class Run:
         return [*carried, history]
 
     def _in_loop(self, body: Body, section: Section, values: list[Any]) -> None:
-        watching = self._careful or self.on_op is not None
+        watching = self.careful or self.on_op is not None
         if watching:
             self.turns[body.loop] = body, values
         if watching or self.skipping or (section.stateful and self.loop_records is not None):

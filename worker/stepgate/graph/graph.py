@@ -133,16 +133,20 @@ class Graph:
         op.device, op.flow, op.forward = building.device, flow, building.forward
         op.from_gradient = op.forward is not None or any(t.op.from_gradient for t in inputs)
         op.stack = stacks.capture()
-        op_def.fold(op)
+        return self.adopt(op)
+
+    def adopt(self, op: Operation) -> Operation:
+        """Take in an op that is complete but for its id."""
+        op.op_def.fold(op)
         with self._lock:
-            if name in self._by_name:
-                raise ValueError(f"Duplicate node name in graph: '{name}'")
+            if op.name in self._by_name:
+                raise ValueError(f"Duplicate node name in graph: '{op.name}'")
             op.id = len(self._ops)
             self._ops.append(op)
-            self._by_name[name] = op
-        for tensor in inputs:
+            self._by_name[op.name] = op
+        for tensor in op.inputs:
             tensor._consumers.append(op)
-        if (loop := loop_of(flow)) is not None:
+        if (loop := loop_of(op.flow)) is not None:
             loop.ops.append(op)
         return op
 

@@ -1,8 +1,4 @@
-"""A plan: the ops that one set of fetches and feeds needs, in order, each bound to its kernel.
-
-Values live in a list, one slot per tensor. Updates, and all that depends on them, come last; the
-rest keeps creation order, which is the same on every rank whatever each one fetches.
-"""
+"""A plan: ops in order, each bound to its kernel. Values live in a list, one slot per tensor."""
 
 from __future__ import annotations
 
@@ -14,8 +10,9 @@ from typing import Any, NamedTuple
 from stepgate.graph import state_ops
 from stepgate.graph.basic_ops import same
 from stepgate.graph.control_flow import ARGUMENT, WHILE
-from stepgate.graph.flow import Branch, Loop, dependencies, loop_of, needed_ops
+from stepgate.graph.flow import Branch, Loop, needed_ops
 from stepgate.graph.registry import Kernel
+from stepgate.graph.schedule import Schedule
 from stepgate.graph.state import SessionState
 from stepgate.graph.tensor import Operation, Tensor
 
@@ -58,12 +55,12 @@ def _counted(kernel: Kernel, count: int) -> Kernel:
     return checked
 
 
-def _forgiving(kernel: Kernel) -> Kernel:
+def _forgiving(kernel: Kernel, nothing: Any) -> Kernel:
     def attempt(*values: Any) -> Any:
         try:
             return kernel(*values)
         except Exception:  # The job did not ask for this op, so it must not fail the job.
-            return None
+            return nothing
 
     return attempt
 
@@ -106,7 +103,7 @@ class Program:
         if count and op.returns_sequence:
             kernel, out = _counted(kernel, count), slice(first, first + count)
         if op in self._optional:
-            kernel = _forgiving(kernel)
+            kernel = _forgiving(kernel, [None] * count if op.returns_sequence else None)
         guard = self.slots[op.flow.pivot] if isinstance(op.flow, Branch) else 0
         return Step(op, kernel, _gatherer(reads), out, guard)
 
@@ -190,101 +187,18 @@ class Body(Program):
         self.kept = _gatherer([self.slots[tensor] for tensor in kept])
 
 
-def trains(op: Operation) -> bool:
-    """Tell whether running `op` makes a step."""
-    if not op.is_update:
-        return False
-    if op.op_def is WHILE:
-        return any(map(trains, op.attrs["loop"].ops))
-    return op.op_def.update or op.graph.variables[op.inputs[0].op].trainable
-
-
-def gradient_of(update: Operation) -> Tensor | None:
-    """Return the gradient that an update applies; for a hand-written one, the value it writes."""
-    if update.op_def.update or update.op_def is WHILE:
-        index = update.op_def.gradient_input
-        return None if index is None else update.inputs[index]
-    return update.inputs[-1]
-
-
-def _reads_after_initializers(ops: list[Operation]) -> list[Operation]:
-    """Let one variable start from another when one run initialises both."""
-    present = set(ops)
-
-    def rank(op: Operation) -> float:
-        variable = op.graph.variables.get(op)
-        waits = variable is not None and variable.initializer in present
-        return variable.initializer.id + 0.5 if variable is not None and waits else op.id
-
-    return sorted(ops, key=rank)
-
-
-def _loss_ops(loss: Tensor, present: set[Operation], fed: Collection[Tensor]) -> list[Operation]:
-    """Return the ops that would add the loss to a run, if that can have no other effect."""
-    if loss in fed or loss.op in present or loss.op.flow is not None:
-        return []
-    extra = [op for op in needed_ops([loss.op], fed=fed) if op not in present]
-    harmless = all(
-        op.op_def.foldable and not op.op_def.stateful and not op.returns_sequence for op in extra
-    )
-    return extra if harmless else []
-
-
 class Plan(Program):
-    """How to compute some fetches from some feeds in one session.
+    """A schedule, bound to one session's state."""
 
-    A `watched` plan also computes the loss that it trains on, fetched or not.
-    """
-
-    def __init__(
-        self,
-        state: SessionState,
-        fetches: Sequence[Tensor | Operation],
-        feeds: Sequence[Tensor],
-        watched: bool = False,
-    ) -> None:
-        self.fetches = list(fetches)
-        self.feeds = list(feeds)
+    def __init__(self, state: SessionState, schedule: Schedule) -> None:
+        self.schedule = schedule
         self.notes: Any = None  # For the observer's own use.
-        fed = set(feeds)
-        targets = [f.op if isinstance(f, Tensor) else f for f in fetches if f not in fed]
-        for op in [*targets, *(tensor.op for tensor in feeds)]:
-            if loop_of(op.flow) is not None:
-                raise ValueError(
-                    f"Operation '{op.name}' is inside a while loop, so it is not fetchable or "
-                    "feedable. Return it from the loop's body as a loop variable."
-                )
-        # A placeholder that is fed has nothing left to do, even as a control input.
-        ops = [
-            op
-            for op in needed_ops(targets, fed=fed)
-            if op.type != "Placeholder" or op.outputs[0] not in fed
-        ]
-        self.updates = [op for op in ops if op.is_update]
-        self.steps_with = [op for op in self.updates if trains(op)]
-        self.losses = list(
-            dict.fromkeys(op.graph.objectives[op] for op in ops if op in op.graph.objectives)
-        )
-        optional: set[Operation] = set()
-        if watched and self.steps_with:
-            for loss in self.losses:
-                optional.update(_loss_ops(loss, optional.union(ops), fed))
-        ops = _reads_after_initializers([*ops, *optional])
-        late: set[Operation] = set()
-        for op in ops if self.updates else ():
-            if op.is_update or not late.isdisjoint(dependencies(op, fed)):
-                late.add(op)
-        early = [op for op in ops if op not in late]
-        ready = {tensor for op in early for tensor in op.outputs} | fed
-        self.losses = [loss for loss in self.losses if loss in ready]
-        self.gradients = {
-            gradient: update.inputs[0]
-            for update in self.updates
-            if (gradient := gradient_of(update)) in ready and gradient is not None
-        }
-        keep = [fetch for fetch in fetches if isinstance(fetch, Tensor)]
-        if watched:
-            keep += [*self.losses, *self.gradients]
-        super().__init__(state, feeds, [early, [op for op in ops if op in late]], keep, optional)
+        self.collectives = [op for op in schedule.early if op.op_def.collective]
+        keep = [fetch for fetch in schedule.fetches if isinstance(fetch, Tensor)]
+        if schedule.sentinels:
+            keep += [tensor for op in self.collectives for tensor in op.inputs]
+        keep += [*schedule.losses, *schedule.sentinels]
+        sections = [schedule.early, schedule.late]
+        super().__init__(state, schedule.feeds, sections, keep, schedule.optional)
         self.steps = [step for section in self.sections for step in section.steps]
         self.position = {step.op: index for index, step in enumerate(self.steps)}

@@ -14,8 +14,9 @@ from stepgate.graph.errors import InvalidArgumentError
 from stepgate.graph.executor import Run
 from stepgate.graph.graph import Graph, default_session, get_default_graph
 from stepgate.graph.namespace import unsupported
-from stepgate.graph.observer import FOR_NEW_SESSIONS, OVERRIDE, Observer
+from stepgate.graph.observer import FOR_NEW_SESSIONS, OVERRIDE
 from stepgate.graph.plan import Plan
+from stepgate.graph.schedule import schedule
 from stepgate.graph.state import THIS_RUN, SessionState
 from stepgate.graph.tensor import IndexedSlices, Operand, Operation, Tensor
 
@@ -72,6 +73,11 @@ def _flat_feeds(feed_dict: Mapping[Any, Any]) -> dict[Any, Any]:
     return flat
 
 
+def callable_for(session: Any, fetches: Any, feeds: Sequence[Any] | None) -> Callable[..., Any]:
+    """Return a function that runs `fetches`, with one argument for each of `feeds`."""
+    return lambda *values: session.run(fetches, dict(zip(feeds or (), values, strict=True)))
+
+
 class Session:
     """Runs parts of one graph. Threads may share it."""
 
@@ -87,8 +93,8 @@ class Session:
             raise TypeError(f"`config` must be a tf.ConfigProto, but got {type(config).__name__}.")
         self.graph = get_default_graph() if graph is None else graph
         self.sess_str = ""
-        self.state = SessionState()
-        self.observer: Observer | None = next(filter(None, (f() for f in FOR_NEW_SESSIONS)), None)
+        self.state = SessionState(self.graph)
+        self.state.observer = next(filter(None, (f() for f in FOR_NEW_SESSIONS)), None)
         self._timeout_ms = config.operation_timeout_in_ms if config else 0
         self._signatures: dict[Any, _Signature] = {}
         self._closed = False
@@ -107,14 +113,14 @@ class Session:
         if options is not None:
             unsupported("tf.RunOptions", trace_level=options.trace_level or None)
         override = OVERRIDE.stack
-        observer = override[-1] if override else self.observer
+        observer = override[-1] if override else self.state.observer
         nested = not isinstance(fetches, Operand | Operation)
         leaves = nest.flatten(fetches) if nested else (fetches,)
         feeds = _flat_feeds(feed_dict) if feed_dict else {}
         plan, readers = self._signature(tuple(leaves), tuple(feeds), observer is not None)
         timeout_ms = (options and options.timeout_in_ms) or self._timeout_ms
         with np.errstate(all="ignore"):
-            run = Run(plan, self.state, list(map(_feed_value, plan.feeds, feeds.values())))
+            run = Run(plan, self.state, list(map(_feed_value, plan.schedule.feeds, feeds.values())))
             # A kernel may itself call `run`, as an input function that reads a variable does.
             outer = THIS_RUN.deadline, THIS_RUN.undo
             THIS_RUN.deadline = time.monotonic() + timeout_ms / 1000 if timeout_ms else None
@@ -138,7 +144,7 @@ class Session:
         fed = [self._fed_tensor(feed) for feed in feeds]
         wanted: list[Tensor | Operation] = []
         readers = [self._reader(leaf, wanted, fed) for leaf in leaves]
-        signature = _Signature(Plan(self.state, wanted, fed, watched), readers)
+        signature = _Signature(Plan(self.state, schedule(wanted, fed, watched)), readers)
         if len(self._signatures) >= MAX_PLANS:
             self._signatures = dict(list(self._signatures.items())[MAX_PLANS // 2 :])
         self._signatures[key] = signature
@@ -195,8 +201,7 @@ class Session:
     def make_callable(
         self, fetches: Any, feed_list: Sequence[Any] | None = None
     ) -> Callable[..., Any]:
-        """Return a function that runs `fetches`, with one argument for each of `feed_list`."""
-        return lambda *values: self.run(fetches, dict(zip(feed_list or (), values, strict=True)))
+        return callable_for(self, fetches, feed_list)
 
     def as_default(self) -> AbstractContextManager[Any]:
         return default_session(self)

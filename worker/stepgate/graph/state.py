@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from stepgate.graph.errors import FailedPreconditionError
+from stepgate.graph.graph import Graph
+from stepgate.graph.observer import Observer
 from stepgate.graph.tensor import Operation
 
 T = TypeVar("T")
@@ -77,7 +79,9 @@ class Cell:
 class SessionState:
     """Everything stateful in one session."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.observer: Observer | None = None
         self._resources: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
 

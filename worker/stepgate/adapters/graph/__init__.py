@@ -1,0 +1,1 @@
+"""Debugging for sessions of the graph engine."""

@@ -1,0 +1,79 @@
+"""`set`: change a value in a held run, and compute again what has already used it."""
+
+from typing import Any
+
+from stepgate.graph import state_ops
+from stepgate.graph.executor import Run
+from stepgate.graph.flow import loop_of
+from stepgate.graph.plan import RUN_SLOT
+from stepgate.graph.replay import Replay
+from stepgate.graph.tensor import Tensor
+from stepgate_protos.errors import StepgateError
+
+
+def _is_over(run: Run) -> bool:
+    return run.finished or run.failed is not None
+
+
+def set_variable(run: Run, variable: Tensor, value: Any, dry_run: bool) -> None:
+    """Give a variable a new value. A run that has yet to update goes on as if it had read that."""
+    if not _is_over(run) and run.reached <= len(run.plan.schedule.early):
+        reads = [
+            op.outputs[0]
+            for op in run.plan.schedule.early[: run.reached]
+            if op is variable.op or (op.op_def is state_ops.READ and op.inputs[0] is variable)
+        ]
+        if reads:
+            _recompute(run, dict.fromkeys(reads, value), dry_run)
+    if not dry_run:
+        run.state.cell(variable.op).write(value)
+
+
+def set_tensor(run: Run, tensor: Tensor, value: Any, dry_run: bool) -> None:
+    """Put `value` in place of a tensor for the rest of this run."""
+    if _is_over(run):
+        raise StepgateError(
+            f"The run that made {tensor.name} is over, so a change could have no effect. "
+            f"Stop inside a run first: `until {tensor.op.name}`."
+        )
+    if loop_of(tensor.op.flow) is None:
+        _check_not_shared(run, tensor)
+        _recompute(run, {tensor: value}, dry_run)
+        return
+    place = run.locate(tensor)
+    if place is None or tensor.op is not run.last_op:
+        raise StepgateError(
+            f"{tensor.name} is inside a loop, where only the op that has just run can be "
+            f"changed. Stop at it first: `until {tensor.op.name}`."
+        )
+    if not dry_run:
+        place[0][place[1]] = value
+
+
+def _check_not_shared(run: Run, tensor: Tensor) -> None:
+    affected = {tensor}
+    for step in run.plan.steps[: run.reached]:
+        op = step.op
+        if affected.isdisjoint(op.data_inputs):
+            continue
+        if op.op_def.collective or op.is_update:
+            raise StepgateError(
+                f"{tensor.name} has already gone into {op.name}, which cannot run again. "
+                f"Stop earlier (`until {tensor.op.name}`), or `skip` this step."
+            )
+        if not op.op_def.stateful:
+            affected.update(op.outputs)
+
+
+def _recompute(run: Run, overrides: dict[Tensor, Any], dry_run: bool) -> None:
+    replay = Replay(run, overrides)
+    if replay.error is not None:
+        raise StepgateError(
+            f"With that value {replay.error.op.name} fails: {replay.error.message} "
+            "Nothing was changed."
+        )
+    if not dry_run:
+        run.values[RUN_SLOT + 1 :] = replay.values[RUN_SLOT + 1 :]
+        run.overrides = replay.overrides
+        run.turns.update(replay.turns)
+        run.careful = True  # What the plan has folded into constants may rest on the old value.

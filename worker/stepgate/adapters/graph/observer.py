@@ -1,0 +1,152 @@
+"""Reports a session's runs to the agent."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepgate.adapters.graph.frame import GraphFrame
+from stepgate.adapters.graph.history import Epochs, History, RunKind
+from stepgate.agent.agent import Agent
+from stepgate.agent.seam import UNKNOWN, Sentinels, Verdict
+from stepgate.graph.errors import CancelledError, OpError, OutOfRangeError
+from stepgate.graph.executor import Run
+from stepgate.graph.state import THIS_RUN
+from stepgate.graph.tensor import Operation, Tensor
+from stepgate_protos.stats import has_non_finite
+
+OpTest = Callable[[Operation], bool]
+_epochs: "weakref.WeakKeyDictionary[Agent, Epochs]" = weakref.WeakKeyDictionary()
+
+
+class GraphObserver:
+    """Stands between a session and its runs. A fault in here switches the agent off."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        with_stacks: bool = True,
+        choose_ops: Callable[[Any, Any], OpTest] | None = None,
+    ) -> None:
+        """`choose_ops(fetches, feed_dict)` says which of a run's ops to report."""
+        self.agent = agent
+        self._step = lambda: agent.step
+        self._with_stacks = with_stacks
+        self._choose_ops = choose_ops
+        self._epochs = _epochs.setdefault(agent, Epochs())
+
+    def observe(self, run: Run, fetches: Any, feed_dict: Any) -> None:
+        agent = self.agent
+        if not agent.active:
+            run.compute()
+            run.update()
+            return
+        kind: RunKind = run.plan.notes or RunKind(run.plan)
+        if not kind.listed:
+            run.plan.notes = kind
+            run.state.resource(History, History).add(kind)
+        frame = GraphFrame(run, kind, self._step, self._with_stacks)
+        run.record()
+        THIS_RUN.progress = None
+        run.on_collective = self._on_collective
+        agent.run(frame)
+        try:
+            if agent.wants_ops:
+                self._trace(frame, fetches, feed_dict)
+            run.compute()
+            if kind.counts_epochs:
+                self._count_epoch(run)
+            steps, skip = kind.always_steps or run.will_step(), False
+            if steps:
+                kind.info.steps_per_epoch = self._epochs.steps_per_epoch
+                skip = agent.before_update(frame, self._sentinels(run, kind)) is Verdict.SKIP
+                if agent.wants_ops and run.on_op is None:
+                    self._trace(frame, fetches, feed_dict)
+            run.update(skip)
+        except (OutOfRangeError, CancelledError):
+            agent.run_done(frame)
+            raise
+        except OpError as error:
+            frame.error = error
+            agent.failed(frame, error, frame.failed_node)
+            raise
+        finally:
+            run.on_op = None  # It refers to the frame, which refers to the run.
+        kind.runs += 1
+        if not steps:
+            agent.run_done(frame)
+            return
+        if self._epochs.complete is not None:
+            agent.set_epoch(self._epochs.complete)
+        agent.step_done(frame)
+
+    def _count_epoch(self, run: Run) -> None:
+        if (progress := THIS_RUN.progress) is not None:
+            self.agent.set_epoch(self._epochs.hand_over(progress, weakref.ref(run.state)))
+
+    def _trace(self, frame: GraphFrame, fetches: Any, feed_dict: Any) -> None:
+        """Have the rest of the run reported op by op, starting with its feeds."""
+        agent, run = self.agent, frame.run
+        try:
+            wanted = self._choose_ops(fetches, feed_dict) if self._choose_ops else None
+        except Exception as error:
+            agent.fail(error)
+            return
+
+        def report(op: Operation) -> None:
+            if agent.wants_ops and (wanted is None or wanted(op)):
+                agent.op(frame, frame.node(op))
+
+        run.on_op = report
+        for feed in () if run.reached else run.plan.schedule.feeds:
+            report(feed.op)
+
+    def _on_collective(self, op: Operation, inputs: Sequence[Any] | None) -> None:
+        if inputs is None:
+            self.agent.collective_done()
+        else:
+            self.agent.collective(op.name)
+
+    def _sentinels(self, run: Run, kind: RunKind) -> Sentinels:
+        try:
+            values, bad = run.values, []
+            for name, slot, is_plain_float in kind.sentinels:
+                value = values[slot]
+                if value is None:
+                    continue
+                # One pass and no temporary. It also trips on overflow, so a trip is confirmed.
+                if is_plain_float and math.isfinite(_squares(value)):
+                    continue
+                if has_non_finite(value):
+                    bad.append(name)
+            loss = _loss(values[kind.sentinels[0][1]]) if kind.info.loss else UNKNOWN
+            return Sentinels(loss, bad, bool(bad) and _infected(run))
+        except Exception as error:
+            self.agent.fail(error)
+            return Sentinels()
+
+
+def _squares(value: Any) -> Any:
+    if not value.ndim:
+        return value
+    flat = value.ravel("K")
+    return flat.dot(flat)
+
+
+def _loss(value: Any) -> float:
+    if value is None or not value.size or value.dtype.kind == "c":
+        return UNKNOWN
+    return float(np.mean(value, dtype=np.float64) if value.ndim else value)
+
+
+def _infected(run: Run) -> bool:
+    """Tell whether all that this rank made was finite, until a collective mixed in the others'."""
+
+    def any_bad(tensors: Sequence[Tensor]) -> bool:
+        return any(v is not None and has_non_finite(v) for v in map(run.value, tensors))
+
+    collectives = run.plan.collectives
+    own = [*run.plan.schedule.losses, *(tensor for op in collectives for tensor in op.inputs)]
+    return any_bad([op.outputs[0] for op in collectives]) and not any_bad(own)

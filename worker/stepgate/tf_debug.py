@@ -1,0 +1,30 @@
+"""tfdbg's names: `from stepgate import tf_debug`."""
+
+import typing as _typing
+
+from stepgate.adapters.graph.wrappers import (
+    GrpcDebugHook,
+    GrpcDebugWrapperSession,
+    LocalCLIDebugHook,
+    LocalCLIDebugWrapperSession,
+    TensorBoardDebugHook,
+    TensorBoardDebugWrapperSession,
+    WatchOptions,
+    has_inf_or_nan,
+)
+from stepgate.graph import namespace as _namespace
+
+__all__ = [
+    "GrpcDebugHook",
+    "GrpcDebugWrapperSession",
+    "LocalCLIDebugHook",
+    "LocalCLIDebugWrapperSession",
+    "TensorBoardDebugHook",
+    "TensorBoardDebugWrapperSession",
+    "WatchOptions",
+    "has_inf_or_nan",
+]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    raise _namespace.missing_name("tf_debug", name, __all__)
