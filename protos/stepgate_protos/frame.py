@@ -77,6 +77,8 @@ class RunInfo:
     """The name of the tensor that training minimises, if known."""
     steps_per_epoch: float = 0.0
     """0 if unknown."""
+    partial: bool = False
+    """True if the step may yet run ops that `nodes` does not list, as in an eager framework."""
 
 
 class Frame(ABC):

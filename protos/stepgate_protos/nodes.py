@@ -1,12 +1,12 @@
 """A run's ops, looked up by the names that people type, and their form on the wire."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Location, Node, Output, Role, RunInfo
-from stepgate_protos.patterns import near_names
+from stepgate_protos.patterns import compile_glob, near_names
 from stepgate_protos.v1 import finding_pb2, inspect_pb2
 
 _ROLES = {role.value: role for role in Role}
@@ -77,6 +77,7 @@ class NodeIndex:
             training=info.training,
             steps_per_epoch=info.steps_per_epoch,
             notes=self.notes,
+            partial=info.partial,
         )
         stacks: dict[tuple[Location, ...], int] = {}
         for node in self.nodes:
@@ -124,6 +125,7 @@ class NodeIndex:
         info = RunInfo(
             graph.fetches[:], graph.feeds[:], graph.training, graph.loss, graph.steps_per_epoch
         )
+        info.partial = graph.partial
         return cls(nodes, info, graph.notes[:])
 
 
@@ -136,6 +138,12 @@ def location_to_proto(location: Location, text: str = "") -> finding_pb2.Locatio
     return finding_pb2.Location(
         file=location.file, line=location.line, function=location.function, text=text
     )
+
+
+def glob_test(glob: str) -> Callable[[Node], bool]:
+    """Return a test for whether a glob matches an op's name, or one of its tensors'."""
+    matches = compile_glob(glob)
+    return lambda node: matches(node.name) or any(matches(out.name) for out in node.outputs)
 
 
 def made_at(node: Node, file: str, line: int) -> bool:

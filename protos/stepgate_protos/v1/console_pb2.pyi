@@ -37,7 +37,7 @@ BLOCK_KIND_STOP: BlockKind
 BLOCK_KIND_DOWNLOAD: BlockKind
 
 class Context(_message.Message):
-    __slots__ = ("job", "rank", "stop", "settings")
+    __slots__ = ("job", "rank", "stop", "settings", "pinned")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -49,11 +49,13 @@ class Context(_message.Message):
     RANK_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
     job: str
     rank: int
     stop: int
     settings: _containers.ScalarMap[str, str]
-    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., stop: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    pinned: bool
+    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., stop: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., pinned: bool = ...) -> None: ...
 
 class ExecuteRequest(_message.Message):
     __slots__ = ("line", "context", "rows", "columns")

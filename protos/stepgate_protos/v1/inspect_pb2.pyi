@@ -135,7 +135,7 @@ class StacksQuery(_message.Message):
     def __init__(self, locals_of: _Optional[int] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("nodes", "stacks", "fetches", "feeds", "loss", "training", "notes", "steps_per_epoch")
+    __slots__ = ("nodes", "stacks", "fetches", "feeds", "loss", "training", "notes", "steps_per_epoch", "partial")
     NODES_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     FETCHES_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +144,7 @@ class Graph(_message.Message):
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
     STEPS_PER_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     stacks: _containers.RepeatedCompositeFieldContainer[Stack]
     fetches: _containers.RepeatedScalarFieldContainer[str]
@@ -152,7 +153,8 @@ class Graph(_message.Message):
     training: bool
     notes: _containers.RepeatedScalarFieldContainer[str]
     steps_per_epoch: float
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., feeds: _Optional[_Iterable[str]] = ..., loss: _Optional[str] = ..., training: bool = ..., notes: _Optional[_Iterable[str]] = ..., steps_per_epoch: _Optional[float] = ...) -> None: ...
+    partial: bool
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., feeds: _Optional[_Iterable[str]] = ..., loss: _Optional[str] = ..., training: bool = ..., notes: _Optional[_Iterable[str]] = ..., steps_per_epoch: _Optional[float] = ..., partial: bool = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("name", "type", "role", "inputs", "outputs", "control_inputs", "stack", "attributes", "why_not", "run_count", "fills")

@@ -157,16 +157,18 @@ class Breakpoint(_message.Message):
     def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., step: _Optional[int] = ..., check: _Optional[str] = ..., condition: _Optional[str] = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("step", "run", "epoch", "training")
+    __slots__ = ("step", "run", "epoch", "training", "step_runs")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
+    STEP_RUNS_FIELD_NUMBER: _ClassVar[int]
     step: int
     run: int
     epoch: int
     training: bool
-    def __init__(self, step: _Optional[int] = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ..., training: bool = ...) -> None: ...
+    step_runs: int
+    def __init__(self, step: _Optional[int] = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ..., training: bool = ..., step_runs: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done")
@@ -199,7 +201,7 @@ class Collective(_message.Message):
     def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., inside: bool = ...) -> None: ...
 
 class Stop(_message.Message):
-    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters")
+    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -209,6 +211,7 @@ class Stop(_message.Message):
     BREAKPOINT_FIELD_NUMBER: _ClassVar[int]
     FINDING_FIELD_NUMBER: _ClassVar[int]
     FILTERS_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
     number: int
     place: Place
     reason: Reason
@@ -218,7 +221,8 @@ class Stop(_message.Message):
     breakpoint: int
     finding: int
     filters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ...) -> None: ...
+    updating: bool
+    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples")

@@ -88,6 +88,8 @@ class Agent:
         self._frame: LiveFrame | None = None
         self._loss = UNKNOWN
         self._step_began = 0.0
+        self._run_at_gate = 0
+        self._updating = False
         self._last_bad_step = -2
         self._epoch_told = False
         self._error: tuple[BaseException, Finding] | None = None
@@ -136,7 +138,7 @@ class Agent:
     def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
         """Report the sentinels, after every all-reduce and before any weight changes."""
         self._before_update(frame, sentinels)
-        directive = self._gate.directive
+        directive, self._updating = self._gate.directive, True
         skip = directive.HasField("skip_step") and directive.skip_step == self._gate.step
         return Verdict.SKIP if skip and self.active else Verdict.APPLY
 
@@ -159,7 +161,9 @@ class Agent:
         with self._turn:
             step, now = self._gate.step, time.perf_counter()
             self._outbox.add_step(step, now - self._step_began, load_seconds, self._loss)
-            self._step_began, self._loss = now, UNKNOWN
+            self._step_began, self._loss, self._updating = now, UNKNOWN, False
+            run = self._activity.run
+            self._activity.step_runs, self._run_at_gate = run - self._run_at_gate, run
             stop = None if step % self._sampler.stride else self._sample(frame, step)
             if progress := self._progress:
                 progress.after_step()
@@ -273,6 +277,7 @@ class Agent:
             if not stop.HasField("location") and (stack := user_stack()):
                 stop.location.CopyFrom(with_text(stack[0]))
             stop.filters.extend(self.filters)
+            stop.updating = self._updating
             goal = progress.goal.id if progress else 0
             self._liaison.hold(stop, goal, inspector or self._inspect(frame))
             held = time.perf_counter() - began

@@ -36,6 +36,7 @@ class Activity:
     """Where the training thread is. It writes these with no lock, and the link reads them."""
 
     run: int = 0
+    step_runs: int = 0
     training: bool = False
     epoch: int | None = None
     collective: str = ""
@@ -184,6 +185,7 @@ class Liaison:
                     step=step, run=activity.run, epoch=activity.epoch, training=activity.training
                 )
             )
+        status.position.step_runs = activity.step_runs
         progress = (step, activity.run, activity.collectives, activity.in_collective)
         if progress != self._progress or status.HasField("stop"):
             self._progress, self._moved_at = progress, now

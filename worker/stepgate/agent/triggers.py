@@ -10,8 +10,8 @@ from stepgate_protos.conditions import Condition, parse_condition
 from stepgate_protos.errors import StepgateError, UnavailableError
 from stepgate_protos.frame import Array, Frame, Node, Output
 from stepgate_protos.inspector import NON_FINITE, TensorFilter, find_filter
-from stepgate_protos.nodes import made_at
-from stepgate_protos.patterns import compile_glob, compile_regex
+from stepgate_protos.nodes import glob_test, made_at
+from stepgate_protos.patterns import compile_regex
 from stepgate_protos.v1 import worker_pb2 as pb
 
 MAX_WATCHED_OPS = 100
@@ -28,12 +28,6 @@ def values_of(frame: Frame, node: Node) -> list[tuple[Output, Array]]:
         except UnavailableError:
             continue
     return values
-
-
-def glob_test(glob: str) -> Callable[[Node], bool]:
-    """Return a test for whether a glob matches an op's name, or one of its tensors'."""
-    matches = compile_glob(glob)
-    return lambda node: matches(node.name) or any(matches(out.name) for out in node.outputs)
 
 
 class Progress:

@@ -1,0 +1,67 @@
+"""The pieces of a result. Commands return these, and never format anything for a screen."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stepgate_protos.v1 import console_pb2 as pb
+
+Block = pb.Block
+Row = dict[str, Any]
+
+
+def block(
+    kind: pb.BlockKind, key: str, data: object, title: str = "", columns: Sequence[str] = ()
+) -> Block:
+    encoded = json.dumps(strict(data), allow_nan=False, separators=(",", ":"))
+    return Block(key=key, kind=kind, json=encoded, title=title, columns=columns)
+
+
+def text(message: str, key: str = "message") -> Block:
+    return block(pb.BLOCK_KIND_TEXT, key, message)
+
+
+def record(key: str, values: Row, title: str = "", hidden: Sequence[str] = ()) -> Block:
+    """Empty values stay in the data, and out of sight."""
+    shown = [name for name, value in values.items() if value not in (None, "", [], {})]
+    columns = [name for name in shown if name not in hidden]
+    return block(pb.BLOCK_KIND_RECORD, key, values, title, columns)
+
+
+def table(key: str, rows: Sequence[Row], columns: Sequence[str], title: str = "") -> Block:
+    return block(pb.BLOCK_KIND_TABLE, key, rows, title, columns)
+
+
+def tree(key: str, rows: Sequence[Row], title: str = "") -> Block:
+    return block(pb.BLOCK_KIND_TREE, key, rows, title)
+
+
+def download(path: str, expression: str | None, rank: int) -> Block:
+    data = {"path": path, "expression": expression, "rank": rank}
+    return block(pb.BLOCK_KIND_DOWNLOAD, "download", data)
+
+
+def strict(data: object) -> object:
+    """Return data that strict JSON can hold: NaN, Inf, complex numbers and bytes become strings."""
+    if isinstance(data, str | int) or data is None:
+        return data
+    if isinstance(data, float):
+        return data if math.isfinite(data) else str(data)
+    if isinstance(data, bytes):
+        return data.decode(errors="backslashreplace")
+    if isinstance(data, Mapping):
+        return {key: strict(value) for key, value in data.items()}
+    if isinstance(data, Sequence):
+        return [strict(value) for value in data]
+    return str(data)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some_of(names: Sequence[str], most: int = 6) -> str:
+    """List the first few names, and count the rest."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

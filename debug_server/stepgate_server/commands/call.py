@@ -1,0 +1,133 @@
+"""One call of a command: its arguments, and the job and rank that it is about."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.nodes import NodeIndex
+from stepgate_protos.v1.console_pb2 import Context
+from stepgate_protos.v1.inspect_pb2 import Query, StatsQuery
+from stepgate_protos.v1.tensor_pb2 import TensorStats
+from stepgate_server.commands import views
+from stepgate_server.commands.blocks import Block, text
+from stepgate_server.core.hub import Hub
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import State, Worker
+
+SETTINGS = {
+    "graph_recursion_depth": (20, "How deep `li -r` and `lo -r` go."),
+    "page_size": (0, "Rows on a page; 0 fits the screen."),
+}
+_Item = TypeVar("_Item")
+_MARGIN, _SMALLEST_PAGE = 6, 5
+
+
+@dataclass
+class Call:
+    hub: Hub
+    context: Context
+    """The console's state. What a command leaves in it goes back to the console."""
+    name: str = ""
+    words: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    rows: int = 40
+    columns: int = 80
+
+    def find_job(self) -> Job | None:
+        """Return the job in focus, moving the focus to a new job where the old one has ended."""
+        jobs, context = self.hub.jobs, self.context
+        job = jobs.get(context.job)
+        if job is None and not context.pinned:
+            job = max(reversed(jobs.values()), key=lambda each: not each.ended, default=None)
+        elif job is not None and job.ended_at is not None and not context.pinned:
+            job = next((new for new in jobs.values() if new.started_at >= job.ended_at), job)
+        if job is not None and job.name != context.job:
+            self.turn_to(job)
+        return job
+
+    def turn_to(self, job: Job) -> None:
+        if self.context.job:
+            self.context.ClearField("rank")
+        self.context.job, self.context.stop = job.name, 0
+
+    def job(self) -> Job:
+        if job := self.find_job():
+            return job
+        if self.context.pinned:
+            raise StepgateError(f"The job {self.context.job} is gone. `jobs` lists the others.")
+        raise StepgateError(
+            "No job has joined yet. Point a worker at this server, then `wait` for it."
+        )
+
+    def live_job(self) -> Job:
+        """Return the job, if it has not ended and its workers can obey this command."""
+        job = self.job()
+        if job.ended:
+            raise StepgateError(f"The job {job.name} has ended. `findings` shows what it left.")
+        for worker in job.live():
+            if refusal := worker.reach().refusals.get(self.name):
+                raise StepgateError(refusal)
+        return job
+
+    def stopped_job(self) -> Job:
+        """Return the job, if it is at the stop that this console last saw."""
+        job = self.live_job()
+        if not job.stopped:
+            raise StepgateError(f"The job {job.name} is running. `pause` it, or `wait` for a stop.")
+        if self.context.stop not in (0, job.stop_number):
+            raise StepgateError(
+                f"Another console has moved the job, to {views.where(self.worker(job))}. "
+                "Nothing was done; repeat the command if you still mean it."
+            )
+        return job
+
+    def worker(self, job: Job) -> Worker:
+        """Return the rank that was asked for, else the one in focus, else the stop's cause."""
+        rank = self.options.get("rank")
+        if rank is None:
+            rank = self.context.rank if self.context.HasField("rank") else job.focus
+        if rank not in job.workers:
+            raise StepgateError(f"The job {job.name} has no rank {rank}. `workers` lists them.")
+        return job.workers[rank]
+
+    def held_worker(self) -> Worker:
+        job = self.stopped_job()
+        worker = self.worker(job)
+        if worker.state is not State.HELD:
+            raise StepgateError(
+                f"Only a held rank can answer, and {views.waits_for(job, worker)}. "
+                "`stacks` shows where it is; `focus RANK` picks another."
+            )
+        return worker
+
+    async def index(self) -> NodeIndex:
+        return await self.held_worker().index()
+
+    async def stats(self, tensors: Sequence[str], *, bins: int = 0) -> dict[str, TensorStats]:
+        """Return summaries from the rank in focus, by the names given."""
+        if not tensors:
+            return {}
+        query = Query(stats=StatsQuery(tensors=tensors, bins=bins))
+        answer = await self.held_worker().ask(query)
+        return dict(zip(tensors, answer.stats.tensors, strict=True))
+
+    def setting(self, name: str) -> int:
+        value = self.context.settings.get(name, "")
+        return int(value) if value.isascii() and value.isdigit() else SETTINGS[name][0]
+
+    @property
+    def page_size(self) -> int:
+        return self.setting("page_size") or max(_SMALLEST_PAGE, self.rows - _MARGIN)
+
+    def page(self, items: Sequence[_Item], each: int = 1) -> tuple[Sequence[_Item], list[Block]]:
+        """Return the page asked for, of items `each` lines high, and a pointer to the rest."""
+        size = max(1, self.page_size // each)
+        if self.options.get("all"):
+            return items, []
+        number, pages = self.options.get("page") or 1, max(1, -(-len(items) // size))
+        if number > pages:
+            raise StepgateError(f"There is no page {number}: the last is {pages}.")
+        onward = f"`--page {number + 1}` shows the next, " * (number < pages)
+        footer = text(f"Page {number} of {pages}: {onward}`--all` all {len(items):,}.", "more")
+        return items[(number - 1) * size : number * size], [footer] * (pages > 1)

@@ -1,0 +1,183 @@
+"""Commands that set, list and delete breakpoints and watches."""
+
+import re
+
+from stepgate_protos.conditions import parse_condition
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.frame import Node
+from stepgate_protos.nodes import NodeIndex, glob_test, made_at, same_file
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_server.commands.blocks import Block, Row, plural, record, some_of, table, text
+from stepgate_server.commands.call import Call
+from stepgate_server.commands.parsing import read_word
+from stepgate_server.commands.table import ALL, PAGE, Option, command, positive, whole_number
+from stepgate_server.core.worker import State
+
+_FILE_LINE = re.compile(r"(.+\.(?:py|pyw|ipynb)|<.+>):(\d{1,9})", re.IGNORECASE)
+PENDING = Option("--pending", "Keep it even if it matches no op yet.")
+
+
+async def _known_ops(call: Call) -> NodeIndex | None:
+    """Return the ops to check a pattern against, or None if it cannot be judged now."""
+    job = call.live_job()
+    if not job.stopped or call.options.get("pending"):
+        return None
+    worker = call.worker(job)
+    if worker.state is not State.HELD:
+        return None
+    index = await worker.index()
+    return None if index.info.partial else index
+
+
+async def check_glob(call: Call, glob: str) -> tuple[str, list[Node] | None]:
+    """Return a glob that matches some op, and those ops if they are known."""
+    if (index := await _known_ops(call)) is None:
+        return glob, None
+    if matched := list(filter(glob_test(glob), index.nodes)):
+        return glob, matched
+    try:
+        node = index.node(glob)
+    except StepgateError:
+        hint = index.suggest(glob.strip("*?"))
+        raise StepgateError(f"{glob!r} matches no op. {hint}") from None
+    return node.name, [node]
+
+
+async def _check_line(call: Call, file: str, line: int) -> list[Node] | None:
+    if (index := await _known_ops(call)) is None:
+        return None
+    if matched := [node for node in index.nodes if made_at(node, file, line)]:
+        return matched
+    lines = {at.line for node in index.nodes for at in node.stack if same_file(at.file, file)}
+    if not lines:
+        raise StepgateError(f"No op was made in {file}. `ls` lists the files that made some.")
+    near = sorted(sorted(lines, key=lambda other: abs(other - line))[:3])
+    raise StepgateError(
+        f"Line {line} of {file} made no op, so it could never fire. "
+        f"The nearest lines that did: {', '.join(map(str, near))}."
+    )
+
+
+def _matches(nodes: list[Node] | None) -> str:
+    if nodes is None:
+        return "The ops are not all known yet, so it is matched as they run."
+    return f"It matches {plural(len(nodes), 'op')}: {some_of([node.name for node in nodes], 4)}."
+
+
+def _row(breakpoint: pb.Breakpoint) -> Row:
+    kind = breakpoint.WhichOneof("target")
+    targets = {
+        "op": breakpoint.op,
+        "line": f"{breakpoint.line.file}:{breakpoint.line.line}",
+        "step": f"step {breakpoint.step}",
+        "check": breakpoint.check,
+    }
+    return {
+        "id": breakpoint.id,
+        "kind": kind,
+        "target": targets.get(kind or ""),
+        "condition": breakpoint.condition or None,
+    }
+
+
+@command(
+    "break b",
+    "break",
+    "OP_GLOB | FILE:LINE | step N [if CONDITION]",
+    options=[PENDING],
+    examples=[
+        "break loss/Log",
+        "break train.py:28",
+        "break step 500",
+        "break gradients/* if norm > 100 or nan",
+    ],
+    words=(1, None),
+    completes="op",
+)
+async def break_(call: Call) -> list[Block]:
+    """Stop after an op runs, or before a step.
+
+    FILE:LINE means the ops that the line created, however deep in the calls that it made. It fires
+    when they run, and not when the graph is built. A condition is tested at the worker: `nan`,
+    `inf`, or one of `min`, `max`, `mean`, `std`, `norm`, `zeros`, `shape` and `change` compared
+    with a value, joined by `and`, `or` and `not`. With no target, `break if ...` tests every op.
+    """
+    job = call.live_job()
+    lowered = [word.lower() for word in call.words]
+    split = lowered.index("if") if "if" in lowered else len(lowered)
+    target, breakpoint = call.words[:split] or ["*"], pb.Breakpoint()
+    if split < len(lowered):
+        breakpoint.condition = " ".join(call.words[split + 1 :])
+        parse_condition(breakpoint.condition)
+    if len(target) == 2 and lowered[0] == "step":
+        breakpoint.step = read_word("`break step`", target[1], whole_number)
+        if breakpoint.condition:
+            raise StepgateError("A condition tests an op's tensors. Try `break loss if ...`.")
+        if job.stopped and breakpoint.step <= job.step:
+            raise StepgateError(f"The job is already at step {job.step}. Choose a later one.")
+        effect = "Every rank stops before that step."
+    elif len(target) > 1:
+        raise StepgateError("Give one op glob, FILE:LINE or `step N`, then `if` and a condition.")
+    elif place := _FILE_LINE.fullmatch(target[0]):
+        breakpoint.line.file, breakpoint.line.line = place[1], int(place[2])
+        effect = _matches(await _check_line(call, place[1], int(place[2])))
+    else:
+        breakpoint.op, nodes = await check_glob(call, target[0])
+        effect = _matches(nodes)
+    job.plan.add_breakpoint(breakpoint)
+    job.publish()
+    row = _row(breakpoint)
+    condition = f" if {breakpoint.condition}" * bool(breakpoint.condition)
+    return [
+        text(f"Breakpoint {breakpoint.id} at {row['target']}{condition}. {effect}"),
+        record("breakpoint", row, hidden=list(row)),
+    ]
+
+
+@command("breakpoints bl", "break", options=[PAGE, ALL], examples=["breakpoints"])
+async def breakpoints(call: Call) -> list[Block]:
+    """List the job's breakpoints and watches."""
+    plan = call.job().plan
+    rows = [_row(breakpoint) for breakpoint in plan.breakpoints.values()]
+    for number, glob in plan.watches.items():
+        rows.append({"id": number, "kind": "watch", "target": glob, "condition": None})
+    shown, more = call.page(sorted(rows, key=lambda row: row["id"]))
+    title = "" if rows else "No breakpoints or watches."
+    return [table("breakpoints", shown, ["id", "kind", "target", "condition"], title), *more]
+
+
+@command("delete d", "break", "[N]...", examples=["delete 2", "delete"], words=(0, 100))
+async def delete(call: Call) -> list[Block]:
+    """Delete breakpoints and watches by number, or all of them."""
+    job = call.live_job()
+    present = [*job.plan.breakpoints, *job.plan.watches]
+    numbers = {read_word("`delete`", word, positive) for word in call.words} or set(present)
+    if missing := numbers.difference(present):
+        raise StepgateError(f"There is no breakpoint {min(missing)}. `breakpoints` lists them.")
+    if job.stopped and not job.hung:  # A job that a step breakpoint holds stays held without it.
+        job.plan.target = job.plan.hold_at
+    for number in numbers:
+        job.plan.delete(number)
+    job.publish()
+    return [text(f"Deleted {some_of([str(n) for n in sorted(numbers)]) or 'nothing'}.")]
+
+
+@command(
+    "watch",
+    "break",
+    "GLOB",
+    options=[PENDING],
+    examples=["watch dense/kernel", "watch */Relu"],
+    words=(1, 1),
+    completes="op",
+)
+async def watch(call: Call) -> list[Block]:
+    """Record a summary of these ops' tensors at each step, for `plot`. It stops nothing.
+
+    The first 100 ops that match are watched. The loss is always recorded.
+    """
+    job = call.live_job()
+    glob, nodes = await check_glob(call, call.words[0])
+    number = job.plan.add_watch(glob)
+    job.publish()
+    return [text(f"Watch {number} on {glob}. {_matches(nodes)}")]

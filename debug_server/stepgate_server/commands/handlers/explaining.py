@@ -1,0 +1,136 @@
+"""Commands that give causes: `why` and `findings`."""
+
+from collections import deque
+
+from stepgate_protos.frame import Node, Role
+from stepgate_protos.nodes import NodeIndex
+from stepgate_protos.trace import is_bad
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.inspect_pb2 import Query, TraceQuery
+from stepgate_server.commands import views
+from stepgate_server.commands.blocks import Block, Row, plural, record, some_of, text, tree
+from stepgate_server.commands.call import Call
+from stepgate_server.commands.handlers.graph import walk
+from stepgate_server.commands.table import ALL, PAGE, RANK, command
+from stepgate_server.core.worker import State
+
+PATH_ROWS = 8
+TREE_ROWS = 15
+_FINDING_LINES = 10
+
+
+@command(
+    "why",
+    "explain",
+    "[TENSOR | OP]",
+    options=[RANK],
+    examples=["why", "why loss", "why init"],
+    words=(0, 1),
+    completes="op",
+)
+async def why(call: Call) -> list[Block]:
+    """Explain the present fault, or a tensor's value, or why an op did not run.
+
+    Alone, it traces the fault from the loss back to the first bad op. For a tensor it shows what
+    feeds it, or where its NaN was born. For an op that did not run, it says what would run it.
+    """
+    if not call.words:
+        return await _why_stopped(call)
+    index = await call.index()
+    node = index.node(call.words[0])
+    if node.why_not:
+        about = {"op": node.name, "made_at": views.made_where(node.stack), "reason": node.why_not}
+        return [record("not_run", about, f"{node.name} has no value in this run")]
+    if node.outputs:
+        tensor = index.tensor(call.words[0]).name
+        answer = await call.held_worker().ask(Query(trace=TraceQuery(tensor=tensor)))
+        if answer.trace.kind:
+            answer.trace.rank = call.held_worker().rank
+            return await _fault(call, answer.trace)
+    return await _what_feeds(call, index, node)
+
+
+async def _why_stopped(call: Call) -> list[Block]:
+    job = call.job()
+    worker = call.worker(job)
+    if job.stopped and (fault := views.fault_of(job, worker) or _fault_of_cause(call)):
+        return await _fault(call, fault)
+    if job.findings:
+        return [views.findings_block(job.findings[:1])]
+    advice = "No fault so far. `why loss` shows what feeds the loss."
+    return [views.stop_block(job, worker), views.findings_block([]), text(advice)]
+
+
+def _fault_of_cause(call: Call) -> Finding | None:
+    job = call.job()
+    return views.fault_of(job, job.workers[job.focus])
+
+
+async def _fault(call: Call, finding: Finding) -> list[Block]:
+    """Show a finding under the path that it took, with values while its rank still has them."""
+    blocks = [views.findings_block([finding])]
+    culprit = call.job().workers.get(finding.rank)
+    if not finding.path or culprit is None or culprit.state is not State.HELD:
+        return blocks
+    if culprit.status.position.step != finding.step + (finding.phase == "update"):
+        return blocks
+    call.options["rank"] = culprit.rank
+    index = await call.index()
+    path = [name for name in reversed(finding.path) if name in index.producer]
+    left_out = max(0, len(path) - PATH_ROWS)
+    shown = path[:3] + path[3 + left_out :]
+    stats = await call.stats(shown)
+    rows = [
+        _row(depth, name, index.producer[name], views.summary_line(stats[name]), bad=True)
+        for depth, name in enumerate(shown)
+    ]
+    if left_out:
+        rows[3]["name"] = f"({plural(left_out, 'op')} on) {rows[3]['name']}"
+    return [tree("path", rows, "From where it was noticed, back to where it was born:"), *blocks]
+
+
+def _row(depth: int, name: str, node: Node, value: str, *, bad: bool) -> Row:
+    detail = "  ".join(filter(None, (value, views.made_where(node.stack))))
+    return {"depth": depth, "name": name, "detail": detail, "bad": bad}
+
+
+async def _what_feeds(call: Call, index: NodeIndex, root: Node) -> list[Block]:
+    """Show the nearest ops as a tree, and sum up the rest by the inputs and variables they use."""
+    children: dict[str, list[Node]] = {}
+    feeders = {root.name: root}
+    queue, room = deque([root]), min(TREE_ROWS, call.page_size) - 1
+    while queue:
+        node = queue.popleft()
+        for source in () if node.role is Role.INPUT else index.sources(node):
+            if source.name not in feeders and not source.why_not:
+                feeders[source.name] = source
+                queue.append(source)
+                if room and source.role is not Role.CONSTANT:
+                    children.setdefault(node.name, []).append(source)
+                    room -= 1
+    shown = list(walk(root, lambda node: children.get(node.name, ()), TREE_ROWS))
+    stats = await call.stats([node.outputs[0].name for _, node, _ in shown if node.outputs])
+    rows = []
+    for depth, node, _ in shown:
+        value = stats[node.outputs[0].name] if node.outputs else None
+        words = views.summary_line(value) if value else node.type
+        rows.append(_row(depth, node.name, node, words, bad=bool(value and is_bad(value))))
+
+    def named(role: Role) -> list[str]:
+        return [node.name for node in feeders.values() if node.role is role]
+
+    ran = sum(not node.why_not for node in index.nodes)
+    fed_by = {
+        "ops": f"{len(feeders) - 1:,} of the {ran:,} in this run",
+        "inputs": some_of(named(Role.INPUT)),
+        "variables": some_of(named(Role.VARIABLE)),
+    }
+    return [tree("tree", rows), record("fed_by", fed_by, f"{root.name} depends on")]
+
+
+@command("findings", "explain", options=[PAGE, ALL], examples=["findings"])
+async def findings(call: Call) -> list[Block]:
+    """List what has gone wrong in the job, root cause first."""
+    found = call.job().findings
+    shown, more = call.page(found, _FINDING_LINES)
+    return [views.findings_block(shown, "" if found else "No findings."), *more]

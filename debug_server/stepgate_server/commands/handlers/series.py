@@ -1,0 +1,98 @@
+"""Commands that draw: `plot` and `hist`."""
+
+import math
+
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.explain import count_bad
+from stepgate_protos.patterns import compile_glob
+from stepgate_protos.trace import is_bad
+from stepgate_protos.v1.console_pb2 import BLOCK_KIND_HISTOGRAM, BLOCK_KIND_SERIES
+from stepgate_server.commands import views
+from stepgate_server.commands.blocks import Block, Row, block, some_of, text
+from stepgate_server.commands.call import Call
+from stepgate_server.commands.table import RANK, Option, command, positive
+from stepgate_server.core.history import STATISTICS
+from stepgate_server.core.worker import Worker
+
+MAX_SERIES = 8
+MAX_BINS = 200
+_DEFAULT_BINS = 15
+
+
+@command(
+    "plot",
+    "look",
+    "[loss | step_time | GLOB]",
+    options=[
+        Option("-s --stat", "Which statistic of a tensor.", choices=STATISTICS, default="mean"),
+        Option("--ranks", "Draw a line for each rank: the one in focus and the first others."),
+        RANK,
+    ],
+    examples=["plot", "plot --ranks", "plot dense/kernel -s norm"],
+    words=(0, 1),
+    completes="op",
+)
+async def plot(call: Call) -> list[Block]:
+    """Draw the loss, the step time or watched tensors over the recent steps, 8 lines at most.
+
+    It works while the job runs, and after it has ended.
+    """
+    job, name = call.job(), call.words[0] if call.words else "loss"
+    focused = call.worker(job)
+    others = [job.workers[rank] for rank in sorted(job.workers) if rank != focused.rank]
+    workers = [focused, *others[: MAX_SERIES - 1]] if call.options["ranks"] else [focused]
+    series = []
+    for worker in workers:
+        for row in _series(worker, name, call.options["stat"]):
+            suffix = f", rank {worker.rank}" * (len(workers) > 1)
+            series.append({**row, "name": row["name"] + suffix, "rank": worker.rank})
+    if not series:
+        if name.lower() in ("loss", "step_time"):
+            raise StepgateError(f"No {name} has been recorded yet. `step` a few times first.")
+        watched = some_of(["loss", "step_time", *focused.history.watched])
+        raise StepgateError(
+            f"Nothing is recorded for {name!r}: `watch {name}`, then `step`. Recorded: {watched}."
+        )
+    return [block(BLOCK_KIND_SERIES, "series", series[:MAX_SERIES])]
+
+
+def _series(worker: Worker, name: str, statistic: str) -> list[Row]:
+    history = worker.history
+    own = {"loss": history.losses, "step_time": history.seconds}.get(name.lower(), ())
+    if not all(map(math.isnan, own)):
+        values = [float(f"{value:.7g}") for value in own]
+        return [{"name": name.lower(), "steps": list(history.steps), "values": values}]
+    globs = [compile_glob(glob) for glob in (name, f"{name}:*", f"*/{name}:*")]
+    return [
+        {
+            "name": f"{tensor} {statistic}",
+            "steps": [point.step for point in points],
+            "values": [getattr(point, statistic) for point in points],
+        }
+        for tensor, points in history.watched.items()
+        if any(glob(tensor) for glob in globs)
+    ]
+
+
+@command(
+    "hist",
+    "look",
+    "TENSOR",
+    options=[Option("-b --bins", f"How many bins, up to {MAX_BINS}.", "N", positive), RANK],
+    examples=["hist dense/kernel", "hist logits -b 30"],
+    words=(1, 1),
+    completes="tensor",
+)
+async def hist(call: Call) -> list[Block]:
+    """Draw how a tensor's values are spread. The worker does the counting."""
+    name, bins = call.words[0], call.options["bins"] or min(_DEFAULT_BINS, call.page_size)
+    if bins > MAX_BINS:
+        raise StepgateError(f"A histogram may have {MAX_BINS} bins. Ask for fewer.")
+    stats = (await call.stats([name], bins=bins))[name]
+    if not (counts := list(stats.histogram)):
+        return [text(f"{stats.name} has no finite numbers to count: {views.summary_line(stats)}")]
+    shares = [place / len(counts) for place in range(len(counts) + 1)]
+    edges = [stats.min * (1 - share) + stats.max * share for share in shares]
+    data = {"name": stats.name, "edges": edges, "counts": counts}
+    left_out = [text(f"Not counted: {count_bad(stats)}.", "note")] * is_bad(stats)
+    return [block(BLOCK_KIND_HISTOGRAM, "histogram", data), *left_out]

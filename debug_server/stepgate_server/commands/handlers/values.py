@@ -1,0 +1,160 @@
+"""Commands that show a value: `pt`, `pf` and `eval`."""
+
+import math
+import re
+
+from stepgate_protos.codec import decode
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.expressions import tensor_names
+from stepgate_protos.nodes import NodeIndex
+from stepgate_protos.v1.console_pb2 import BLOCK_KIND_TENSOR
+from stepgate_protos.v1.inspect_pb2 import PreviewQuery, Query
+from stepgate_server.commands import views
+from stepgate_server.commands.blocks import Block, block, download, record, some_of, text
+from stepgate_server.commands.call import Call
+from stepgate_server.commands.table import RANK, Option, command, whole_number
+
+MAX_RANGES = 16
+
+
+def _ranges(word: str) -> list[float]:
+    try:
+        bounds = [float(part) for part in re.split(r"[\[\],\s]+", word) if part]
+    except ValueError:
+        bounds = []
+    pairs = list(zip(bounds[::2], bounds[1::2], strict=False))
+    ordered = all(low <= high for low, high in pairs) and not any(map(math.isnan, bounds))
+    if not 0 < len(pairs) <= MAX_RANGES or len(bounds) % 2 or not ordered:
+        raise ValueError(f"[LOW,HIGH], or a list of up to {MAX_RANGES} such as [[-inf,-1],[1,inf]]")
+    return bounds
+
+
+_WHOLE = Option("-a --all", "Show every element.")
+_WRITE = Option("-w --write_path", "Save it as .npy, on the console's machine.", "FILE")
+_PRINTING = [
+    _WHOLE,
+    Option("-s --numeric_summary", "Add counts by class, and min, max, mean and std."),
+    Option("-r --ranges", "Highlight and count the elements in these ranges.", "[LO,HI]", _ranges),
+    Option(
+        "-n --number",
+        "Which value of an op that ran many times: only 0, the latest.",
+        "I",
+        whole_number,
+    ),
+    _WRITE,
+    RANK,
+]
+
+
+def _name_and_slice(index: NodeIndex, words: list[str]) -> tuple[str, str]:
+    """Split NAME[SLICE]. Names may hold brackets themselves, so the longest that exists wins."""
+    typed = " ".join(words).replace("`", "")
+    cuts = [len(typed), *(place for place in reversed(range(len(typed))) if typed[place] == "[")]
+    known = (cut for cut in cuts if typed[:cut] in index.producer or typed[:cut] in index.by_name)
+    cut = next(known, cuts[-1])
+    return index.tensor(typed[:cut].strip()).name, typed[cut:]
+
+
+async def _print(call: Call, name: str, subscript: str) -> list[Block]:
+    if call.options["number"]:
+        raise StepgateError(
+            "Only an op's latest value is kept. To see each turn of a loop, "
+            f"`break {name}` and `continue`."
+        )
+    return await _show(call, f"`{name}`{subscript}" if subscript else name, name + subscript)
+
+
+async def _show(call: Call, expression: str, label: str) -> list[Block]:
+    options, worker = call.options, call.held_worker()
+    ranges = options.get("ranges") or ()
+    query = PreviewQuery(
+        expression=expression, whole=bool(options["all"]), ranges=ranges, width=call.columns
+    )
+    preview = (await worker.ask(Query(preview=query))).preview
+    preview.stats.name = label
+    stats, spans = views.stats_row(preview.stats), list(preview.highlights)
+    data = {
+        "name": label,
+        "rank": worker.rank,
+        "run": worker.status.position.run,
+        "dtype": stats["dtype"],
+        "shape": stats["shape"],
+        "text": preview.text or preview.stats.unavailable,
+        "highlights": list(zip(spans[::2], spans[1::2], strict=False)),
+        "values": decode(preview.value).tolist() if preview.value else None,
+        "stats": stats,
+    }
+    blocks = [block(BLOCK_KIND_TENSOR, "tensor", data)]
+    if preview.stats.unavailable:
+        if options["write_path"]:
+            raise StepgateError(f"{label} has no value to save: {preview.stats.unavailable}")
+        return blocks
+    if ranges:
+        blocks.append(
+            text(f"{preview.in_range:,} of {preview.stats.count:,} are in range.", "note")
+        )
+    if options.get("numeric_summary"):
+        blocks.append(record("summary", {key: stats[key] for key in views.COUNTS + views.MOMENTS}))
+    if options["write_path"]:
+        blocks.append(download(options["write_path"], expression, worker.rank))
+    return blocks
+
+
+@command(
+    "pt print_tensor print p",
+    "look",
+    "TENSOR[SLICE]",
+    options=_PRINTING,
+    examples=[
+        "pt loss",
+        "pt Softmax:0[3, :5]",
+        "pt dense/kernel -s -r [-0.01,0.01]",
+        "pt x -w x.npy",
+    ],
+    words=(1, None),
+    completes="tensor",
+)
+async def pt(call: Call) -> list[Block]:
+    """Print a tensor, or a slice of it. The worker slices it, so its size does not matter."""
+    return await _print(call, *_name_and_slice(await call.index(), call.words))
+
+
+@command(
+    "pf print_feed",
+    "look",
+    "TENSOR[SLICE]",
+    options=_PRINTING,
+    examples=["pf x", "pf x[0]"],
+    words=(1, None),
+    completes="tensor",
+)
+async def pf(call: Call) -> list[Block]:
+    """Print a value that was fed to the run."""
+    index = await call.index()
+    name, subscript = _name_and_slice(index, call.words)
+    if name not in index.info.feeds:
+        fed = some_of(index.info.feeds) or "nothing"
+        raise StepgateError(
+            f"{name} was not fed to this run, which was fed {fed}. Try `pt {name}`."
+        )
+    return await _print(call, name, subscript)
+
+
+@command(
+    "eval ev",
+    "look",
+    "EXPRESSION",
+    options=[_WHOLE, _WRITE, RANK],
+    examples=["eval np.sum(`loss/Log:0`)", "eval max(abs(`dense/kernel:0`), axis=0)"],
+    words=(1, None),
+    completes="tensor",
+)
+async def eval_(call: Call) -> list[Block]:
+    """Compute an expression over tensors, at the worker.
+
+    Put tensor names in backticks. The language is arithmetic, slicing and common numpy functions;
+    it is not Python.
+    """
+    expression = " ".join(call.words)
+    tensor_names(expression)
+    return await _show(call, expression, expression)

@@ -1,0 +1,31 @@
+"""What subscribed consoles are told of each event."""
+
+from stepgate_protos.v1.console_pb2 import SubscribeResponse
+from stepgate_server.commands import views
+from stepgate_server.commands.blocks import Block, plural, text
+from stepgate_server.core.hub import Event
+
+
+def notice(event: Event) -> SubscribeResponse:
+    job = event.job
+    return SubscribeResponse(
+        job=job.name,
+        event=event.kind,
+        blocks=_blocks(event),
+        stop=job.stop_number,
+        status=views.status_line(job, job.workers[job.focus]),
+    )
+
+
+def _blocks(event: Event) -> list[Block]:
+    job = event.job
+    if event.finding is not None:
+        return [views.findings_block([event.finding])]
+    if event.worker is not None:
+        hello = event.worker.hello
+        return [text(f"Job {job.name} lost rank {hello.rank} on {hello.host} (pid {hello.pid}).")]
+    if event.kind == "joined":
+        return [text(f"Job {job.name} is joining with {plural(job.world_size, 'worker')}.")]
+    if event.kind == "resumed":
+        return []
+    return [views.stop_block(job, job.workers[job.focus])]

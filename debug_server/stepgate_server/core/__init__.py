@@ -1,0 +1,1 @@
+"""Jobs, workers and stops: plain state, with no transport and no terminal."""

@@ -1,0 +1,249 @@
+"""The hub: every job and console of one server. All of it runs on one event loop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import Port, State, Worker
+
+MAX_LIVE_JOBS = 1000
+MAX_ENDED_JOBS = 50
+MAX_WORKERS = 10_000
+MAX_NAME = 256
+LOST_SECONDS = 30.0
+TICK_SECONDS = 0.5
+_WORKERS_PER_BEAT_SECOND = 200
+_log = logging.getLogger("stepgate.server")
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to a job."""
+
+    kind: str
+    """"joined", "stopped", "resumed", "finding", "lost" or "ended"."""
+    job: Job
+    worker: Worker | None = None
+    finding: Finding | None = None
+
+
+@dataclass
+class _Told:
+    """What listeners have been told of one job."""
+
+    joined: bool = False
+    stop: int = 0
+    ended: bool = False
+    findings: set[tuple[str, int, int, str]] = field(default_factory=set)
+
+
+class Hub:
+    """Sorts workers into jobs, runs the rules over them, and tells listeners what changed."""
+
+    def __init__(
+        self,
+        diagnose: Callable[[Job], list[Finding]],
+        *,
+        hold: bool = True,
+        lost_seconds: float = LOST_SECONDS,
+    ) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.consoles = 0
+        self.listeners: list[Callable[[Event], None]] = []
+        self._diagnose = diagnose
+        self._hold = hold
+        self._lost_seconds = lost_seconds
+        self._known: dict[str, tuple[Job, Worker]] = {}
+        self._told: dict[Job, _Told] = {}
+        self._dirty: set[Job] = set()
+        self._changed = asyncio.Event()
+        self._closed = False
+
+    def join(self, message: pb.LinkRequest, port: Port) -> tuple[Job, Worker]:
+        """Admit a worker by its first message. Raises StepgateError to refuse it."""
+        hello = message.hello
+        _check(hello)
+        if self._closed:
+            raise StepgateError("The server is shutting down.")
+        if known := self._known.get(hello.incarnation):
+            job, worker = known
+            if worker.port is not None:
+                worker.port.close()
+        else:
+            if sum(len(job.workers) for job in self.jobs.values() if not job.ended) >= MAX_WORKERS:
+                raise StepgateError(f"The server has {MAX_WORKERS} workers. Start another one.")
+            job, worker = self._job_for(hello), Worker(hello)
+            if replaced := job.workers.get(hello.rank):
+                del self._known[replaced.hello.incarnation]
+            self._known[hello.incarnation] = job, worker
+        worker.receive(pb.LinkRequest(status=message.status))
+        worker.status.done = False
+        job.attach(worker, port, hello.directive)
+        port.beat(self.consoles > 0)
+        self.touch(job)
+        return job, worker
+
+    def receive(self, job: Job, worker: Worker, message: pb.LinkRequest) -> None:
+        before = worker.status
+        worker.receive(message)
+        status = worker.status
+        if before.seq and not status.seq and worker.live:  # Its lease ran out.
+            job.direct(worker)
+        # A job that is simply running changes nothing that cannot wait for the next tick.
+        quiet = job.plan.hold_at is None and not (status.HasField("stop") or status.done)
+        if message.findings or (not quiet and _gate_view(before) != _gate_view(status)):
+            self.touch(job)
+
+    def leave(self, job: Job, worker: Worker, port: Port) -> None:
+        """Note that a connection has ended. The worker may yet come back on another."""
+        if worker.port is port:
+            worker.port = None
+            if not worker.status.done and not job.plan.aborted and not self._closed:
+                worker.state = State.LOST
+                self._tell(Event("lost", job, worker))
+            self.touch(job)
+
+    @contextmanager
+    def console(self) -> Iterator[None]:
+        """Count a console as attached."""
+        self._count_console(+1)
+        try:
+            yield
+        finally:
+            self._count_console(-1)
+
+    def touch(self, job: Job) -> None:
+        """Have a job looked at soon: once, however many of its workers have just spoken."""
+        if job not in self._dirty:
+            self._dirty.add(job)
+            asyncio.get_running_loop().call_later(len(job.workers) * 2e-5, self.update, job)
+
+    def update(self, job: Job) -> None:
+        """Bring a job's state and findings up to date, and tell those who wait."""
+        self._dirty.discard(job)
+        if job not in self._told or self._closed:
+            return
+        job.reconcile(self._diagnose)
+        self._announce(job, self._told[job])
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Wait for a condition on the jobs, and return whether it came true in time."""
+        try:
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    if self._closed:
+                        raise StepgateError("The server is shutting down.")
+                    await self._changed.wait()
+        except TimeoutError:
+            return False
+        return True
+
+    async def keep_time(self) -> None:
+        """Send heartbeats, notice silent workers, and run the rules. Runs until cancelled."""
+        beat_at = ticked_at = time.monotonic()
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            now = time.monotonic()
+            # Time for which this server was itself frozen is not held against a worker.
+            frozen, ticked_at = max(0.0, now - ticked_at - 2 * TICK_SECONDS), now
+            jobs = [job for job in self.jobs.values() if not job.ended]
+            workers = [(job, worker) for job in jobs for worker in job.live()]
+            beat = now - beat_at >= min(5.0, len(workers) / _WORKERS_PER_BEAT_SECOND)
+            beat_at = now if beat else beat_at
+            for job, worker in workers:
+                port = worker.reach()
+                worker.heard_at += frozen
+                if now - worker.heard_at > self._lost_seconds:
+                    port.close()
+                    self.leave(job, worker, port)
+                elif beat:
+                    port.beat(self.consoles > 0)
+            for job in jobs:
+                self.touch(job)
+
+    def release_all(self) -> None:
+        """Free every worker of every hold and breakpoint, because the server is going away."""
+        self._closed = True
+        self._changed.set()
+        for job in self.jobs.values():
+            for worker in job.live():
+                goodbye = pb.Directive(skip_step=job.plan.skip_step, abort=job.plan.aborted)
+                worker.reach().direct(goodbye)
+                worker.reach().close()
+
+    def _count_console(self, change: int) -> None:
+        self.consoles += change
+        if not self._closed and not self._hold:
+            for job in self.jobs.values():
+                job.stops_on_faults = self.consoles > 0
+                job.publish()
+
+    def _job_for(self, hello: pb.Hello) -> Job:
+        key = (hello.job, hello.launch, hello.world_size)
+        for job in reversed(self.jobs.values()):
+            seated = job.workers.get(hello.rank)
+            if job.key == key and job.live() and not (seated and seated.live):
+                return job
+        ended = [job for job in self.jobs.values() if job.ended]
+        if len(self.jobs) - len(ended) >= MAX_LIVE_JOBS:
+            raise StepgateError(f"The server has {MAX_LIVE_JOBS} jobs. Start another one.")
+        for old in ended[: max(0, len(ended) + 1 - MAX_ENDED_JOBS)]:
+            del self.jobs[old.name], self._told[old]
+            for worker in old.workers.values():
+                del self._known[worker.hello.incarnation]
+        name, copy = hello.job, 1
+        while name in self.jobs:
+            copy += 1
+            name = f"{hello.job}#{copy}"
+        job = Job(name, hello, hold=self._hold, stops_on_faults=self._hold or self.consoles > 0)
+        self.jobs[name], self._told[job] = job, _Told()
+        return job
+
+    def _announce(self, job: Job, told: _Told) -> None:
+        if not told.joined:
+            told.joined = True
+            self._tell(Event("joined", job))
+        for finding in job.findings:
+            key = (finding.kind, finding.rank, finding.step, finding.subject)
+            if key not in told.findings:
+                told.findings.add(key)
+                self._tell(Event("finding", job, finding=finding))
+        if job.stop_number != told.stop and (job.complete or job.commanded) and not job.ended:
+            told.stop = job.stop_number
+            self._tell(Event("stopped" if job.stopped else "resumed", job))
+        if job.ended and not told.ended:
+            self._tell(Event("ended", job))
+        told.ended = job.ended
+
+    def _tell(self, event: Event) -> None:
+        for listener in list(self.listeners):
+            try:
+                listener(event)
+            except Exception:
+                _log.exception("a listener failed on %s", event.kind)
+
+
+def _gate_view(status: pb.Status) -> tuple[object, ...]:
+    return status.seq, status.next_gate, status.stop.number, status.collective, status.done
+
+
+def _check(hello: pb.Hello) -> None:
+    if not hello.incarnation or not hello.job:
+        raise StepgateError("The first message must be a hello with an incarnation and a job.")
+    if not hello.rank < hello.world_size <= MAX_WORKERS:
+        raise StepgateError(
+            f"The rank must be below the world size, and that at most {MAX_WORKERS}; "
+            f"they are {hello.rank} and {hello.world_size}."
+        )
+    names = (hello.incarnation, hello.job, hello.launch, hello.host, hello.framework, hello.program)
+    if max(map(len, names)) > MAX_NAME:
+        raise StepgateError(f"A job, host or program name may have {MAX_NAME} characters.")

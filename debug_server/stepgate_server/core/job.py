@@ -1,0 +1,225 @@
+"""A job: the workers that train together, and the protocol that stops them all at one step.
+
+To pause, the server asks every rank to hold at its next gate. Each answers with that gate's
+number, and the server then raises the hold to the largest. No rank is left in a collective.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_server.core.plan import Plan
+from stepgate_server.core.worker import Port, State, Worker
+
+EVERY_STOP = 2**63
+STALLED_SECONDS = 5.0
+"""A rank that makes no progress for this long, beside a held one, is taken to wait for it."""
+_WORKERS_PER_BATCH_SECOND = 500
+
+
+class Job:
+    """Changes take effect through `publish`; what workers report, through `reconcile`."""
+
+    def __init__(self, name: str, hello: pb.Hello, *, hold: bool, stops_on_faults: bool) -> None:
+        self.name = name
+        self.key = (hello.job, hello.launch, hello.world_size)
+        self.world_size = hello.world_size
+        self.workers: dict[int, Worker] = {}
+        self.plan = Plan()
+        self.findings: list[Finding] = []
+        """The rules' verdict, root cause first."""
+        self.hung = False
+        """Set by the hang rule while the ranks wait for one that is not coming."""
+        self.stops_on_faults = stops_on_faults
+        self.stopped = False
+        self.focus = hello.rank
+        """The rank that caused the last stop."""
+        self.note = ""
+        """Why the job was paused, for when no rank's own stop says so."""
+        self.started_at = time.monotonic()
+        self.ended_at: float | None = None
+        self._seq = self._hold_seq = self._move_seq = 1
+        self.commanded = False
+        """Whether a console has moved or paused this job yet."""
+        self._pausing = False
+        self._adopted_seq = 0
+        if hold and hello.starting:
+            self.plan.target = 0
+        self._published = self._common()
+
+    @property
+    def complete(self) -> bool:
+        """Whether every rank has joined."""
+        return len(self.workers) == self.world_size
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
+
+    @property
+    def stop_number(self) -> int:
+        """Names the present stop; 0 while the job runs."""
+        return self._move_seq if self.stopped else 0
+
+    @property
+    def step(self) -> int:
+        """The step of the rank that is furthest behind."""
+        workers = self.live() or self.workers.values()
+        return min(worker.status.position.step for worker in workers)
+
+    def live(self) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.live]
+
+    def states(self) -> Mapping[str, int]:
+        return Counter(worker.state.value for worker in self.workers.values())
+
+    def attach(self, worker: Worker, port: Port, known: pb.Directive) -> None:
+        """Take a worker in, or back. `known` is the directive that it holds already."""
+        stranger = self.workers.get(worker.rank) is not worker
+        self.workers[worker.rank] = worker
+        worker.port, worker.state, self.ended_at = port, State.RUNNING, None
+        if stranger and not self.commanded and known.seq > self._adopted_seq:
+            self._adopted_seq = known.seq
+            self.plan.adopt(known, worker.status.position.step)
+            self.plan.detached = known.released == EVERY_STOP
+        if known.released != EVERY_STOP:
+            worker.released = max(worker.released, known.released)
+        # An earlier server's numbers must not pass for answers to ours.
+        self._seq = max(self._seq, known.seq)
+        worker.status.seq = 0
+        if not self.publish():
+            self.direct(worker)
+
+    def resume(self, *, steps: int | None = None, goal: pb.Goal | None = None) -> None:
+        """Release every rank, until it has done `steps` more or reached `goal`."""
+        step = self.step
+        for worker in self.workers.values():
+            worker.released = max(worker.released, worker.status.stop.number)
+            worker.forget_index()
+        if goal is not None:
+            goal.id = self._seq + 1
+        self.plan.move(step, None if steps is None else step + steps, goal)
+        self._pausing, self.commanded, self.note = False, True, ""
+        self.publish(release=True)
+        self._move_seq = self._seq
+
+    def pause(self, note: str = "paused") -> None:
+        """Hold every rank at the first gate that all can still reach."""
+        if not self.stopped or self.hung:
+            self.plan.goal, self.commanded = None, True
+            self._begin_pause(note)
+
+    def detach(self) -> None:
+        """Clear everything and let the job run. Faults are still recorded."""
+        self.plan.clear()
+        self.resume()
+        self.plan.detached = True
+        self.publish(release=True)
+
+    def abort(self) -> None:
+        self.plan.aborted = True
+        self.plan.move(self.step, 0, None)
+        self.publish(release=True)
+
+    def publish(self, *, release: bool = False) -> bool:
+        """Send the workers a new directive if anything has changed, and return whether it had."""
+        before, now = self._published, self._common()
+        if not release and now == before:
+            return False
+        self._seq += 1
+        self._published = now
+        if release or _hold_of(now) != _hold_of(before):
+            self._hold_seq, self.stopped = self._seq, False
+        for worker in self.live():
+            self.direct(worker)
+        return True
+
+    def reconcile(self, diagnose: Callable[["Job"], list[Finding]]) -> None:
+        """Act on the workers' latest statuses: pause, align, judge states, and run the rules."""
+        live = self.live()
+        if not self._pausing and not self.plan.aborted:
+            self._follow_own_stops(live)
+        hold_at = self.plan.hold_at
+        if hold_at is not None and live and all(map(self._is_current, live)):
+            furthest = max(worker.status.next_gate for worker in live)
+            if furthest > hold_at:
+                self.plan.floor = furthest
+                self.publish()
+        self._judge_states(live)
+        was_stopped = self.stopped
+        self.stopped = bool(live) and all(worker.state is not State.RUNNING for worker in live)
+        if not live and not self.ended:
+            self.ended_at = time.monotonic()
+        self.findings = diagnose(self)
+        if self.stopped and not was_stopped:
+            self.focus = max(live, key=self._claim_to_focus).rank
+
+    def _is_current(self, worker: Worker) -> bool:
+        return worker.status.seq >= self._hold_seq
+
+    def _follow_own_stops(self, live: list[Worker]) -> None:
+        for worker in live:
+            if self._is_current(worker) and (stop := worker.own_stop):
+                if stop.place == pb.PLACE_GATE:
+                    self.plan.goal = None  # The common gate is now every rank's goal.
+                self._begin_pause(stop.detail)
+                return
+
+    def _begin_pause(self, note: str) -> None:
+        if not self._pausing:
+            self.plan.target, self.plan.floor, self.note = 0, 0, note
+        self._pausing, self.plan.detached = True, False
+        self.publish()
+
+    def _judge_states(self, live: list[Worker]) -> None:
+        current = [worker for worker in live if self._is_current(worker)]
+        held = [worker for worker in current if worker.stop]
+        fewest = min((worker.status.collective.count for worker in held), default=None)
+        inside_step = any(worker.status.stop.place != pb.PLACE_GATE for worker in held)
+        for worker in self.workers.values():
+            gone = State.DONE if worker.status.done else State.LOST
+            worker.state = State.RUNNING if worker.live else gone
+        for worker in current:
+            collective, stalled = worker.status.collective, False
+            if fewest is not None:
+                stalled = worker.status.idle_seconds >= STALLED_SECONDS
+                stalled &= inside_step or collective.inside
+                stalled |= collective.inside and collective.count > fewest
+            if worker.stop:
+                worker.state = State.HELD
+            elif stalled or self.hung:
+                worker.state = State.BLOCKED
+
+    def _claim_to_focus(self, worker: Worker) -> tuple[bool, int, bool, bool, int]:
+        stop = worker.own_stop
+        at_fault = stop is not None and stop.reason == pb.REASON_FAULT
+        report = worker.reports.get(stop.finding) if stop else None
+        blamed = any(f.rank == worker.rank and f.id == report.id for f in self.findings if report)
+        return (
+            worker.state is State.HELD,
+            stop.reason if stop else 0,
+            at_fault and blamed,
+            worker.rank == self.focus and self.commanded,
+            -worker.rank,
+        )
+
+    def _common(self) -> pb.Directive:
+        directive = self.plan.directive()
+        hunting = bool(self.plan.goal and self.plan.goal.filter)
+        directive.stop_on_fault = not self.plan.detached and (self.stops_on_faults or hunting)
+        directive.released = EVERY_STOP if self.plan.detached else 0
+        directive.batch_seconds = min(5.0, max(0.25, self.world_size / _WORKERS_PER_BATCH_SECOND))
+        return directive
+
+    def direct(self, worker: Worker) -> None:
+        """Send one worker the directive in force."""
+        directive = pb.Directive()
+        directive.CopyFrom(self._published)
+        directive.seq, directive.released = self._seq, directive.released or worker.released
+        worker.reach().direct(directive)
+
+
+def _hold_of(directive: pb.Directive) -> tuple[int | None, int]:
+    return directive.hold_at if directive.HasField("hold_at") else None, directive.goal.id

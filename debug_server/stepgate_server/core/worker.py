@@ -1,0 +1,125 @@
+"""One worker, as the server knows it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Mapping
+from enum import StrEnum
+from typing import Protocol
+
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.nodes import NodeIndex
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.inspect_pb2 import Answer, GraphQuery, Query
+from stepgate_protos.v1.tensor_pb2 import TensorChunk
+from stepgate_server.core.history import History
+
+MAX_REPORTS = 100
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    HELD = "held"
+    BLOCKED = "blocked"
+    LOST = "lost"
+    DONE = "done"
+
+
+class Port(Protocol):
+    """The way to a worker: its stream, or something that stands in for one."""
+
+    @property
+    def refusals(self) -> Mapping[str, str]:
+        """The commands that this kind of worker cannot obey, each with words for the user."""
+
+    def direct(self, directive: pb.Directive) -> None:
+        """Send a directive, replacing any that is not yet sent. Never waits."""
+
+    def beat(self, attended: bool) -> None:
+        """Renew the worker's lease."""
+
+    async def ask(self, query: Query) -> Answer:
+        """Return the answer, or raise StepgateError if none comes in time."""
+
+    def read(self, query: Query) -> AsyncGenerator[TensorChunk, None]:
+        """Yield the value that a ReadQuery asks for, or raise StepgateError."""
+
+    def close(self) -> None:
+        """End the connection."""
+
+
+class Worker:
+    """One incarnation of a rank."""
+
+    def __init__(self, hello: pb.Hello) -> None:
+        self.hello = hello
+        self.rank = hello.rank
+        self.port: Port | None = None
+        self.status = pb.Status()
+        self.state = State.RUNNING
+        self.history = History(hello.world_size)
+        self.reports: dict[int, Finding] = {}
+        """What the worker itself found. The rules turn these into the job's findings."""
+        self.released = 0
+        self.heard_at = time.monotonic()
+        self._index: tuple[int, asyncio.Task[NodeIndex]] | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.port is not None and not self.status.done
+
+    @property
+    def stop(self) -> pb.Stop | None:
+        return self.status.stop if self.status.HasField("stop") else None
+
+    @property
+    def own_stop(self) -> pb.Stop | None:
+        """The stop, if this worker caused it, and was not merely kept at the gate."""
+        stop = self.stop
+        if stop is None or stop.reason == pb.REASON_GATE or stop.number <= self.released:
+            return None
+        return stop
+
+    def receive(self, message: pb.LinkRequest) -> None:
+        self.heard_at = time.monotonic()
+        if message.HasField("status"):
+            self.status = pb.Status.FromString(message.status.SerializeToString())
+        if message.HasField("summary"):
+            self.history.add(message.summary)
+        for finding in message.findings:
+            if finding.id not in self.reports and len(self.reports) >= MAX_REPORTS:
+                handled = (old.id for old in self.reports.values() if old.handled)
+                del self.reports[next(handled, max(self.reports))]
+            report = self.reports[finding.id] = Finding.FromString(finding.SerializeToString())
+            report.rank = self.rank
+
+    def reach(self) -> Port:
+        if self.port is None or self.status.done:
+            gone = "has finished" if self.status.done else "is lost"
+            raise StepgateError(f"Rank {self.rank} {gone}. `workers` shows the other ranks.")
+        return self.port
+
+    async def ask(self, query: Query) -> Answer:
+        """Ask about the present stop. An answer that is an error is raised."""
+        query.stop = self.status.stop.number
+        answer = await self.reach().ask(query)
+        if answer.HasField("error"):
+            raise StepgateError(answer.error)
+        return answer
+
+    async def index(self) -> NodeIndex:
+        """Return the ops of the run that this worker shows, fetched once for each stop."""
+        number = self.status.stop.number
+        if self._index is None or self._index[0] != number:
+            self._index = number, asyncio.create_task(self._fetch_index())
+        try:
+            return await asyncio.shield(self._index[1])
+        except StepgateError:
+            self._index = None
+            raise
+
+    def forget_index(self) -> None:
+        self._index = None
+
+    async def _fetch_index(self) -> NodeIndex:
+        return NodeIndex.from_proto((await self.ask(Query(graph=GraphQuery()))).graph)

@@ -1,0 +1,12 @@
+"""The rules: one file for each diagnosis. Each reads a job and returns its findings."""
+
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_server.core.job import Job
+from stepgate_server.rules import exception, non_finite
+
+RULES = (non_finite.find, exception.find)
+
+
+def diagnose(job: Job) -> list[Finding]:
+    """Return a job's findings, root cause first."""
+    return sorted((finding for rule in RULES for finding in rule(job)), key=lambda f: f.step)

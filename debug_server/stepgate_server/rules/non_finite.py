@@ -1,0 +1,47 @@
+"""The first NaN or Inf that reached a loss, a gradient or a weight: where it was born."""
+
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_server.core.job import Job
+from stepgate_server.rules.reports import copy_of, name_ranks, reports
+
+_PHASES = {"input": 0, "forward": 1, "backward": 2, "update": 4}
+
+
+def find(job: Job) -> list[Finding]:
+    episodes: list[list[Finding]] = []
+    for report in sorted(reports(job, "non_finite"), key=_order):
+        # Weights that an earlier NaN spoiled are that NaN's doing, however late they are seen.
+        follows = episodes and (
+            report.step <= episodes[-1][-1].step + (report.secondary or not report.phase)
+            or report.phase == "update"
+        )
+        if follows:
+            episodes[-1].append(report)
+        else:
+            episodes.append([report])
+    return [_root(episode) for episode in episodes if _is_decided(job, episode)]
+
+
+def _order(report: Finding) -> tuple[int, int, int]:
+    return report.step, 3 if report.secondary else _PHASES.get(report.phase, 2), report.rank
+
+
+def _is_decided(job: Job, episode: list[Finding]) -> bool:
+    """The infected report at once and the culprit after its replay, so wait for the culprit."""
+    everyone = len({report.rank for report in episode}) >= job.world_size
+    return not episode[0].secondary or everyone or job.stopped or job.ended
+
+
+def _root(episode: list[Finding]) -> Finding:
+    root, rest = copy_of(episode[0]), episode[1:]
+    if root.secondary:
+        root.ClearField("rank")
+    elif infected := [report.rank for report in rest if report.secondary]:
+        root.consequences.append(f"the all-reduce took it to {name_ranks(infected)}")
+    own = [report for report in rest if not report.secondary]
+    alike = {r.rank for r in own if r.phase != "update" or root.phase == "update"}
+    if others := alike - {root.rank}:
+        root.consequences.append(f"{name_ranks(others)} made one too")
+    if root.phase != "update" and (spoiled := [r.rank for r in own if r.phase == "update"]):
+        root.consequences.append(f"the update then spoiled the weights of {name_ranks(spoiled)}")
+    return root
