@@ -65,7 +65,7 @@ class Progress:
         self._idle_runs += 1
         if self._runs == self.goal.runs:
             return ""
-        if self._idle_runs == self.goal.idle_runs:
+        if self.goal.idle_runs and self._idle_runs == self.goal.idle_runs:
             return (
                 f"gave up after {self._idle_runs} runs that updated no weight. A step needs a run "
                 "of the optimizer: `ri` shows what these runs fetch"
