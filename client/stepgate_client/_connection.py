@@ -140,13 +140,13 @@ class Connection:
             raise CommandError(
                 f"The server asked to write {path!r}, which you did not type. Nothing was written."
             )
-        expression = wanted.get("expression")
+        expression, rank = wanted.get("expression"), wanted.get("rank")
         if expression is None:
-            content = self.read(ReadQuery(reproduction=True)).tobytes()
+            content = self.read(ReadQuery(reproduction=True), rank).tobytes()
             with replacing(path) as file:
                 file.write(content)
         else:
-            array = self.read(ReadQuery(expression=str(expression)))
+            array = self.read(ReadQuery(expression=str(expression)), rank)
             with replacing(path) as file:
                 save_npy(file, array)
 
@@ -167,6 +167,8 @@ class Connection:
 
     def failure(self, code: grpc.StatusCode, details: str) -> StepgateError:
         """The error to raise for a call that ended with this status."""
+        if self._closed:
+            return ServerError("The connection was closed before the answer came.")
         match code:
             case grpc.StatusCode.FAILED_PRECONDITION | grpc.StatusCode.INVALID_ARGUMENT:
                 return CommandError(details)

@@ -6,7 +6,7 @@ import re
 import shlex
 from contextlib import suppress
 
-MAX_LINE_LENGTH = 65_536
+MAX_LINE_LENGTH = 8192
 
 _EXIT_WORDS = frozenset({"exit", "quit", "q"})
 # In these commands, and after the word `if`, a ">" may be a comparison.

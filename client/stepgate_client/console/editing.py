@@ -10,8 +10,11 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import History
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import ColorDepth
+from prompt_toolkit.search import accept_search
 from prompt_toolkit.shortcuts import CompleteStyle
 from prompt_toolkit.styles import Style
 
@@ -35,11 +38,24 @@ def line_editor(connection: Connection, status: Callable[[], str]) -> PromptSess
         complete_style=CompleteStyle.MULTI_COLUMN,
         history=_History(),
         enable_history_search=True,
+        key_bindings=_key_bindings(),
         enable_suspend=True,
         bottom_toolbar=lambda: f" {one_line(status())}",
         style=Style.from_dict({"prompt": "bold ansicyan"}),
         color_depth=None if wants_color() else ColorDepth.MONOCHROME,
     )
+
+
+def _key_bindings() -> KeyBindings:
+    bindings = KeyBindings()
+
+    @bindings.add("enter", filter=is_searching)
+    def run_what_was_found(event: KeyPressEvent) -> None:
+        """As in a shell. By default it would take a second Enter."""
+        accept_search()
+        event.app.current_buffer.validate_and_handle()
+
+    return bindings
 
 
 class _ServerCompleter(Completer):

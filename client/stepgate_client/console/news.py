@@ -18,6 +18,7 @@ JOB_OUTPUT = "output"
 MAX_WAITING = 1000
 # A move's result and the notices of its stop travel apart, but no further apart than this.
 ECHO_SECONDS = 5.0
+_STATES = {"held": "held", "hung": "held", "running": "running"}
 
 
 class News:
@@ -27,6 +28,7 @@ class News:
         self.status = ""
         # "held" or "running"; empty when no live job is in focus.
         self.state = ""
+        self._job = ""
         self._waiting: deque[tuple[float, Notice]] = deque(maxlen=MAX_WAITING)
         self._shown: dict[Hashable, float] = {}
 
@@ -42,13 +44,15 @@ class News:
         self._without_known_findings(result.blocks)
 
     def showed(self, result: Result, connection: Connection) -> None:
-        self.status = result.status or self.status
-        if connection.context.stop:
-            self.state = "held"
+        if not result.status:
+            return
+        self.status = result.status
+        context = connection.context
+        if context.job != self._job or self.state:
+            self._job, self.state = context.job, "held" if context.stop else "running"
         for block in result.blocks:
             if block.kind == "stop" and isinstance(block.data, dict):
-                state = block.data.get("state")
-                self.state = state if state in ("held", "running") else ""
+                self.state = _STATES.get(str(block.data.get("state")), "")
 
     def take(self, connection: Connection, *, older_than: float = 0.0) -> list[Block]:
         """What to show of the notices that have waited so many seconds."""
@@ -69,8 +73,8 @@ class News:
         elif notice.event == SERVER_BACK:
             self.status = ""
             self._shown.clear()
-        elif connection.context.job in ("", notice.job) or not self.state:
-            self.status = notice.status or self.status
+        elif notice.job == self._job or not self.state:
+            self._job, self.status = notice.job, notice.status
             self.state = "" if notice.event == "ended" else "held" if notice.stop else "running"
 
     def _tell(self, notice: Notice, connection: Connection) -> Iterator[Block]:
@@ -83,7 +87,7 @@ class News:
         elif self._is_echo(notice):
             return
         elif notice.event != "resumed" and (blocks := self._without_known_findings(notice.blocks)):
-            if connection.context.job not in ("", notice.job):
+            if notice.job != self._job and notice.event not in ("joined", "lost"):
                 yield _text(f"In job {notice.job}:")
             yield from blocks
 

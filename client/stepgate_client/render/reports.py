@@ -15,7 +15,7 @@ from stepgate_client.render.values import cell, lines, one_line
 
 MAX_LISTED = 4
 _HIGHLIGHT = "reverse"
-_STATE_STYLES = {"held": "bold yellow", "running": "bold green"}
+_STATE_STYLES = {"held": "bold yellow", "running": "bold green", "hung": BAD}
 
 
 def stop(block: Block, screen: Screen) -> Lines:
