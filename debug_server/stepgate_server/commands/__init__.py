@@ -1,16 +1,23 @@
-"""The hosted command line. Importing a module of handlers declares its commands."""
+"""The hosted command line."""
 
+import importlib
 import logging
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1.console_pb2 import ExecuteRequest, ExecuteResponse
-from stepgate_server.commands import handlers, views
+from stepgate_server.commands import views
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.parsing import parse, split
 from stepgate_server.commands.table import find_command
 from stepgate_server.core.hub import Hub
 
-__all__ = ["execute", "handlers"]
+# Help lists the commands in this order.
+_HANDLERS = (
+    "moving breaking listing values graph source profiling series explaining jobs changing console"
+)
+for _name in _HANDLERS.split():
+    importlib.import_module(f"{__name__}.handlers.{_name}")
+
 _MAX_SCREEN = 1000
 _log = logging.getLogger("stepgate.server")
 

@@ -73,7 +73,7 @@ class Liaison:
         self._attended = False
         self._heard_at = self._moved_at = time.monotonic()
         self._progress = (0, 0, 0, False)
-        self._remind_after = _FIRST_REMINDER_SECONDS
+        self._remind_at = 0.0
 
     # The link's threads call these.
 
@@ -130,7 +130,6 @@ class Liaison:
         """Wait at a stop until the server, or the end of the lease, releases it."""
         self.check_lease()
         self.activity.thread = threading.get_ident()
-        self._remind_after = _FIRST_REMINDER_SECONDS
         self.gate.enter(stop, goal)
         self.link.wake()
         self.gate.wait(
@@ -161,10 +160,11 @@ class Liaison:
 
     def _tick(self, held_seconds: float) -> None:
         self.check_lease()
+        now = time.monotonic()
         if self._attended:
-            self._remind_after = held_seconds + _FIRST_REMINDER_SECONDS
-        elif held_seconds > self._remind_after:
-            self._remind_after = held_seconds + _REMINDER_SECONDS
+            self._remind_at = now + _REMINDER_SECONDS
+        elif held_seconds > _FIRST_REMINDER_SECONDS and now > self._remind_at:
+            self._remind_at = now + _REMINDER_SECONDS
             warn(
                 f"rank {self._identity.rank} is held at step {self.gate.step}. "
                 f"To go on: stepgate attach {self.link.address}"
