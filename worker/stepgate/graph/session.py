@@ -15,6 +15,7 @@ from stepgate.graph.executor import Run
 from stepgate.graph.graph import Graph, default_session, get_default_graph
 from stepgate.graph.namespace import unsupported
 from stepgate.graph.observer import FOR_NEW_SESSIONS, OVERRIDE
+from stepgate.graph.ops.sparse import SparseTensor, SparseTensorValue
 from stepgate.graph.plan import Plan
 from stepgate.graph.schedule import schedule
 from stepgate.graph.state import THIS_RUN, SessionState
@@ -68,6 +69,8 @@ def _flat_feeds(feed_dict: Mapping[Any, Any]) -> dict[Any, Any]:
         elif isinstance(key, IndexedSlices):
             flat.update(zip((key.values, key.indices, key.dense_shape), value, strict=True))
             flat.pop(None, None)
+        elif isinstance(key, SparseTensor):
+            flat.update(zip((key.indices, key.values, key.dense_shape), value, strict=True))
         else:
             flat[key] = value
     return flat
@@ -163,6 +166,10 @@ class Session:
         self, fetch: Any, wanted: list[Tensor | Operation], fed: Sequence[Tensor]
     ) -> Callable[[Run], Any]:
         """Add a fetch to `wanted`, and return what reads its result from a finished run."""
+        if isinstance(fetch, SparseTensor):
+            pieces = (fetch.indices, fetch.values, fetch.dense_shape)
+            reads = [self._reader(piece, wanted, fed) for piece in pieces]
+            return lambda run: SparseTensorValue(*(read(run) for read in reads))
         if isinstance(fetch, IndexedSlices):
             parts = (fetch.values, fetch.indices, fetch.dense_shape)
             readers = [None if part is None else self._reader(part, wanted, fed) for part in parts]
