@@ -1,7 +1,7 @@
 """The file that `save` writes: a zip of one JSON manifest and some .npy arrays. No pickle.
 
 The manifest holds `format`, `version`, `framework`, `source` (the lines that made the ops), and
-the framework's own `content`. `stepgate.adapters.FRAMEWORK.bundle.load(bundle)` makes a frame of it.
+the framework's own `content`, which `stepgate.adapters.FRAMEWORK.bundle.load` makes a frame of.
 """
 
 import io

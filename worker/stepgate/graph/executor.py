@@ -11,6 +11,7 @@ from stepgate.graph.flow import Loop, loop_of
 from stepgate.graph.plan import RUN_SLOT, Body, Plan, Program, Section, Step
 from stepgate.graph.registry import Kernel
 from stepgate.graph.state import THIS_RUN, SessionState, Undo
+from stepgate.graph.state_ops import VARIABLE
 from stepgate.graph.tensor import Operation, Tensor
 
 MAX_LOOP_RECORDS = 100_000
@@ -136,6 +137,10 @@ class Run:
         if self.failed is None:
             self.failed = op
         self.reached = self.plan.position.get(op, self.reached)
+        if op.op_def is VARIABLE:  # TensorFlow blames whatever reads a variable that is not set.
+            op = next(
+                (user for user in op.outputs[0].consumers() if user in self.plan.position), op
+            )
         return as_op_error(error, op)
 
     def collective(self, op: Operation, kernel: Kernel, inputs: Sequence[Any]) -> Any:
@@ -167,10 +172,15 @@ class Run:
             if body.history:
                 history.append(body.kept(values))
             last_turn = self.turns.get(loop)
+            if self.careful:
+                self._turn_done(body, values)
         if last_turn is not None:
             # The turn that only tested the condition would hide the body's values.
             self.turns[loop] = last_turn
         return [*carried, history]
+
+    def _turn_done(self, body: Body, values: list[Any]) -> None:
+        """Called after each turn of a careful run."""
 
     def _in_loop(self, body: Body, section: Section, values: list[Any]) -> None:
         watching = self.careful or self.on_op is not None

@@ -54,6 +54,13 @@ def loop_of(flow: Flow | None) -> Loop | None:
     return None if flow is None else flow.loop
 
 
+def outermost(op: Operation) -> Operation:
+    """Return the top-level op that runs `op`: itself, or the While around it."""
+    while (loop := loop_of(op.flow)) is not None and loop.op is not None:
+        op = loop.op
+    return op
+
+
 def outward(flow: Flow | None) -> Iterator[Flow]:
     """Yield `flow` and each one around it."""
     while flow is not None:

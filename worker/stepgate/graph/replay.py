@@ -11,10 +11,15 @@ from stepgate.graph import state_ops
 from stepgate.graph.control_flow import WHILE
 from stepgate.graph.errors import DataLossError, OpError
 from stepgate.graph.executor import Run
-from stepgate.graph.plan import RUN_SLOT, Step
+from stepgate.graph.flow import Loop
+from stepgate.graph.plan import RUN_SLOT, Body, Step
 from stepgate.graph.tensor import Operation, Tensor
 
 _READS = (state_ops.VARIABLE, state_ops.READ, state_ops.IS_INITIALIZED)
+
+
+def _badness(value: Any) -> int:
+    return 0 if np.isfinite(value).all() else 1 + bool(np.isnan(value).any())
 
 
 class Replay(Run):
@@ -34,6 +39,7 @@ class Replay(Run):
             self._in_loops[op].append(result)
         self._written: set[Operation] = set()
         self._restored: dict[int, Any] = {}
+        self._spoiled: dict[Loop, tuple[Body, list[Any]]] = {}
         self._play()
 
     def _play(self) -> None:
@@ -43,9 +49,18 @@ class Replay(Run):
         try:
             with np.errstate(all="ignore"):
                 self._carefully(self.plan.steps[:count], self.values, top=True)
+            self.turns.update(self._spoiled)
         except OpError as error:
             self.error = error
         self.values[RUN_SLOT] = None
+
+    def _turn_done(self, body: Body, values: list[Any]) -> None:
+        """Remember the first turn that made a NaN or an Inf: later turns only inherit it."""
+        if body.loop not in self._spoiled:
+            pairs = zip(body.loop.results, values[body.given], body.results(values), strict=False)
+            for tensor, before, after in pairs:
+                if tensor.dtype.is_floating and _badness(after) > _badness(before):
+                    self._spoiled[body.loop] = body, values
 
     def _override(self, tensors: Any) -> None:
         for tensor in tensors:

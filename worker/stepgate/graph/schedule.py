@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from stepgate.graph.control_flow import WHILE
 from stepgate.graph.flow import dependencies, loop_of, needed_ops
+from stepgate.graph.state_ops import VARIABLE
 from stepgate.graph.tensor import Operation, Tensor
 
 
@@ -62,7 +63,9 @@ def _loss_ops(loss: Tensor, present: set[Operation], fed: Collection[Tensor]) ->
     if loss in fed or loss.op in present or loss.op.flow is not None:
         return []
     extra = [op for op in needed_ops([loss.op], fed=fed) if op not in present]
-    harmless = all(op.op_def.foldable and not op.op_def.stateful for op in extra)
+    harmless = all(
+        op.op_def is VARIABLE or (op.op_def.foldable and not op.op_def.stateful) for op in extra
+    )
     return extra if harmless else []
 
 

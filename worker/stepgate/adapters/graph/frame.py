@@ -12,7 +12,7 @@ from stepgate.adapters.graph.nodes import Absences, describe
 from stepgate.agent.seam import LiveFrame
 from stepgate.graph import dtypes, mpi, state_ops
 from stepgate.graph.executor import MAX_LOOP_RECORDS, Run
-from stepgate.graph.flow import Branch, loop_of, outward
+from stepgate.graph.flow import Branch, loop_of, outermost, outward
 from stepgate.graph.graph import Graph, GraphKeys
 from stepgate.graph.replay import Replay
 from stepgate.graph.tensor import Operation, Tensor
@@ -84,9 +84,7 @@ class GraphFrame(LiveFrame):
         run = self.run
         if op is run.failed:
             return "it failed"
-        top = op
-        while (loop := loop_of(top.flow)) is not None and loop.op is not None:
-            top = loop.op
+        top = outermost(op)
         if top is op and run.plan.position[op] < run.reached and op.flow is None:
             return "its update was skipped" if run.skipping and op.is_update else ""
         if run.plan.position[top] >= run.reached + (top is not op):
@@ -110,9 +108,11 @@ class GraphFrame(LiveFrame):
         value = run.value(tensor)
         if tensor.op is run.last_op or tensor in self._kind.fed:
             return value
-        if loop_of(tensor.op.flow) in run.turns:
-            return value
-        if run.plan.position.get(tensor.op, -1) >= run.reached:
+        position = run.plan.position.get(outermost(tensor.op), len(run.plan.steps))
+        if (loop := loop_of(tensor.op.flow)) is not None:
+            under_way = position == run.reached and loop in run.turns
+            return value if under_way or position > run.reached else self.replay().value(tensor)
+        if position >= run.reached:
             return None
         if value is None or any(np.may_share_memory(value, undo.array) for undo in run.undo):
             return self.replay().value(tensor)
@@ -159,7 +159,7 @@ class GraphFrame(LiveFrame):
     def notes(self) -> Sequence[str]:
         notes = []
         if self.run.plan.bodies:
-            notes.append("An op inside a while loop shows its value from the last turn.")
+            notes.append("A loop shows its first turn that made a NaN or an Inf, or else its last.")
         if len(self.run.loop_records or ()) >= MAX_LOOP_RECORDS:
             notes.append(f"A replay stops after {MAX_LOOP_RECORDS:,} stateful ops inside loops.")
         return notes

@@ -9,7 +9,7 @@ import numpy as np
 from stepgate.adapters.graph.history import History
 from stepgate.agent.usercode import is_user_file
 from stepgate.graph import state_ops
-from stepgate.graph.flow import Loop, loop_of, needed_ops
+from stepgate.graph.flow import Loop, loop_of, needed_ops, outermost
 from stepgate.graph.schedule import Schedule
 from stepgate.graph.stacks import Site
 from stepgate.graph.tensor import Operation, Tensor
@@ -103,9 +103,8 @@ class Absences:
         return found
 
     def why_not(self, op: Operation) -> str:
-        while (loop := loop_of(op.flow)) is not None and loop.op is not None:
-            op = loop.op
-        if feed := self._cut_off.get(op):
+        op = outermost(op)
+        if (feed := self._cut_off.get(op)) is not None:
             return f"cut off by the feed of {feed.name}; without that feed it would run"
         if op in self._initializers and op.op_def is not state_ops.VARIABLE:
             return "an initializer: it runs when tf.global_variables_initializer() is fetched"
