@@ -36,7 +36,8 @@ def samples(word):
         "download": {"path": word},
         "unspecified": {word: word},
     }
-    return [Block(kind, kind, value) for kind, value in data.items()] + [
+    columns = {"record": tuple(data["record"])}
+    return [Block(k, k, value, columns=columns.get(k, ())) for k, value in data.items()] + [
         Block("titled", "table", [], word)
     ]
 
@@ -91,6 +92,17 @@ def test_a_table_aligns_numbers_and_marks_bad_rows():
     ]
 
 
+def test_a_long_table_keeps_a_line_for_each_row_and_its_names_whole():
+    rows = [{"name": "n" * (70 if row == 7 else 5), "value": "word " * 30} for row in range(20)]
+    shown = show("table", rows, screen=Screen(80))
+    assert len(shown) == 21 and max(map(len, shown)) == 80
+    assert shown[1].index("word") == 68 and shown[8].startswith("n" * 70 + "  word")
+
+
+def test_a_record_with_no_columns_is_for_json_alone():
+    assert show("record", {"total": 3}) == []
+
+
 def test_a_tree_joins_siblings():
     nodes = [{"depth": d, "name": n, "bad": n == "c"} for d, n in enumerate("abc")]
     nodes += [{"depth": 1, "name": "d", "detail": "= 1"}, {"depth": 2, "name": "e"}]
@@ -123,8 +135,8 @@ def test_a_finding_is_compact_and_may_lack_anything():
         "rank": 0,
         "step": 37,
         "phase": "forward",
-        "subject": "loss/Log",
-        "op": "Log",
+        "subject": "loss/Log:0",
+        "op": "loss/Log",
         "file": "train.py",
         "line": 28,
         "source": "    y = tf.log(p)",
@@ -136,7 +148,7 @@ def test_a_finding_is_compact_and_may_lack_anything():
         "fix": "Clip it.",
     }
     assert show("findings", [finding]) == [
-        "non_finite  rank 0 · step 37 · forward · loss/Log (Log)  [replayed]",
+        "non_finite  rank 0 · step 37 · forward · loss/Log:0  [replayed]",
         "  at     train.py:28  y = tf.log(p)",
         "  cause  1 of 96 inputs is 0",
         "  input  p:0  float32 [32, 3]",

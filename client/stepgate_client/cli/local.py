@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import select
 import signal
 import socket
@@ -65,6 +66,8 @@ def _run_batch(address: str, script: socket.socket) -> None:
             if select.select([script], [], [], _POLL_SECONDS)[0]:
                 return
         output.result(connection.finish("wait", joining))
+        if os.isatty(0):
+            output.say("Output is redirected, so there is no prompt. Type commands, or `exit`.")
         try:
             run_commands(connection, input_lines(script.fileno()), output, echo=True)
         finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 
@@ -52,6 +53,8 @@ def input_lines(until_readable: int | None = None) -> Iterator[str]:
 
     With `until_readable`, they also end when input has run dry and that descriptor is readable.
     """
+    if sys.stdin is None:  # It was closed, and its descriptor may since have been reused.
+        return
     watched = [_STDIN] if until_readable is None else [_STDIN, until_readable]
     pending = b""
     while _STDIN in select.select(watched, [], [])[0] and (data := os.read(_STDIN, 1 << 16)):

@@ -19,6 +19,9 @@ NAME = "cyan"
 MAX_TREE_DEPTH = 100
 # A table whose columns would be squeezed below this is shown as one record per row.
 MIN_COLUMN_WIDTH = 12
+# The server sizes a page by its rows, so a longer table than this keeps each row on one line.
+MAX_WRAPPED_ROWS = 12
+MIN_UNWRAPPED_WIDTH = 72
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def text(block: Block, screen: Screen) -> Lines:
 
 
 def record(block: Block, screen: Screen) -> Lines:
-    yield from _fields(shown_keys(block.columns, [block.data]), block.data)
+    yield from _fields(block.columns, block.data)
 
 
 def _fields(keys: Sequence[str], row: Mapping[str, Any]) -> Lines:
@@ -82,6 +85,13 @@ def table(block: Block, screen: Screen) -> Lines:
         # The usual case, and many times faster than rich's layout on a long listing.
         for cells, style in styled_rows:
             yield Text("  ".join(map(_padded, cells, widths, numeric)), style)
+    elif len(rows) > MAX_WRAPPED_ROWS and screen.width >= MIN_UNWRAPPED_WIDTH:
+        # A long cell pushes the rest of its row along, so that names stay whole.
+        widths = _squeezed(widths, screen.width - gaps)
+        for cells, style in styled_rows:
+            line = Text(_ragged(cells, widths, numeric), style)
+            line.truncate(screen.width, overflow="ellipsis")
+            yield line
     elif sum(min(width, MIN_COLUMN_WIDTH) for width in widths) + gaps <= screen.width:
         grid = Table.grid(padding=(0, 2))
         for width, right in zip(widths, numeric, strict=True):
@@ -98,6 +108,24 @@ def table(block: Block, screen: Screen) -> Lines:
             if index:
                 yield Text()
             yield from _fields([*keys, "bad"] if row.get("bad") else keys, row)
+
+
+def _squeezed(widths: list[int], room: int) -> list[int]:
+    """Narrows the widest column, if the last would otherwise have too little of `room` left."""
+    widest = widths.index(max(widths[:-1], default=widths[0]))
+    excess = sum(widths[:-1]) + min(widths[-1], MIN_COLUMN_WIDTH) - room
+    narrowed = min(widths[widest], max(MIN_COLUMN_WIDTH, widths[widest] - excess))
+    return [*widths[:widest], narrowed, *widths[widest + 1 :]]
+
+
+def _ragged(cells: Sequence[str], widths: Sequence[int], numeric: Sequence[bool]) -> str:
+    """A row whose cells return to their columns as soon as there is room."""
+    line, end = "", 0
+    for value, width, right in zip(cells, widths, numeric, strict=True):
+        end += width
+        line += _padded(value, end - cell_len(line), right) + "  "
+        end += 2
+    return line.rstrip()
 
 
 def _is_number(value: Any) -> bool:

@@ -49,7 +49,7 @@ def _table(block: Block) -> str:
 def _record(block: Block) -> str:
     rows = "".join(
         f"<tr><th>{escape(heading(key))}</th><td>{escape(cell(key, block.data.get(key)))}</td></tr>"
-        for key in shown_keys(block.columns, [block.data])
+        for key in block.columns
     )
     return f"<table>{rows}</table>"
 

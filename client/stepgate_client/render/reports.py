@@ -25,11 +25,13 @@ def stop(block: Block, screen: Screen) -> Lines:
     workers = {name: count for name, count in (data.get("workers") or {}).items() if count}
     if sum(workers.values()) > 1:
         counts = ", ".join(f"{count} {name}" for name, count in workers.items())
-        headline = Text.assemble(headline, (f"  (workers: {one_line(counts)})", "not bold dim"))
+        if len(workers) == 1:
+            counts = f"{sum(workers.values())} workers"
+        headline = Text.assemble(headline, (f"  ({one_line(counts)})", "not bold dim"))
     yield labelled(f"{state.capitalize()}  ", headline, _STATE_STYLES.get(state, "bold"))
     for line in lines(data["detail"]) if data.get("detail") else ():
         yield labelled("  ", line)
-    if data.get("source"):
+    if data.get("source") and state not in ("running", "ended"):
         yield labelled(f"  {cell('line', data.get('line'))} │ ", one_line(data["source"].strip()))
 
 
@@ -62,7 +64,9 @@ def _headline(finding: Mapping[str, Any]) -> Text:
     parts = [f"{key} {finding[key]}" for key in ("rank", "step") if finding.get(key) is not None]
     subject, op = finding.get("subject"), finding.get("op")
     parts.append(finding.get("phase") or "")
-    parts.append(f"{subject} ({op})" if subject and op else subject or op or "")
+    parts.append(subject or "")
+    if op and not (subject or "").startswith(op):
+        parts.append(f"op {op}")
     headline = Text.assemble((one_line(" · ".join(filter(None, parts))), "bold"))
     if finding.get("evidence"):
         headline.append(f"  [{one_line(finding['evidence']).replace('_', ' ')}]", FAINT)

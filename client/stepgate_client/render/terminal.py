@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TextIO
 
@@ -21,6 +22,8 @@ from stepgate_client.render.values import MALFORMED, as_json, lines
 PLAIN = Screen()
 # Beside a lead that leaves fewer columns than this, text wraps under the lead.
 _MIN_BODY_WIDTH = 20
+# Kinds that get a blank line above them.
+_SET_APART = frozenset({"table", "tree", "findings"})
 
 _LAYOUTS: dict[str, Callable[[Block, Screen], Lines]] = {
     "text": layouts.text,
@@ -50,7 +53,22 @@ def screen_of(stream: TextIO) -> Screen:
 
 
 def render(blocks: Iterable[Block], screen: Screen = PLAIN) -> str:
-    return _draw((item for block in blocks for item in _lay_out(block, screen)), screen)
+    items: list[Text | Hanging | Table] = []
+    for block in _without_repeated_source(list(blocks)):
+        laid_out = list(_lay_out(block, screen))
+        if items and laid_out and (block.title or block.kind in _SET_APART):
+            items.append(Text())
+        items += laid_out
+    return _draw(items, screen)
+
+
+def _without_repeated_source(blocks: list[Block]) -> list[Block]:
+    """A stop need not quote the line that the finding below it quotes."""
+    with suppress(*MALFORMED):
+        stop, findings = blocks[:2]
+        if stop.kind == "stop" and stop.data["source"] == findings.data[0]["source"]:
+            return [replace(stop, data=stop.data | {"source": None}), *blocks[1:]]
+    return blocks
 
 
 def render_message(message: str, screen: Screen, style: str = "") -> str:
