@@ -14,7 +14,6 @@ from stepgate.agent.liaison import Liaison
 from stepgate.agent.log import warn
 from stepgate.agent.sampler import Sampler
 from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, Sentinels, Verdict
-from stepgate.agent.triggers import OpTriggers, Progress, values_of
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack, with_text
 from stepgate_protos.address import Address
 from stepgate_protos.channels import open_channel
@@ -22,6 +21,7 @@ from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node
 from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
 from stepgate_protos.stats import has_non_finite, summarise
+from stepgate_protos.triggers import OpTriggers, Progress, values_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 

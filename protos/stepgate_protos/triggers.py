@@ -49,6 +49,19 @@ class Progress:
             compile_regex(pattern) if pattern else None for pattern in patterns
         )
 
+    @property
+    def may_end_next_run(self) -> bool:
+        """Whether the end of the next run can reach the goal, by a count of runs."""
+        return self._runs + 1 == self.goal.runs or 0 < self.goal.idle_runs == self._idle_runs + 1
+
+    def looks_at(self, node: Node) -> bool:
+        """Whether the goal's patterns let its filter see this op."""
+        return not (
+            (self._names and not self._names(node.name))
+            or (self._excluded and self._excluded(node.name))
+            or (self._types and not self._types(node.type))
+        )
+
     def after_op(self, frame: Frame, node: Node) -> str | None:
         self._ops += 1
         if self._ops == self.goal.ops or (self._until and self._until(node)):
@@ -81,11 +94,7 @@ class Progress:
         return None
 
     def _filter(self, frame: Frame, node: Node) -> None:
-        if (
-            (self._names and not self._names(node.name))
-            or (self._excluded and self._excluded(node.name))
-            or (self._types and not self._types(node.type))
-        ):
+        if not self.looks_at(node):
             return
         test = find_filter(self._filters, self.goal.filter)
         for output, value in values_of(frame, node):
@@ -126,6 +135,10 @@ class OpTriggers:
 
     def watches(self, node: Node) -> bool:
         return self._interest_in(node).watched
+
+    def conditions(self, node: Node) -> list[Condition | None]:
+        """Return the condition of each breakpoint on this op; None for one that always fires."""
+        return [breakpoint.condition for breakpoint in self._interest_in(node).breakpoints]
 
     def hit(self, frame: Frame, node: Node, step: int) -> tuple[int, str] | None:
         """Return the first breakpoint that this op fires, with the reason in words."""

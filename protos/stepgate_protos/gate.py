@@ -1,0 +1,80 @@
+"""The gate: whether a worker may go on under a directive.
+
+Gate n stands before step n. One lock guards the directive, the step count and the stop, so a
+status is always true under the directive that it names.
+"""
+
+import math
+import threading
+
+from stepgate_protos.v1.worker_pb2 import (
+    PLACE_GATE,
+    REASON_GATE,
+    REASON_GOAL,
+    Directive,
+    Status,
+    Stop,
+)
+
+
+class GateState:
+    """One worker's place among the gates. Nothing here waits."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.directive = Directive()
+        self.step = 0
+        self.stop: Stop | None = None
+        self._hold_at: float = math.inf
+        self._at_gate = True
+        self._stops = 0
+        self._stop_goal = 0
+
+    def apply(self, directive: Directive) -> None:
+        with self.lock:
+            self.directive = directive
+            self._hold_at = directive.hold_at if directive.HasField("hold_at") else math.inf
+
+    def report(self) -> Status:
+        """Return the part of a status that the server's pause depends on."""
+        with self.lock:
+            return Status(
+                seq=self.directive.seq,
+                next_gate=self.step + (not self._at_gate),
+                stop=self.stop if self._holds() else None,
+            )
+
+    def reach(self, steps: int, stopping: bool = False) -> bool:
+        """Count `steps` more as done, and pass the gate if it is open and no stop is wanted.
+
+        On False the worker stands at the gate, and must `enter` a stop.
+        """
+        with self.lock:
+            self.step += steps
+            self._at_gate = stopping or self.step >= self._hold_at
+            return not self._at_gate
+
+    def enter(self, stop: Stop, goal: int = 0) -> None:
+        """Begin a stop. One that a goal caused lasts only as long as that goal does."""
+        with self.lock:
+            self._stops += 1
+            stop.number = self._stops
+            self.stop, self._stop_goal = stop, goal
+
+    def try_leave(self) -> bool:
+        """End the stop, if nothing holds it any more."""
+        with self.lock:
+            if self._holds():
+                return False
+            self.stop, self._at_gate = None, False
+            return True
+
+    def _holds(self) -> bool:
+        stop, directive = self.stop, self.directive
+        if stop is None or not directive.seq or directive.abort:
+            return False
+        if stop.place == PLACE_GATE and self.step >= self._hold_at:
+            return True
+        if stop.reason == REASON_GATE or stop.number <= directive.released:
+            return False
+        return stop.reason != REASON_GOAL or self._stop_goal == directive.goal.id
