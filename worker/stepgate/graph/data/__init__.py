@@ -1,0 +1,1 @@
+"""Inputs: datasets, their iterators, and queues."""

@@ -1,0 +1,1 @@
+"""Estimators and feature columns, under tf.estimator and tf.contrib.learn."""

@@ -1,0 +1,1 @@
+"""Layers, losses and metrics, in the styles of tf.layers and tf.keras."""

@@ -1,0 +1,135 @@
+"""Event files as TensorBoard reads them: length-prefixed, checksummed `Event` records."""
+
+import functools
+import itertools
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+from stepgate.graph import errors
+from stepgate.graph.graph import Graph
+from stepgate.graph.namespace import unsupported
+from stepgate.graph.train.checkpoint_state import StrPath
+from stepgate.graph.train.event_protos import Event, GraphDef, Summary
+
+_FILE_VERSION = "brain.Event:2"
+_CASTAGNOLI = 0x82F63B78
+_MASK_DELTA = 0xA282EAD8
+_ALL_BITS = 0xFFFFFFFF
+_file_numbers = itertools.count()
+
+
+@functools.cache
+def _crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [crc >> 1 ^ (_CASTAGNOLI if crc & 1 else 0) for crc in table]
+    return table
+
+
+def _checksum(data: bytes) -> bytes:
+    """Return the masked CRC-32C that follows each part of a record."""
+    crc, table = _ALL_BITS, _crc_table()
+    for byte in data:
+        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
+    crc ^= _ALL_BITS
+    return struct.pack("<I", (crc >> 15 | crc << 17) + _MASK_DELTA & _ALL_BITS)
+
+
+def summary_iterator(path: StrPath) -> Iterator[Any]:
+    """Yield the events of a file. A last record that is still being written is left out."""
+    with open(path, "rb") as file:
+        while len(header := file.read(12)) == 12:
+            length = int.from_bytes(header[:8], "little")
+            intact = _checksum(header[:8]) == header[8:]
+            if intact and file.tell() + length + 4 > os.fstat(file.fileno()).st_size:
+                return
+            if not intact or _checksum(data := file.read(length)) != file.read(4):
+                raise errors.DataLossError.of(f"{path} is damaged, or is not an event file.")
+            yield Event.FromString(data)
+
+
+class FileWriter:
+    """Appends summaries to a new event file in `logdir`. Each is written through at once."""
+
+    def __init__(
+        self,
+        logdir: StrPath,
+        graph: Graph | None = None,
+        max_queue: int = 10,
+        flush_secs: float = 120,
+        graph_def: Any = None,
+        filename_suffix: str | None = None,
+    ) -> None:
+        unsupported("tf.summary.FileWriter", graph_def=graph_def)
+        self._logdir = os.fspath(logdir)
+        os.makedirs(self._logdir, exist_ok=True)
+        parts = (int(time.time()), socket.gethostname(), os.getpid(), next(_file_numbers))
+        name = "events.out.tfevents.{}.{}.{}.{:06d}".format(*parts) + (filename_suffix or "")
+        self._path = os.path.join(self._logdir, name)
+        self._lock = threading.Lock()
+        self.add_event(Event(wall_time=time.time(), file_version=_FILE_VERSION))
+        if graph is not None:
+            self.add_graph(graph)
+
+    def get_logdir(self) -> str:
+        return self._logdir
+
+    def add_event(self, event: Any) -> None:
+        data = event.SerializeToString()
+        length = struct.pack("<Q", len(data))
+        with self._lock, open(self._path, "ab") as file:
+            file.write(length + _checksum(length) + data + _checksum(data))
+
+    def _add(self, step: Any, **what: Any) -> None:
+        self.add_event(Event(wall_time=time.time(), step=0 if step is None else int(step), **what))
+
+    def add_summary(self, summary: Any, global_step: Any = None) -> None:
+        """Add a `tf.Summary`, or the bytes that a summary op gave."""
+        parsed = Summary.FromString(summary) if isinstance(summary, bytes) else summary
+        self._add(global_step, summary=parsed)
+
+    def add_graph(self, graph: Graph, global_step: Any = None) -> None:
+        """Add the graph's outline: its ops' names, types and edges."""
+        outline = GraphDef()
+        for op in graph.get_operations():
+            inputs = [tensor.name.removesuffix(":0") for tensor in op.inputs]
+            inputs += [f"^{control.name}" for control in op.control_inputs]
+            outline.node.add(name=op.name, op=op.type, input=inputs)
+        self._add(global_step, graph_def=outline.SerializeToString())
+
+    def flush(self) -> None:
+        """Nothing is ever buffered."""
+
+    def close(self) -> None:
+        """No file stays open between writes."""
+
+    def reopen(self) -> None:
+        """A closed writer can still write."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class FileWriterCache:
+    """One writer for each directory, shared by the hooks that write there."""
+
+    _writers: ClassVar[dict[str, FileWriter]] = {}
+
+    @classmethod
+    def get(cls, logdir: StrPath) -> FileWriter:
+        key = os.path.abspath(logdir)
+        if key not in cls._writers or not os.path.exists(cls._writers[key]._path):
+            cls._writers[key] = FileWriter(key)
+        return cls._writers[key]
+
+    @classmethod
+    def clear(cls) -> None:
+        cls._writers.clear()
