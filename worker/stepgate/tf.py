@@ -1,5 +1,6 @@
 """TensorFlow 1's names, on Stepgate's numpy graph engine: `from stepgate import tf`."""
 
+import sys as _sys
 import typing as _typing
 
 from stepgate import _connection
@@ -11,6 +12,8 @@ from stepgate.graph.api.training import *  # noqa: F403
 
 __version__ = VERSION = "1.15.0"
 """The release of TensorFlow whose names these are."""
+
+compat = _namespace.Namespace("tf.compat", v1=_sys.modules[__name__])
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -83,6 +83,16 @@ def test_skip_drops_the_update_and_still_counts_the_step(sess, agent):
     assert (sess.run(state), sess.run(step)) == (before, 1)
 
 
+def test_a_folded_shape_stays_right_after_a_skip(sess, agent):
+    w = tf.Variable([1.0, 2.0])
+    doubled = w * 2
+    with tf.control_dependencies([w.assign_sub(tf.exp(doubled))]):
+        shape = tf.shape(doubled)
+    sess.run(w.initializer)
+    agent.at["before_update"] = lambda frame: Verdict.SKIP
+    assert sess.run(shape).tolist() == [2]
+
+
 def test_ops_are_reported_only_while_wanted(sess, agent):
     x = tf.placeholder(tf.int32, [], name="x")
     result = tf.while_loop(lambda i: i < x, lambda i: tf.add(i, 1, name="next"), [0])

@@ -79,7 +79,7 @@ def test_shapes_behave_as_in_tf1():
     assert shape[1:] == [3]
     assert shape.merge_with([5, None]).as_list() == [5, 3]
     assert tf.zeros([shape[1], 2]).shape.as_list() == [3, 2]
-    with pytest.raises(ValueError, match="incompatible"):
+    with pytest.raises(ValueError, match="not compatible"):
         shape.merge_with([5, 4])
 
 
@@ -118,6 +118,13 @@ def test_default_scope_names_start_afresh_for_reuse():
                     yield tf.get_variable("w", []).op.name
 
     assert list(build()) == list(build()) == ["net/layer/w", "net/layer_1/w"]
+
+
+def test_a_template_shares_its_variables(sess):
+    template = tf.make_template("net", lambda: tf.get_variable("w", []))
+    with tf.variable_scope("first"):
+        variable = template()
+    assert (template(), variable.op.name) == (variable, "first/net/w")
 
 
 def test_a_regularizer_adds_its_loss_once():

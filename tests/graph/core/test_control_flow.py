@@ -72,3 +72,15 @@ def test_an_error_in_a_loop_names_its_op(sess):
     with pytest.raises(tf.errors.InvalidArgumentError) as raised:
         result.eval()
     assert raised.value.op.name == "while/check"
+
+
+def test_map_scan_and_fold(sess):
+    rows = tf.placeholder_with_default([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], [None, 2])
+    sums = tf.map_fn(lambda row: (tf.reduce_sum(row), tf.argmax(row)), rows, (tf.float32, tf.int64))
+    running = tf.scan(tf.add, rows)
+    backwards = tf.scan(tf.multiply, rows[:, 0], 2.0, reverse=True)
+    assert (sums[0].shape.as_list(), running.shape.as_list()) == ([None], [None, 2])
+    assert [part.tolist() for part in sess.run(sums)] == [[3, 7, 11], [1, 1, 1]]
+    assert running.eval().tolist() == [[1, 2], [4, 6], [9, 12]]
+    assert backwards.eval().tolist() == [30, 30, 10]
+    assert tf.foldl(tf.subtract, rows).eval().tolist() == [-7, -8]

@@ -44,6 +44,10 @@ def gradient_in_loop(x):
     return loop(2, lambda i, h: h - 0.1 * tf.gradients(tf.reduce_sum(h * h * x), h)[0], x)
 
 
+def scan_of_map(x):
+    return tf.scan(lambda state, row: tf.tanh(state * row), tf.map_fn(lambda row: row * x, x))
+
+
 def slope_of_cond(x):
     return tf.gradients(nested_cond(x), x)[0]
 
@@ -64,6 +68,7 @@ def slope_of_sparse_sum(x):
         loop_that_swaps,
         loop_that_gathers,
         gradient_in_loop,
+        scan_of_map,
         slope_of_cond,
         slope_of_sparse_sum,
     ],

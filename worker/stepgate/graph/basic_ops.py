@@ -10,7 +10,7 @@ from stepgate.graph import dtypes, nest
 from stepgate.graph.constants import as_bytes_array, constant, convert_to_tensor
 from stepgate.graph.dtypes import DType, as_dtype
 from stepgate.graph.errors import InvalidArgumentError, OutOfRangeError
-from stepgate.graph.graph import control_dependencies, graph_of, name_scope
+from stepgate.graph.graph import control_dependencies, graph_of, init_scope, name_scope
 from stepgate.graph.registry import NO_GRADIENT, Spec, defop, like_input
 from stepgate.graph.shapes import TensorShape
 from stepgate.graph.state import OpContext
@@ -163,7 +163,8 @@ _ASSERT = defop("Assert", kernel=_check, infer=lambda *inputs, count: [], grad=N
 
 def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
     """Return a tensor that each run must feed."""
-    return _PLACEHOLDER(name=name, dtype=as_dtype(dtype), shape=TensorShape(shape))
+    with init_scope():  # A feed comes from outside every branch and loop.
+        return _PLACEHOLDER(name=name, dtype=as_dtype(dtype), shape=TensorShape(shape))
 
 
 def placeholder_with_default(input: Any, shape: Any, name: str | None = None) -> Tensor:

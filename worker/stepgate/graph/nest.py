@@ -4,16 +4,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+_NESTS = (list, tuple, dict)
+
 
 def flatten(structure: Any) -> list[Any]:
     """Return the leaves, with a dict's values in the order of its sorted keys."""
-    if isinstance(structure, list | tuple):
+    if isinstance(structure, (list, tuple)):
         parts = structure
-    elif isinstance(structure, Mapping):
+    elif isinstance(structure, dict):
         parts = [structure[key] for key in _keys(structure)]
     else:
         return [structure]
-    return [leaf for part in parts for leaf in flatten(part)]
+    leaves = []
+    for part in parts:
+        if isinstance(part, _NESTS):
+            leaves += flatten(part)
+        else:
+            leaves.append(part)
+    return leaves
 
 
 def pack_as(structure: Any, flat: Iterable[Any]) -> Any:
@@ -25,10 +33,10 @@ def pack_as(structure: Any, flat: Iterable[Any]) -> Any:
 def map_structure(function: Callable[[Any], Any], structure: Any) -> Any:
     """Return `structure` with `function` applied to each leaf."""
     kind: Any = type(structure)
-    if isinstance(structure, list | tuple):
+    if isinstance(structure, (list, tuple)):
         parts = [map_structure(function, part) for part in structure]
         return kind(*parts) if hasattr(structure, "_fields") else kind(parts)
-    if isinstance(structure, Mapping):
+    if isinstance(structure, dict):
         mapped = {key: map_structure(function, structure[key]) for key in _keys(structure)}
         ordered = {key: mapped[key] for key in structure}
         if isinstance(structure, defaultdict):

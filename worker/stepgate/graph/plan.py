@@ -159,6 +159,7 @@ class Program:
             for step in reversed(steps):
                 op = step.op
                 if op.type == "NoOp" or (op.outputs and self._folded.issuperset(op.outputs)):
+                    live.update(self._reads[op])  # A run may turn careful halfway.
                     continue
                 last_reads = {slot for slot in self._reads[op] if slot not in live}
                 live |= last_reads

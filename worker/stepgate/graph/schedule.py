@@ -75,12 +75,15 @@ def schedule(
     """Order the ops of a run. If `watched`, a step also computes its loss, fetched or not."""
     fed = set(feeds)
     targets = [f.op if isinstance(f, Tensor) else f for f in fetches if f not in fed]
-    for op in [*targets, *(tensor.op for tensor in feeds)]:
+    for op in targets:
         if loop_of(op.flow) is not None:
             raise ValueError(
-                f"Operation '{op.name}' is inside a while loop, so it is not fetchable or "
-                "feedable. Return it from the loop's body as a loop variable."
+                f"Operation '{op.name}' is inside a while loop, so it is not fetchable. "
+                "Return it from the loop's body as a loop variable."
             )
+    for tensor in feeds:
+        if tensor.op.flow is not None:
+            raise ValueError(f"Tensor {tensor.name} may not be fed: it is inside a branch or loop.")
     # A placeholder that is fed has nothing left to do, even as a control input.
     ops = [
         op

@@ -159,7 +159,8 @@ class TensorShape:
     def merge_with(self, other: Any) -> "TensorShape":
         """Combine what both shapes know."""
         theirs = as_shape(other)
-        self.assert_is_compatible_with(theirs)
+        if not self.is_compatible_with(theirs):
+            raise ValueError(f"Shapes {self} and {theirs} are not compatible")
         if self.sizes is None or theirs.sizes is None:
             return theirs if self.sizes is None else self
         return TensorShape(map(merge_size, self.sizes, theirs.sizes))

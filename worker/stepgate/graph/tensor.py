@@ -202,3 +202,8 @@ class IndexedSlices:
 
     def __repr__(self) -> str:
         return f"IndexedSlices(indices={self.indices}, values={self.values})"
+
+
+def is_tensor(x: Any) -> bool:
+    """Tell whether `x` is symbolic: a tensor, a variable or some rows of one."""
+    return isinstance(x, Operand | IndexedSlices)

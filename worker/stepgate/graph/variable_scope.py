@@ -144,6 +144,20 @@ def variable_scope(
             opened.update(before)
 
 
+def make_template(name_: str, func_: Callable[..., Any], **kwargs: Any) -> Callable[..., Any]:
+    """Return `func_`, made to create its variables at its first call and reuse them after."""
+    made: list[VariableScope] = []
+
+    def template(*args: Any, **more: Any) -> Any:
+        entered = variable_scope(made[0], reuse=True) if made else variable_scope(None, name_)
+        with entered as scope:
+            result = func_(*args, **kwargs, **more)
+        made[:] = [scope]
+        return result
+
+    return template
+
+
 def _chained(inner: Any, outer: Any) -> Any:
     if inner is None or outer is None:
         return inner

@@ -72,6 +72,8 @@ class GraphFrame(LiveFrame):
         absences = Absences(run.plan.schedule, history, self.graph.variables.values())
         reasons = {feed.op: "" for feed in run.plan.schedule.feeds}
         reasons.update((op, self._why_not(op)) for op in kind.ops if op not in reasons)
+        held = (tensor.op for op in kind.ops for tensor in op.inputs[: op.op_def.refs])
+        reasons.update((op, "") for op in held if run.state.cell(op).value is not None)
         others = [op for op in self.graph.get_operations() if op not in reasons]
         reasons.update((op, absences.why_not(op)) for op in others)
         return [

@@ -39,14 +39,13 @@ class GraphObserver:
 
     def observe(self, run: Run, fetches: Any, feed_dict: Any) -> None:
         agent = self.agent
-        if not agent.active:
+        kind: RunKind | None = run.plan.notes
+        if agent.active and (kind is None or not kind.listed):
+            kind = self._new_kind(run)
+        if kind is None or not agent.active:
             run.compute()
             run.update()
             return
-        kind: RunKind = run.plan.notes or RunKind(run.plan)
-        if not kind.listed:
-            run.plan.notes = kind
-            run.state.resource(History, History).add(kind)
         frame = GraphFrame(run, kind, self._step, self._with_stacks)
         run.record()
         THIS_RUN.progress = None
@@ -82,6 +81,15 @@ class GraphObserver:
             agent.set_epoch(self._epochs.complete)
         agent.step_done(frame)
 
+    def _new_kind(self, run: Run) -> RunKind | None:
+        try:
+            kind = run.plan.notes = run.plan.notes or RunKind(run.plan)
+            run.state.resource(History, History).add(kind)
+            return kind
+        except Exception as error:
+            self.agent.fail(error)
+            return None
+
     def _count_epoch(self, run: Run) -> None:
         if (progress := THIS_RUN.progress) is not None:
             self.agent.set_epoch(self._epochs.hand_over(progress, weakref.ref(run.state)))
@@ -96,8 +104,11 @@ class GraphObserver:
             return
 
         def report(op: Operation) -> None:
-            if agent.wants_ops and (wanted is None or wanted(op)):
-                agent.op(frame, frame.node(op))
+            try:
+                if agent.wants_ops and (wanted is None or wanted(op)):
+                    agent.op(frame, frame.node(op))
+            except Exception as error:
+                agent.fail(error)
 
         run.on_op = report
         for feed in () if run.reached else run.plan.schedule.feeds:
@@ -117,8 +128,10 @@ class GraphObserver:
                 if value is None:
                     continue
                 # One pass and no temporary. It also trips on overflow, so a trip is confirmed.
-                if is_plain_float and math.isfinite(_squares(value)):
-                    continue
+                if is_plain_float:
+                    flat = value.ravel("K") if value.ndim else None
+                    if math.isfinite(value if flat is None else flat.dot(flat)):
+                        continue
                 if has_non_finite(value):
                     bad.append(name)
             loss = _loss(values[kind.sentinels[0][1]]) if kind.info.loss else UNKNOWN
@@ -128,14 +141,9 @@ class GraphObserver:
             return Sentinels()
 
 
-def _squares(value: Any) -> Any:
-    if not value.ndim:
-        return value
-    flat = value.ravel("K")
-    return flat.dot(flat)
-
-
 def _loss(value: Any) -> float:
+    if type(value) is np.float32:
+        return float(value)
     if value is None or not value.size or value.dtype.kind == "c":
         return UNKNOWN
     return float(np.mean(value, dtype=np.float64) if value.ndim else value)

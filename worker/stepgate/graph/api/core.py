@@ -1,5 +1,7 @@
 """Graphs, sessions, variables, control flow and gradients."""
 
+import builtins as _builtins
+
 from stepgate.graph import dtypes as _dtypes
 from stepgate.graph import errors as _errors
 from stepgate.graph import mpi as _mpi
@@ -48,6 +50,7 @@ from stepgate.graph.dtypes import (
 )
 from stepgate.graph.dtypes import bool_ as bool
 from stepgate.graph.errors import OpError
+from stepgate.graph.functional import foldl, map_fn, scan
 from stepgate.graph.gradients import gradients
 from stepgate.graph.graph import (
     Graph,
@@ -79,13 +82,14 @@ from stepgate.graph.state_ops import (
     scatter_sub,
     scatter_update,
 )
-from stepgate.graph.tensor import IndexedSlices, Operation, Tensor
+from stepgate.graph.tensor import IndexedSlices, Operation, Tensor, is_tensor
 from stepgate.graph.variable_scope import (
     AUTO_REUSE,
     VariableScope,
     get_local_variable,
     get_variable,
     get_variable_scope,
+    make_template,
     variable_scope,
 )
 from stepgate.graph.variables import (
@@ -144,6 +148,11 @@ def disable_v2_behavior() -> None:
 
 disable_eager_execution = disable_v2_behavior
 
+
+def executing_eagerly() -> _builtins.bool:
+    return False
+
+
 __all__ = [
     "AUTO_REUSE",
     "AggregationMethod",
@@ -193,9 +202,11 @@ __all__ = [
     "double",
     "dtypes",
     "errors",
+    "executing_eagerly",
     "float16",
     "float32",
     "float64",
+    "foldl",
     "get_collection",
     "get_collection_ref",
     "get_default_graph",
@@ -219,9 +230,12 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "is_tensor",
     "is_variable_initialized",
     "local_variables",
     "local_variables_initializer",
+    "make_template",
+    "map_fn",
     "model_variables",
     "moving_average_variables",
     "mpi",
@@ -234,6 +248,7 @@ __all__ = [
     "py_func",
     "report_uninitialized_variables",
     "reset_default_graph",
+    "scan",
     "scatter_add",
     "scatter_sub",
     "scatter_update",
