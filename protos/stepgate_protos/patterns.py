@@ -113,6 +113,8 @@ def _shortlist(word: str, names: list[str], size: int) -> Iterable[int]:
     width = 1 if len(word) < 4 else 2 if len(word) < 12 else 4
     stride = math.ceil(len(word) / _MAX_FRAGMENTS)
     fragments = {word[i : i + width] for i in range(len(word) - width, -1, -stride)}
+    if len(word) < 6:  # Swapping two letters can leave a short word no pair in common.
+        fragments |= {fragment[::-1] for fragment in fragments} | set(word)
     shared: Counter[int] = Counter()
     for fragment in fragments | {word}:
         shared.update([index for index, name in enumerate(names) if fragment in name])

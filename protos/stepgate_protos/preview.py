@@ -84,7 +84,7 @@ def _as_dtype(bound: float, values: Array) -> Array:
 def _check_whole(array: Array) -> None:
     if array.size > MAX_WHOLE_ELEMENTS:
         excess = f"{array.size:,} elements, and at most {MAX_WHOLE_ELEMENTS:,}"
-    elif not is_numeric(array) and sum(map(_length, array.flat)) > MAX_WHOLE_CHARACTERS:
+    elif not is_numeric(array) and sum(map(_length, array.ravel())) > MAX_WHOLE_CHARACTERS:
         excess = f"too much text: at most {MAX_WHOLE_CHARACTERS:,} characters"
     else:
         return
@@ -99,7 +99,7 @@ def _length(item: object) -> int:
 
 def _can_be_sent(array: Array) -> bool:
     kind = {"bytes": bytes, "str": str}.get(dtype_name(array))
-    return is_numeric(array) if kind is None else all(isinstance(i, kind) for i in array.flat)
+    return is_numeric(array) if kind is None else all(isinstance(i, kind) for i in array.ravel())
 
 
 def _attempts(array: Array, whole: bool) -> Iterator[list[int]]:

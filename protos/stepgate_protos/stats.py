@@ -42,7 +42,7 @@ def has_non_finite(array: Array) -> bool:
     """Whether any element is NaN or infinite. Never true of ints, bools or strings."""
     array = np.asarray(array)
     if array.dtype.char in "fdFD" and array.size <= BLOCK_ELEMENTS:
-        return np.count_nonzero(np.isfinite(array)) < array.size
+        return int(np.count_nonzero(np.isfinite(array))) < array.size
     if plain_dtype(array.dtype).kind not in "fc":
         return False
     array = _in_memory_order(array)

@@ -46,7 +46,7 @@ def _call(call: Call, values: list[Any], budget: Budget, text: str) -> Any:
             return call.function(budget, *values[:split], **keywords)
     except StepgateError as error:
         raise ExpressionError(f"In {quoted(text)}: {call.name} {error}") from None
-    except (ArithmeticError, IndexError, MemoryError, TypeError, ValueError) as error:
+    except (ArithmeticError, IndexError, MemoryError, RuntimeError, TypeError, ValueError) as error:
         operands = ", ".join(_described(v) for v in values[:4] if isinstance(v, np.ndarray))
         reason = str(error).strip().partition("\n")[0][:200].rstrip(".") or "out of memory"
         raise ExpressionError(

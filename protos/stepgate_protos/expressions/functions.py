@@ -59,7 +59,7 @@ def _broadcast(budget: Budget, function: Function, work: int, *values: Any) -> A
 def _of_literals(function: Function, values: tuple[Any, ...]) -> Any:
     if function in (np.add, np.subtract, np.multiply, np.power):
         # Whole numbers would wrap in `10**30`, and be refused in `10**-3`.
-        rough = function(*map(float, values)).item()
+        rough = function(float(values[0]), float(values[1])).item()
         if not (abs(rough) < 2**63 and rough.is_integer()) or min(values) < 0:
             whole = all(type(value) is int for value in values) and abs(rough) < 2**53
             return int(rough) if whole and rough.is_integer() else rough
