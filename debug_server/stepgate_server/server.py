@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import grpc
@@ -17,7 +18,7 @@ from stepgate_protos.channels import server_options
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1 import console_pb2_grpc, worker_pb2_grpc
 from stepgate_server.core.hub import LOST_SECONDS, Hub
-from stepgate_server.rules import diagnose
+from stepgate_server.rules import HANG_SECONDS, diagnose
 from stepgate_server.services.console_service import ConsoleService
 from stepgate_server.services.worker_service import WorkerService
 
@@ -35,6 +36,10 @@ class Settings:
     """Whether anyone who can reach the port may read tensors and move jobs."""
     lost_seconds: float = LOST_SECONDS
     """How long a worker may be silent before it counts as lost."""
+    hang_seconds: float = HANG_SECONDS
+    """How long ranks may wait for one another before the job counts as hung."""
+    unattended: bool = False
+    """Whether consoles only read, so that nothing is held for their sake. It overrides `hold`."""
 
 
 class DebugServer:
@@ -70,7 +75,12 @@ class DebugServer:
             self._started.set_exception(error)
 
     async def _serve(self) -> None:
-        hub = Hub(diagnose, hold=self._settings.hold, lost_seconds=self._settings.lost_seconds)
+        hub = Hub(
+            partial(diagnose, hang_seconds=self._settings.hang_seconds),
+            hold=self._settings.hold,
+            lost_seconds=self._settings.lost_seconds,
+            unattended=self._settings.unattended,
+        )
         server = grpc.aio.server(options=server_options())
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(WorkerService(hub), server)
         console_pb2_grpc.add_ConsoleServiceServicer_to_server(ConsoleService(hub), server)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client._signals import TERMINATING, handling
-from stepgate_client.cli import attach, demo, local, replay, serve
+from stepgate_client.cli import attach, check, demo, local, replay, run, serve
 from stepgate_protos.errors import StepgateError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(demo.demo)
+app.command(context_settings=run.TAKES_A_COMMAND)(run.run)
+app.command(context_settings=run.TAKES_A_COMMAND)(check.check)
 app.command()(serve.serve)
 app.command()(attach.attach)
 app.command()(replay.replay)

@@ -12,6 +12,7 @@ import typer
 
 from stepgate_client._embedded import LISTENING
 from stepgate_client._signals import TERMINATING, handling
+from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
 from stepgate_protos.address import parse_address
@@ -29,13 +30,21 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Allow listening beyond loopback, open to anyone.")
     ] = False,
+    hang_after: HangAfter = None,
     embedded: Annotated[bool, typer.Option("--embedded", hidden=True)] = False,
+    unattended: Annotated[bool, typer.Option("--unattended", hidden=True)] = False,
 ) -> None:
     """Run the debug server. In a terminal, it shows the console too."""
     address = parse_address(listen, listening=True)
     from stepgate_server.server import DebugServer, Settings
 
-    settings = Settings(listen=address, hold=not no_hold, insecure=insecure)
+    settings = Settings(
+        listen=address,
+        hold=not no_hold,
+        insecure=insecure,
+        hang_seconds=hang_after or Settings.hang_seconds,
+        unattended=unattended,
+    )
     signals: list[None] = []
     with (
         handling([signal.SIGINT, *TERMINATING], lambda: signals.append(None)),

@@ -8,7 +8,7 @@ from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1.worker_pb2 import Sample, Summary
 
 MAX_WATCHED_TENSORS = 200
-MAX_SAMPLES = 32
+MAX_SAMPLES = 128
 _STEPS_PER_JOB, _MOST_STEPS, _FEWEST_STEPS = 200_000, 4096, 128
 
 
@@ -38,6 +38,7 @@ class History:
         self.losses = array("f")
         self.watched: dict[str, deque[Point]] = {}
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
+        """The samples that the rules have yet to take."""
 
     def add(self, summary: Summary) -> None:
         columns: list[array[Any]] = [self.steps, self.seconds, self.load_seconds, self.losses]

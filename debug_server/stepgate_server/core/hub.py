@@ -53,12 +53,14 @@ class Hub:
         *,
         hold: bool = True,
         lost_seconds: float = LOST_SECONDS,
+        unattended: bool = False,
     ) -> None:
         self.jobs: dict[str, Job] = {}
         self.consoles = 0
         self.listeners: list[Callable[[Event], None]] = []
         self._diagnose = diagnose
-        self._hold = hold
+        self._hold = hold and not unattended
+        self._unattended = unattended
         self._lost_seconds = lost_seconds
         self._known: dict[str, tuple[Job, Worker]] = {}
         self._told: dict[Job, _Told] = {}
@@ -104,7 +106,7 @@ class Hub:
     def leave(self, job: Job, worker: Worker, port: Port) -> None:
         """Note that a connection has ended. The worker may yet come back on another."""
         if worker.port is port:
-            worker.port = None
+            worker.port, worker.left_at = None, time.monotonic()
             if not worker.status.done and not job.plan.aborted and not self._closed:
                 worker.state = State.LOST
                 self._tell(Event("lost", job, worker))
@@ -181,6 +183,8 @@ class Hub:
                 worker.reach().close()
 
     def _count_console(self, change: int) -> None:
+        if self._unattended:
+            return
         self.consoles += change
         if not self._closed and not self._hold:
             for job in self.jobs.values():

@@ -62,6 +62,8 @@ class Worker:
         """What the worker itself found. The rules turn these into the job's findings."""
         self.released = 0
         self.heard_at = time.monotonic()
+        self.left_at = 0.0
+        """When its last connection ended."""
         self._index: tuple[int, asyncio.Task[NodeIndex]] | None = None
 
     @property

@@ -4,9 +4,10 @@ from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules import exception, non_finite
 
+HANG_SECONDS = 60.0
 RULES = (non_finite.find, exception.find)
 
 
-def diagnose(job: Job) -> list[Finding]:
+def diagnose(job: Job, hang_seconds: float = HANG_SECONDS) -> list[Finding]:
     """Return a job's findings, root cause first."""
     return sorted((finding for rule in RULES for finding in rule(job)), key=lambda f: f.step)

@@ -1,0 +1,35 @@
+"""`stepgate check`: an unmodified command, diagnosed with nobody watching."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from stepgate_client.cli._hang_after import HangAfter
+from stepgate_client.cli.run import JobCommand
+from stepgate_protos.errors import StepgateError
+
+
+def check(
+    command: JobCommand,
+    report: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the findings here, as JSON.")
+    ] = None,
+    hang_after: HangAfter = None,
+) -> None:
+    """Run a training command unattended, and name the root cause of what goes wrong.
+
+    A NaN or a hang ends the job. The exit status is 0 with no findings, 1 with some, and 2 if the
+    job failed with none.
+    """
+    from stepgate_client.launch.unattended import FAILED, check_job
+    from stepgate_client.launch.watch import remark
+
+    serve_arguments = [] if hang_after is None else ["--hang-after", str(hang_after)]
+    try:
+        status = check_job(command, report, *serve_arguments)
+    except StepgateError as error:  # The usual status for an error, 1, means findings here.
+        remark(str(error))
+        status = FAILED
+    raise typer.Exit(status)
