@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING
 from stepgate_protos.address import DEFAULT_PORT
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from stepgate.agent.agent import Agent
+    from stepgate.agent.identity import Identity
 
 ADDRESS_VARIABLE = "STEPGATE_ADDRESS"
 _SELF_ATTACHING = ("torch", "keras")
@@ -47,14 +50,17 @@ def is_connected() -> bool:
     return _connected is not None or bool(os.environ.get(ADDRESS_VARIABLE, "").strip())
 
 
-def connected_agent(framework: str) -> "Agent | None":
+def connected_agent(
+    framework: str, identify: "Callable[[], Identity] | None" = None
+) -> "Agent | None":
     """Return the agent that an adapter should report to, if any. Call it at the first run."""
     if not is_connected():
         return None
+    from stepgate.agent.identity import discover
     from stepgate.agent.registry import agent_for
 
     address, on_lost = _connected or (os.environ[ADDRESS_VARIABLE], None)
-    return agent_for(address, framework, on_lost=on_lost)
+    return agent_for(address, framework, on_lost=on_lost, identify=identify or discover)
 
 
 def attach_frameworks() -> None:

@@ -99,6 +99,14 @@ class Agent:
         """How many updates are complete."""
         return self._gate.step
 
+    @property
+    def may_hold_at_gate(self) -> bool:
+        """Whether a stop is likely just after this step, when the old weights will be wanted."""
+        directive, progress = self._gate.directive, self._progress
+        if directive.HasField("hold_at") and self._gate.step + 1 >= directive.hold_at:
+            return True
+        return progress is not None and bool(progress.goal.runs or progress.wants_ops)
+
     @_contained
     def run(self, frame: LiveFrame) -> None:
         """Begin a run. The first connects, and stands at gate 0."""
@@ -182,11 +190,14 @@ class Agent:
                 stop.place = pb.PLACE_RUN
                 self._hold(frame, stop, progress)
 
-    def collective(self, name: str) -> None:
-        """Report entering a collective. All ranks are taken to enter the same ones, in order."""
+    def collective(self, name: str, count: int = 1) -> None:
+        """Report entering a collective. All ranks are taken to enter the same ones, in order.
+
+        One that only some enter, or a wait for one begun earlier, has a `count` of 0.
+        """
         activity = self._activity
         activity.collective, activity.in_collective = name, True
-        activity.collectives += 1
+        activity.collectives += count
 
     def collective_done(self) -> None:
         self._activity.in_collective = False
