@@ -1,0 +1,414 @@
+"""The session: it hears from the hooks, keeps the tape, and tells the agent of runs and steps.
+
+The hooks call it on the training thread, with the tape's mode off.
+"""
+
+import atexit
+import multiprocessing.util
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepgate import _connection
+from stepgate.adapters.torch.containment import contained
+from stepgate.adapters.torch.exchanges import MAX_NOTED, Exchanges
+from stepgate.adapters.torch.groups import Timeouts, identify
+from stepgate.adapters.torch.manual import ManualUpdates
+from stepgate.adapters.torch.modes import Args, Kwargs, site_of, without_modes
+from stepgate.adapters.torch.recording import Recording
+from stepgate.adapters.torch.replay import leaves_of
+from stepgate.adapters.torch.steps import Steps
+from stepgate.adapters.torch.tape import Entry, Kind, Tape, random_state
+from stepgate.adapters.torch.tensors import rebuilt, tensors_in
+from stepgate.adapters.torch.updates import weights_of
+from stepgate.agent.agent import Agent
+from stepgate.agent.log import warn
+from stepgate_protos.frame import Node
+
+TRIAL_CALLS = 8
+"""With no optimizer in sight, this many model calls are taped in case a backward pass follows."""
+MAX_IDLE_CALLS = 8
+"""After this many model calls that lead to no gradient, the tape lets go of their inputs."""
+FAR_FRAMES = 32
+
+
+class Session:
+    """One process's training. It has no agent until the process is seen to train."""
+
+    def __init__(self) -> None:
+        self.agent: Agent | None = None
+        self.ended = False
+        self.listening = False
+        """Whether torch functions outside modules are to be taped."""
+        self.steps = Steps()
+        self.frame = self.steps.frame
+        self.manual = ManualUpdates(self.steps)
+        self._unscaled: Any = None
+        self.exchanges = Exchanges(self)
+        self.in_forward = self.in_backward = self.awaits_update = False
+        self._timeouts = Timeouts()
+        self._trials = 0
+        self._unclaimed = False
+        """Whether a run was begun by something other than a model, which may yet claim it."""
+        self._open = False
+        self._modular = False
+
+    def fail(self, error: Exception) -> None:
+        if self.agent is not None:
+            self.agent.fail(error)
+        else:
+            warn(f"cannot follow this PyTorch job, so it trains undebugged: {error!r}")
+        self.end()
+
+    def end(self) -> None:
+        self.ended, self.listening = True, False
+        self.frame.start_step()
+        try:
+            self._timeouts.follow(armed=False)
+        except Exception as error:
+            warn(f"cannot put back the process group's timeout: {error!r}")
+
+    @contained
+    def optimizer_made(self, optimizer: Any) -> None:
+        self.steps.updates.add(optimizer)
+        self.steps.forget_optimizers()
+        self.listening = True
+
+    @contained
+    def finish(self) -> None:
+        """The process is ending, and no error was left uncaught."""
+        if self.agent is not None and self.agent.active and not hasattr(sys, "last_value"):
+            with without_modes():
+                self.steps.finish(self.agent)
+        self.ended = True
+
+    @contained
+    def crashed(self, error: Exception) -> None:
+        """Report an error that ends the process without reaching `sys.excepthook`."""
+        if self.agent is not None:
+            self.agent.crashed(error)
+            self.end()
+
+    # Runs.
+
+    @contained
+    def start(self) -> None:
+        """Begin a run for which no model has been called."""
+        if not self._open and self._connect():
+            self._begin_run(training=True)
+            self._unclaimed = True
+
+    @contained
+    def before_call(self, target: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> Any:
+        """Tape a call of a module or of a custom autograd function, and return its entry."""
+        steps, frame = self.steps, self.frame
+        is_module = isinstance(target, nn.Module)
+        weights = steps.names.weights_of(target, self._held) if is_module else ()
+        if not weights:
+            if not self.listening or frame.tape.full:
+                return None
+            self._record()
+            kind = Kind.LAYER
+        else:
+            training = torch.is_grad_enabled() and any(w.requires_grad for w in weights)
+            if not self._before_model(training):
+                return None
+            kind = Kind.MODEL
+            frame.tape.model_calls += 1
+            if training and frame.batch is None:
+                frame.batch = rebuilt((args, kwargs), _detached), steps.loading.batch
+        entry = frame.tape.begin(kind, target, args, kwargs, site_of(caller), random_state())
+        entry.training = is_module and target.training
+        if frame.live is not None and kind is Kind.MODEL:
+            frame.live.guarded(frame.live.name_inputs, args, kwargs)
+        return entry
+
+    def _before_model(self, training: bool) -> bool:
+        frame = self.frame
+        if self.agent is None and not (training and self.steps.updates.known and self._connect()):
+            self._trials += training
+            self.listening = bool(self.steps.updates.known) or 0 < self._trials <= TRIAL_CALLS
+            if not (training and self.listening):
+                frame.start_step()
+            return training and self.listening
+        assert self.agent is not None
+        if self.manual.begun:
+            self._end_step(late=False)
+        tape = frame.tape
+        if tape.model_calls and (frame.live or tape.model_calls >= MAX_IDLE_CALLS):
+            if not tape.awaits_backward():
+                frame.live = None
+                self._rewind(when=tape.model_calls >= MAX_IDLE_CALLS)
+        self._rewind(when=frame.tape.full)
+        self._modular |= training
+        self.listening = True
+        self._begin_run(training)
+        return not self.ended
+
+    @contained
+    def after_call(self, entry: Entry, result: Any) -> None:
+        frame = self.frame
+        frame.tape.end(entry, result)
+        if entry.kind is not Kind.MODEL or self.agent is None:
+            return
+        if (live := frame.live) is not None:
+            live.model_outputs = live.names_of(list(tensors_in(result)))
+        if not frame.info.training:
+            frame.output, self._open = result, False
+            self.agent.run_done(frame)
+            frame.output = None
+            frame.release()
+            if not self.in_forward:
+                self.steps.loading.run_discarded()
+
+    @contained
+    def after_function(
+        self, func: Any, args: Args, kwargs: Kwargs, result: Any, caller: FrameType, state: Any
+    ) -> None:
+        """Tape a torch function that was called outside any module."""
+        frame = self.frame
+        if not (self.in_forward or self._modular) and getattr(result, "grad_fn", None) is not None:
+            if self.agent is not None and self.manual.begun:
+                self._end_step(late=True)
+            if (self.agent is not None or self.steps.updates.known) and self._connect():
+                self._begin_run(training=True)
+                self._unclaimed = True
+        if "generator" in kwargs and type(result) is Tensor and not result.requires_grad:
+            frame.tape.forget(result)
+        elif not frame.tape.full:
+            entry = frame.tape.begin(Kind.FUNCTION, func, args, kwargs, site_of(caller), state)
+            frame.tape.end(entry, result)
+        if (live := self._record()) is not None:
+            live.guarded(live.op, func, args, kwargs, result, caller)
+
+    @contained
+    def function_failed(self, func: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> None:
+        if not self.frame.tape.full:
+            self.frame.tape.begin(Kind.FUNCTION, func, args, kwargs, site_of(caller))
+
+    def _held(self) -> list[Tensor]:
+        return [w for optimizer in self.steps.updates.known for w in weights_of(optimizer)]
+
+    def _connect(self) -> bool:
+        if self.agent is None:
+            if torch.utils.data.get_worker_info() is None:
+                self.agent = _connection.connected_agent("torch", identify)
+            if self.agent is None or not self.agent.active:
+                self.end()
+                return False
+            atexit.register(self.finish)
+            # A forked child of multiprocessing runs these finalisers, and nothing from atexit.
+            multiprocessing.util.Finalize(None, self.finish, exitpriority=1)
+            self.steps.names.add_weights(self._held())
+            if self.exchanges.early:
+                self.agent.collective("collective", count=self.exchanges.early)
+                self.agent.collective_done()
+        return True
+
+    def _begin_run(self, training: bool) -> None:
+        agent, frame = self.agent, self.frame
+        assert agent is not None
+        if training and not self.in_forward:
+            self.steps.loading.run_began()
+        if self._open and not self._unclaimed:
+            agent.run_done(frame)
+        frame.info.training = training
+        if not self._unclaimed:
+            agent.run(frame)
+        frame.release()
+        self._open, self._unclaimed = True, False
+        self.in_forward |= training
+        if frame.live is not None and frame.live.losses:
+            frame.live = None
+        self._record()
+        self.follow()
+
+    def follow(self) -> None:
+        """Keep up with the agent, which may have been armed, disarmed or switched off."""
+        agent = self.agent
+        if agent is None or not agent.active:
+            self.end()
+        elif agent.identity.world_size > 1:
+            self._timeouts.follow(agent.armed)
+
+    def _record(self) -> Recording | None:
+        """Return the live recording, which begins as soon as the agent wants ops."""
+        frame = self.frame
+        if frame.live is None and self.agent is not None and self.agent.wants_ops:
+            frame.live = Recording(self.steps.names, self._report)
+            frame.live.on_fault = self.fail
+            frame.live_is_whole = not (frame.tape.model_calls or frame.tape.backwards) and (
+                self._modular or len(frame.tape.entries) <= 1
+            )
+        return frame.live
+
+    def _report(self, node: Node) -> None:
+        agent, frame = self.agent, self.frame
+        if agent is not None and agent.wants_ops:
+            frame.at_op = True
+            try:
+                agent.op(frame, node)
+            finally:
+                frame.at_op = False
+                frame.release()
+
+    def _rewind(self, *, when: bool) -> None:
+        """Begin a new tape. What the old one made is then kept by those who read it."""
+        if when:
+            frame, lost = self.frame, self.frame.tape.backwards > 0
+            frame.tape, frame.live = Tape(), None
+            frame.tape.gaps = lost
+
+    # Loading.
+
+    @contained
+    def before_fetch(self) -> None:
+        steps, tape = self.steps, self.frame.tape
+        if self.agent is not None and (steps.updates.begun or self.manual.begun):
+            self._end_step(late=False)
+        elif tape.entries and not tape.awaits_backward():
+            if tape.model_calls:
+                steps.loading.discard()
+                self.frame.batch, self.in_forward = None, False
+            self._rewind(when=True)
+        self.listening = self.listening or self.agent is not None
+
+    @contained
+    def after_fetch(self, iterator: Any, batch: Any, seconds: float | None) -> None:
+        """`seconds` is None at the end of the data."""
+        loading = self.steps.loading
+        if seconds is not None:
+            loading.fetched(iterator, batch, seconds)
+            return
+        loading.exhausted(iterator)
+        if self.agent is not None and loading.epoch is not None:
+            self.agent.set_epoch(loading.epoch)
+
+    # Backward.
+
+    @contained
+    def scaling(self, loss: Any) -> None:
+        """A GradScaler is about to scale a loss, which may overflow by that alone."""
+        self._unscaled = _number(loss) if isinstance(loss, Tensor) and loss.numel() == 1 else None
+
+    @contained
+    def before_backward(self, tensors: Any, seeds: Any, caller: FrameType) -> Any:
+        steps, frame = self.steps, self.frame
+        roots = [tensors] if type(tensors) is Tensor else list(tensors_in(tensors))
+        if not self._connect():
+            return None
+        agent = self.agent
+        assert agent is not None
+        if not steps.updates.known:
+            if self.manual.before_backward(agent, roots):
+                self._end_step(late=True)
+        elif not steps.backwards:
+            loose = [leaf for leaf in leaves_of(roots) if isinstance(leaf, nn.Parameter)]
+            steps.train(self, self._held())
+            steps.names.add_weights(loose)
+        if not self._open:
+            self._begin_run(training=True)
+        steps.before_backward(agent)
+        steps.loading.trained()
+        if steps.loading.epoch is not None:
+            agent.set_epoch(steps.loading.epoch)
+        self._rewind(when=frame.tape.full)
+        tape = frame.tape
+        entry = tape.begin(Kind.BACKWARD, None, (roots, seeds), {}, site_of(caller))
+        tape.backwards += 1
+        if (live := frame.live) is not None:
+            for root in roots:
+                live.guarded(live.loss, root, live.stack_at(caller))
+        values = [_number(root) for root in roots if root.numel() == 1]
+        tape.roots += values
+        if len(frame.losses) < MAX_NOTED:
+            frame.losses += values if self._unscaled is None else [self._unscaled]
+        # Calls outside the model matter from the start of a run only if it has no model.
+        self._modular = bool(tape.model_calls) and not tape.gaps
+        self._unscaled, self.in_forward, self.in_backward = None, False, True
+        if roots:
+            self.exchanges.before_backward(roots[0])
+        return entry
+
+    @contained
+    def after_backward(self, entry: Entry | None) -> None:
+        """`entry` is None if the pass failed."""
+        self.in_backward = False
+        if self.agent is not None:
+            self.agent.collective_done()
+        if entry is not None:
+            entry.made = []
+            self.frame.has_gradients = self.awaits_update = True
+            self.listening = not self._modular or not self.steps.updates.known
+            self.steps.loading.free()
+
+    # Updates.
+
+    @contained
+    def before_update(self, optimizer: Any, caller: FrameType, scaled: bool) -> bool:
+        """Return whether to skip the update."""
+        steps = self.steps
+        if optimizer not in steps.updates.known:
+            self.optimizer_made(optimizer)
+        self.start()
+        if (agent := self.agent) is None or self.ended:
+            return False
+        if steps.updates.repeats(optimizer):
+            self._end_step(late=True)
+        self.listening = self.awaits_update = self.in_forward = False
+        site = site_of(caller, FAR_FRAMES)
+        return not steps.before_update(agent, optimizer, weights_of(optimizer), site, scaled)
+
+    @contained
+    def before_closure(self, again: bool) -> None:
+        self._rewind(when=again)  # The weights have moved since the last evaluation.
+        self.listening = True
+
+    @contained
+    def after_update(self, optimizer: Any) -> None:
+        steps, agent = self.steps, self.agent
+        if agent is None:
+            return
+        steps.after_update(agent, optimizer, weights_of(optimizer))
+        self.listening = True
+        if steps.updates.belongs_to_last(optimizer, steps.loading.fresh):
+            steps.updates.expect(optimizer)
+            self.frame.start_step()
+        elif steps.updates.done(optimizer):
+            self._end_step(late=False)
+
+    @contained
+    def before_write(self, target: Any, caller: FrameType) -> bool:
+        """A job with no optimizer is changing a tensor. Return whether to drop the change."""
+        assert self.agent is not None
+        drop = self.manual.before_write(self.agent, target, caller)
+        self.awaits_update &= not self.manual.begun
+        return drop
+
+    @contained
+    def after_write(self) -> None:
+        if self.manual.complete:
+            self._end_step(late=False)
+
+    def _end_step(self, *, late: bool) -> None:
+        agent = self.agent
+        assert agent is not None
+        if self.manual.begun:
+            self.manual.after_update(agent)
+        self.steps.step_done(agent, late=late)
+        if not late:
+            self._open = self._unclaimed = self.in_forward = self.awaits_update = False
+        self.follow()
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def _number(tensor: Tensor) -> Any:
+    """Return a loss's value, which the script may later overwrite, with no wait for a device."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.item() if tensor.is_cpu else tensor.detach().float().reshape(()).clone()

@@ -1,0 +1,148 @@
+"""Report updates to the agent: the sentinels before each, and the gate after a step's last."""
+
+from typing import Any
+
+from torch import Tensor
+
+from stepgate.adapters.torch.frame import TorchFrame
+from stepgate.adapters.torch.idle import IdleWeights
+from stepgate.adapters.torch.loading import Loading
+from stepgate.adapters.torch.modes import Site, stack_of
+from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.replicas import Replicas
+from stepgate.adapters.torch.sentinels import judge
+from stepgate.adapters.torch.stale import StaleGradients
+from stepgate.adapters.torch.tensors import is_whole
+from stepgate.adapters.torch.updates import Updates, weights_of
+from stepgate.agent.agent import Agent
+from stepgate.agent.seam import Observation, Verdict
+
+MAX_COPIED_BYTES = 2**29
+"""Before a stop at a gate, this much of the weights is copied so that a replay is exact."""
+MAX_SCALER_SKIPS = 64
+"""After this many skips in a row, the scale is not what is wrong."""
+
+
+class Steps:
+    """One worker's updates, and the checks that go with them."""
+
+    def __init__(self) -> None:
+        self.names = Names()
+        self.replicas = Replicas()
+        self.loading = Loading()
+        self.updates = Updates()
+        self.stale = StaleGradients()
+        self.frame = TorchFrame(self.names, self.replicas)
+        self.scaler_skips = 0
+        self.backwards = 0
+        """How many backward passes the job has made."""
+        self._idle = IdleWeights(self.names)
+        self._sizes: dict[int, int] = {}
+        self._last_bad_step = -2
+
+    def train(self, owner: Any, weights: list[Tensor]) -> None:
+        """Say which weights an optimizer, or the script's own update, changes."""
+        if self._sizes.get(id(owner)) == len(weights) and self.frame.trained and self.updates.known:
+            return
+        self._sizes[id(owner)] = len(weights)
+        held = [w for each in self.updates.known for w in weights_of(each)] or weights
+        if [id(weight) for weight in held] != [id(weight) for weight in self.frame.trained]:
+            self.names.add_weights(held)
+            # Ranks must agree on the order, which a set of optimizers does not give.
+            wanted = {id(weight) for weight in held}
+            self.frame.trained = [w for w in self.names.weights().values() if id(w) in wanted]
+            self.replicas.train(self.frame.trained)
+
+    def forget_optimizers(self) -> None:
+        """A new optimizer may have an old one's id."""
+        self._sizes.clear()
+
+    def before_backward(self, agent: Agent) -> None:
+        self.stale.before_backward()
+        if not agent.step and self._idle.due(self.backwards):  # The script may never step.
+            self._review(agent, self.backwards if self.backwards > 64 else 0)
+        self.backwards += 1
+
+    def before_update(
+        self, agent: Agent, owner: Any, weights: list[Tensor], site: Site, scaled: bool = False
+    ) -> bool:
+        """Judge the step, which may hold it. Return whether the update is to be applied."""
+        frame, step = self.frame, agent.step
+        self.train(owner, weights)
+        frame.update_site, frame.has_gradients, frame.updated = site, True, False
+        frame.update_kind = type(owner).__name__ if self.updates.known else "Manual update"
+        self._idle.note_gradients()
+        if (weight := self.stale.before_update(owner)) is not None:
+            agent.report(frame, self._stale(weight))
+        if frame.live is not None and agent.wants_ops:
+            frame.live.guarded(frame.live.gradients, weights)
+        judged = () if scaled and self.scaler_skips < MAX_SCALER_SKIPS else weights
+        sentinels = judge(frame, judged, explain=step - self._last_bad_step > 1)
+        if sentinels.bad:
+            self._last_bad_step = step
+        verdict = agent.before_update(frame, sentinels)
+        frame.release()
+        frame.losses = []
+        if agent.may_hold_at_gate:
+            self._copy(weights)
+        return verdict is Verdict.APPLY
+
+    def after_update(self, agent: Agent, owner: Any, weights: list[Tensor]) -> None:
+        self.frame.updated = True
+        self.stale.after_update(owner, weights)
+        if agent.wants_ops:
+            agent.op(self.frame, self.frame.update_node())
+
+    def step_done(self, agent: Agent, *, late: bool = False) -> None:
+        """Stand at the gate. A step that is ended `late` leaves the next one's calls on the tape."""
+        frame, loading = self.frame, self.loading
+        seconds = loading.step_done()
+        frame.info.steps_per_epoch = loading.steps_per_epoch
+        if loading.epoch is not None:
+            agent.set_epoch(loading.epoch)
+        self.updates.step_done()
+        self.replicas.update_done()
+        if self._idle.due(agent.step + 1):
+            self._review(agent, agent.step + 1)
+        agent.step_done(frame, load_seconds=seconds)
+        self.replicas.step_done()
+        frame.step = agent.step
+        if late:
+            frame.release()
+            frame.earlier = {}
+        else:
+            frame.start_step()
+            loading.batch = None
+            loading.free()
+
+    def finish(self, agent: Agent) -> None:
+        """The job has ended well."""
+        self._review(agent, agent.step or self.backwards, final=True)
+
+    def _review(self, agent: Agent, step: int, *, final: bool = False) -> None:
+        optimizers = list(self.updates.known)
+        if not agent.step and step > 1:
+            self._idle.note_gradients()
+        self._idle.review(step, optimizers)
+        unused = any(each.find_unused_parameters for each in self.replicas.wrappers)
+        for found in self._idle.verdicts(step, optimizers, final=final, expects_unused=unused):
+            agent.report(self.frame, found)
+
+    def _copy(self, weights: list[Tensor]) -> None:
+        earlier = self.frame.earlier
+        wanted = [w for w in weights if w.grad is not None and w not in earlier and is_whole(w)]
+        if sum(weight.nbytes for weight in (*earlier, *wanted)) <= MAX_COPIED_BYTES:
+            earlier.update((weight, weight.detach().clone()) for weight in wanted)
+
+    def _stale(self, weight: Tensor) -> Observation:
+        name = next((n for n, each in self.names.weights().items() if each is weight), "a weight")
+        stack = stack_of(self.frame.update_site)
+        return Observation(
+            "stale_gradients",
+            f"{name}.grad",
+            f"The gradient of {name} was not cleared after an update, so backward() added to it, "
+            "and the old gradient is being applied again.",
+            "Call zero_grad() on this optimizer once after each of its steps.",
+            phase="update",
+            location=stack[0] if stack else None,
+        )
