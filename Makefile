@@ -6,7 +6,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out
 	--grpc_python_out=$(1) $(PROTOS)
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-frameworks test-browser test-slow lint stubs
+.PHONY: demo test test-frameworks test-browser test-slow lint docs stubs
 
 demo: .venv/demo.stamp
 	$(BIN)/stepgate demo
@@ -27,6 +27,9 @@ lint: .venv/dev.stamp
 	diff -r -x '*.proto' -x __init__.py -x __pycache__ \
 		"$$fresh/stepgate_protos/v1" protos/stepgate_protos/v1 || \
 	{ echo "The stubs are stale: run 'make stubs'."; exit 1; }
+
+docs:
+	$(BIN)/python -m stepgate_server.commands.reference > docs/commands.md
 
 stubs:
 	$(call PROTOC,protos)

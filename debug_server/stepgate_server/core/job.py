@@ -79,7 +79,8 @@ class Job:
         """Take a worker in, or back. `known` is the directive that it holds already."""
         stranger = self.workers.get(worker.rank) is not worker
         self.workers[worker.rank] = worker
-        worker.port, worker.state, self.ended_at = port, State.RUNNING, None
+        worker.port, worker.state = port, State.RUNNING
+        self.stopped, self.ended_at = False, None
         if stranger and not self.commanded and known.seq > self._adopted_seq:
             self._adopted_seq = known.seq
             self.plan.adopt(known, worker.status.position.step)

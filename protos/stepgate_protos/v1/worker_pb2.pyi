@@ -201,7 +201,7 @@ class Collective(_message.Message):
     def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., inside: bool = ...) -> None: ...
 
 class Stop(_message.Message):
-    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating")
+    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating", "loss")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -212,6 +212,7 @@ class Stop(_message.Message):
     FINDING_FIELD_NUMBER: _ClassVar[int]
     FILTERS_FIELD_NUMBER: _ClassVar[int]
     UPDATING_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
     number: int
     place: Place
     reason: Reason
@@ -222,7 +223,8 @@ class Stop(_message.Message):
     finding: int
     filters: _containers.RepeatedScalarFieldContainer[str]
     updating: bool
-    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ...) -> None: ...
+    loss: float
+    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ..., loss: _Optional[float] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples")

@@ -159,6 +159,8 @@ class Agent:
             progress = self._progress
             if stop := stop or (_filter_stop(progress) if progress else None):
                 stop.place = pb.PLACE_UPDATE
+                if sentinels.loss is not UNKNOWN:
+                    stop.loss = sentinels.loss
                 self._hold(frame, stop, progress)
 
     @_contained

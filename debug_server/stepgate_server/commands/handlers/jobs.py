@@ -65,17 +65,22 @@ def _worker_row(job: Job, worker: Worker) -> Row:
     at, history = worker.status.position, worker.history
     recent = history.seconds[-_RECENT_STEPS:]
     known = any(not math.isnan(loss) for loss in reversed(history.losses))
+    loss = history.losses[-1] if known else None
+    if worker.status.stop.HasField("loss"):
+        loss = worker.status.stop.loss
     note = views.waits_for(job, worker).split(" ", 2)[2] if worker.state is State.BLOCKED else None
-    if worker.state is State.HELD and (stop := worker.own_stop) and stop.op:
-        report = worker.reports.get(stop.finding)
-        note = "got a NaN from another rank" if report and report.secondary else f"at {stop.op}"
+    if worker.state is State.HELD and (stop := worker.own_stop):
+        if (report := worker.reports.get(stop.finding)) and report.secondary:
+            note = "infected"
+        elif stop.op:
+            note = f"at {stop.op}"
     return {
         "rank": worker.rank,
         "state": worker.state.value,
         "epoch": at.epoch if at.HasField("epoch") else None,
         "step": at.step,
         "run": at.run,
-        "loss": float(f"{history.losses[-1]:.6g}") if known else None,
+        "loss": None if loss is None else float(f"{loss:.6g}"),
         "step_ms": float(f"{statistics.median(recent) * 1000:.3g}") if recent else None,
         "host": worker.hello.host,
         "pid": worker.hello.pid,

@@ -19,6 +19,8 @@ from stepgate_server.commands.table import ALL, PAGE, RANK, Option, command
 Entry = tuple[Node, Output]
 _SCOPE = re.compile(r"[^/.]+[/.]")
 _STEM = re.compile(r"[^/.:\d]+")
+_WIDE = 110
+"""On a screen narrower than this, the op's type gives way to the value."""
 _BITS = re.compile(r"\d+")
 
 
@@ -92,11 +94,12 @@ async def lt(call: Call) -> list[Block]:
             row.update(bad=is_bad(value))
         rows.append(row)
     run = worker.status.position.run
+    typed = call.columns >= _WIDE or options["sort_by"] == "op_type"
     title = f"{plural(len(entries), 'tensor')} of run {run} on rank {worker.rank}"
     if len(groups) < len(entries):
         title += "; `lt NAME` opens a scope"
     return [
-        table("tensors", rows, ["name", "type", "dtype", "shape", "value"], title),
+        table("tensors", rows, ["name", *["type"] * typed, "dtype", "shape", "value"], title),
         record("listing", {"run": run, "total": len(entries)}, hidden=["run", "total"]),
         *more,
         *([text("\n".join(index.notes), "note")] if index.notes else []),
