@@ -20,6 +20,7 @@ from stepgate_protos.v1 import console_pb2_grpc, worker_pb2_grpc
 from stepgate_server.core.hub import LOST_SECONDS, Hub
 from stepgate_server.rules import HANG_SECONDS, diagnose
 from stepgate_server.services.console_service import ConsoleService
+from stepgate_server.services.event_listener import EventListener
 from stepgate_server.services.worker_service import WorkerService
 
 GRACE_SECONDS = 0.5
@@ -84,6 +85,9 @@ class DebugServer:
         server = grpc.aio.server(options=server_options())
         worker_pb2_grpc.add_WorkerServiceServicer_to_server(WorkerService(hub), server)
         console_pb2_grpc.add_ConsoleServiceServicer_to_server(ConsoleService(hub), server)
+        stock = EventListener(hub)
+        if self._settings.insecure or self.address.is_loopback:  # Its protocol has no token.
+            stock.add_to(server)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         for name in _SERVICES:
@@ -97,6 +101,7 @@ class DebugServer:
         await self._stopping.wait()
         clock.cancel()
         hub.release_all()
+        await stock.drain()
         await checks.enter_graceful_shutdown()
         await server.stop(GRACE_SECONDS)
 

@@ -4,8 +4,8 @@ import grpc
 
 from stepgate_protos.address import Address
 
-MAX_MESSAGE_BYTES = 4 << 20
-"""The largest message that the server accepts. Anything bigger travels in chunks."""
+MAX_MESSAGE_BYTES = 64 << 20
+"""The largest message that the server accepts: stock TensorFlow sends its tracebacks in one."""
 MAX_RESULT_BYTES = 64 << 20
 """The largest message that the server may send."""
 
