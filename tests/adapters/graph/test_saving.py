@@ -38,6 +38,15 @@ def test_a_saved_step_has_every_value_of_the_run(sess, agent, tmp_path):
         np.testing.assert_array_equal(frame.read(name), agent.frame.read(name))
 
 
+def test_convolutions_are_saved_with_their_windows(sess, agent, tmp_path):
+    image = tf.random_normal([1, 6, 6, 1])
+    features = tf.nn.conv2d(image, tf.ones([2, 2, 1, 1]), [1, 2, 2, 1], "SAME")
+    pooled = tf.nn.max_pool(features, [1, 2, 2, 1], [1, 1, 1, 1], "VALID")
+    value = sess.run(pooled)
+    (tmp_path / "step").write_bytes(agent.frame.save())
+    np.testing.assert_array_equal(load(read_bundle(tmp_path / "step")).read(pooled.name), value)
+
+
 def test_the_program_names_the_op_and_its_line(sess, agent, tmp_path):
     save_faulty_step(sess, agent, tmp_path / "step")
     command = [sys.executable, "-m", "stepgate.replay", tmp_path / "step"]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stepgate import tf
 
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
 JOB = """
 import json, sys
 import numpy as np
@@ -39,11 +40,18 @@ def test_a_lone_process_is_a_job_of_one(sess):
 
 
 def test_ranks_agree_whatever_the_order_of_their_fetches(tmp_path):
-    mpiexec = Path(sys.executable).with_name("mpiexec")
-    command = [mpiexec, "-n", "2", sys.executable, "-c", JOB, tmp_path]
+    command = [MPIEXEC, "-n", "2", sys.executable, "-c", JOB, tmp_path]
     subprocess.run(command, check=True, timeout=120)
     for rank in "01":
         assert json.loads((tmp_path / rank).read_text()) == [[3], [15], 2, [1, 0.5, 0, 0], [1]]
+
+
+def test_a_rank_that_crashes_does_not_leave_its_peers_waiting():
+    script = "from stepgate import tf; tf.Session().run(tf.mpi.all_reduce(1 / tf.mpi.rank()))"
+    command = [MPIEXEC, "-n", "2", sys.executable, "-c", script]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode != 0
+    assert "ZeroDivisionError" in result.stderr
 
 
 def test_a_launched_process_without_mpi4py_is_told_what_to_install():

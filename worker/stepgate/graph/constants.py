@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stepgate.graph import dtypes
 from stepgate.graph.dtypes import DType, as_dtype
 from stepgate.graph.graph import graph_of, name_scope
-from stepgate.graph.registry import NO_GRADIENT, OP_DEFS, defop
+from stepgate.graph.registry import NO_GRADIENT, OP_DEFS, OpDef, defop
 from stepgate.graph.shapes import Dimension, TensorShape
 from stepgate.graph.tensor import IndexedSlices, Operand, Operation, Tensor
 
@@ -33,13 +33,13 @@ _DENSIFY = defop(
     infer=lambda values, indices, shape: (values.dtype, constant_shape(shape)),
     grad=lambda op, grad: [_TAKE_ROWS(grad, op.inputs[1]), None, None],
 )
-_TAKE_ROWS = defop(
+_TAKE_ROWS: OpDef = defop(
     "DenseToSlices",
     kernel=lambda dense, indices: dense[indices],
     infer=lambda dense, indices: (dense.dtype, indices.shape.concatenate(dense.shape[1:])),
     grad=lambda op, grad: [IndexedSlices(grad, op.inputs[1], shape_of(op.inputs[0])), None],
 )
-shape_of = defop(
+shape_of: OpDef = defop(
     "DenseShape",
     kernel=lambda x: np.array(np.shape(x), np.int32),
     infer=lambda x: (dtypes.int32, [x.shape.rank]),

@@ -46,7 +46,8 @@ class DType:
 
     def _limits(self) -> Any:
         if self.is_floating:
-            return ml_dtypes.finfo(self.np)
+            finfo: Any = ml_dtypes.finfo
+            return finfo(self.np)
         if self.is_integer:
             return np.iinfo(self.np)
         raise TypeError(f"{self.name} has no smallest or largest value.")

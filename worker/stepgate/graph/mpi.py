@@ -2,6 +2,8 @@
 
 import functools
 import os
+import sys
+import time
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from stepgate.graph.variables import global_variables
 
 _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _LAUNCHER_RANKS = ("PMIX_RANK", "PMI_RANK")
+_SPINS, _SHORT_NAPS = 100, 2000
+_SHORT_NAP_SECONDS, _LONG_NAP_SECONDS = 2e-5, 1e-3
 
 
 @functools.cache
@@ -26,12 +30,29 @@ def _world() -> Any:
         return None
     try:
         from mpi4py import MPI
+        from mpi4py.run import set_abort_status
     except (ImportError, RuntimeError) as error:
         raise ImportError(
             "This process was started by an MPI launcher, but mpi4py cannot be loaded "
             f"({error}). Install it with: pip install 'stepgate[mpi]'"
         ) from None
+    previous = sys.excepthook
+
+    def on_crash(*error: Any) -> None:
+        set_abort_status(1)  # Or its peers would wait in a collective for ever.
+        previous(*error)
+
+    sys.excepthook = on_crash
     return MPI.COMM_WORLD
+
+
+def _finish(request: Any) -> None:
+    """Wait for a collective. MPI's own wait spins, which starves ranks that share a core."""
+    polls = 0
+    while not request.Test():
+        polls += 1
+        if polls > _SPINS:
+            time.sleep(_SHORT_NAP_SECONDS if polls < _SHORT_NAPS else _LONG_NAP_SECONDS)
 
 
 def rank() -> int:
@@ -51,7 +72,7 @@ def _reduce(ctx: OpContext, value: Any, *, average: bool) -> Any:
     narrow = value.dtype in (dtypes.float16.np, dtypes.bfloat16.np)
     mine = np.asarray(value, np.float32 if narrow else None, order="C")
     total = np.empty_like(mine)
-    _world().Allreduce(mine, total)
+    _finish(_world().Iallreduce(mine, total))
     if average:
         divide = np.floor_divide if total.dtype.kind in "iu" else np.divide
         divide(total, size(), out=total)
@@ -62,13 +83,14 @@ def _broadcast(ctx: OpContext, value: Any, *, root: int) -> Any:
     if _world() is None:
         return value
     shared = np.array(value, order="C")
-    _world().Bcast(shared.reshape(-1).view(np.uint8), root=root)
+    _finish(_world().Ibcast(shared.reshape(-1).view(np.uint8), root=root))
     return shared
 
 
 def _gather(ctx: OpContext, value: Any, *, average: bool) -> Any:
     if _world() is None:
         return value
+    _finish(_world().Ibarrier())
     rows = np.concatenate(_world().allgather(np.asarray(value)))
     return (rows / size()).astype(rows.dtype) if average else rows
 

@@ -206,7 +206,7 @@ def get_variable(
 def get_local_variable(name: str, *args: Any, **kwargs: Any) -> Any:
     """As `get_variable`, for state that is neither trained nor saved."""
     collections = [*(kwargs.pop("collections", None) or ()), GraphKeys.LOCAL_VARIABLES]
-    return get_variable(name, *args, **{**kwargs, "trainable": False}, collections=collections)
+    return get_variable(name, *args, **{**kwargs, "trainable": False, "collections": collections})
 
 
 def _find_or_create(

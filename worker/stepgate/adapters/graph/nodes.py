@@ -42,7 +42,7 @@ def _role(op: Operation, fed: Collection[Tensor]) -> Role:
 def _attribute(value: Any) -> str:
     if isinstance(value, np.ndarray):
         text = str(value.tolist()) if value.size <= 8 else f"{value.dtype}{list(value.shape)}"
-    elif callable(value) or type(value).__repr__ is object.__repr__:
+    elif callable(value) or repr(value) == object.__repr__(value):
         text = getattr(value, "__name__", type(value).__name__)
     else:
         text = str(getattr(value, "name", value))

@@ -10,6 +10,7 @@ from stepgate.graph.basic_ops import same
 from stepgate.graph.dtypes import DType, as_dtype
 from stepgate.graph.flow import Branch, Flow, Loop, outward
 from stepgate.graph.graph import Graph
+from stepgate.graph.ops.windows import Window
 from stepgate.graph.registry import OP_DEFS
 from stepgate.graph.shapes import TensorShape
 from stepgate.graph.stacks import Site
@@ -73,6 +74,8 @@ class Packer:
                 return {"dtype": value.name}
             case TensorShape():
                 return {"shape": value.sizes}
+            case Window():
+                return {"window": self.value(vars(value))}
             case Tensor():
                 return {"tensor": value.name}
             case Operation():
@@ -146,6 +149,7 @@ class Unpacker:
             "slice": lambda body: slice(*self.value(body)),
             "dtype": as_dtype,
             "shape": TensorShape,
+            "window": lambda body: Window(**self.value(body)),
             "tensor": self.graph.get_tensor_by_name,
             "op": self.graph.get_operation_by_name,
             "flow": self._flows.__getitem__,
