@@ -169,6 +169,10 @@ def crossed_column(
     keys: Iterable[str | Column], hash_bucket_size: int, hash_key: int | None = None
 ) -> Column:
     """Every combination of some features (by name) or categorical columns, hashed."""
+    return crossed(keys, hash_bucket_size, hash_key or sparse_ops.DEFAULT_HASH_KEY)
+
+
+def crossed(keys: Iterable[str | Column], hash_bucket_size: int, hash_key: int | None) -> Column:
     size, given = at_least_one("hash_bucket_size", hash_bucket_size), list(keys)
     if len(given) < 2:
         raise ValueError(f"keys must be a list with length > 1. Given: {given}")

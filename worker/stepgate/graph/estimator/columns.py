@@ -96,9 +96,9 @@ def _dense(column: Column, features: Features, make: WeightMaker) -> Tensor:
     return result
 
 
-def joined(features: Features, columns: Iterable[Column], make: WeightMaker) -> Tensor:
+def _joined(features: Features, columns: Iterable[Column], make: WeightMaker) -> Tensor:
     parts = []
-    for column in sorted_columns(columns):
+    for column in columns:
         with _scope(column):
             parts.append(_dense(column, features, make))
     return ops.concat(parts, 1)
@@ -112,7 +112,8 @@ def input_layer(
 ) -> Tensor:
     """Return the columns side by side, in the order of their names."""
     with variable_scope(None, "input_layer"):
-        return joined(features, feature_columns, _weight_maker(weight_collections, trainable))
+        make = _weight_maker(weight_collections, trainable)
+        return _joined(features, sorted_columns(feature_columns), make)
 
 
 def input_from_feature_columns(
@@ -122,9 +123,11 @@ def input_from_feature_columns(
     trainable: bool = True,
     scope: Any = None,
 ) -> Tensor:
+    """tf.contrib's form of `input_layer`, which orders the columns by kind first."""
+    by_kind = sorted(sorted_columns(feature_columns), key=lambda column: column.kind)
     with variable_scope(scope, "input_from_feature_columns"):
         make = _weight_maker(weight_collections, trainable)
-        return joined(columns_to_tensors, feature_columns, make)
+        return _joined(columns_to_tensors, by_kind, make)
 
 
 def weighted_sum(

@@ -13,6 +13,8 @@ from stepgate.graph.estimator import column_kinds as kinds
 from stepgate.graph.estimator.columns import Column, checked_combiner
 from stepgate.graph.namespace import unsupported
 
+_SPARSE_KINDS = ("hashed", "identity", "vocabulary")
+
 
 def _combined(column: Column, combiner: str | None) -> Column:
     return dataclasses.replace(column, combiner=checked_combiner(combiner or "sum"))
@@ -74,7 +76,9 @@ def crossed_column(
 ) -> Column:
     unsupported("crossed_column", ckpt_to_load_from=ckpt_to_load_from or tensor_name_in_ckpt)
     ordered = sorted(columns, key=lambda column: getattr(column, "name", column))
-    return _combined(kinds.crossed_column(ordered, hash_bucket_size, hash_key), combiner)
+    # A sparse column is crossed by its raw values, so that its own collisions do not carry over.
+    keys = [c.name if getattr(c, "kind", "") in _SPARSE_KINDS else c for c in ordered]
+    return _combined(kinds.crossed(keys, hash_bucket_size, hash_key), combiner)
 
 
 def one_hot_column(sparse_id_column: Column) -> Column:

@@ -20,6 +20,7 @@ COMBINERS = ("sum", "mean", "sqrtn")
 MAX_CROSSED_ENTRIES = 50_000_000
 """How many combinations one batch may have in one cross."""
 
+_GOLDEN = np.uint64(0x9E3779B97F4A7800)
 _MULTIPLIER = np.uint64(0xC6A4A7935BD1E995)
 
 
@@ -47,9 +48,14 @@ def _join_fingerprints(first: Any, second: Any) -> Any:
     return mix(mix(joined) * _MULTIPLIER)
 
 
-def _cross(batch_size: Any, *parts: Any, buckets: int, key: int) -> list[Any]:
+def _join_hashes(first: Any, second: Any) -> Any:
+    return first ^ (second + _GOLDEN + (first << np.uint64(10)) + (first >> np.uint64(4)))
+
+
+def _cross(batch_size: Any, *parts: Any, buckets: int, key: int | None) -> list[Any]:
+    join = _join_hashes if key is None else _join_fingerprints
     rows = np.arange(batch_size, dtype=np.int64)
-    hashes = np.full(batch_size, key, np.uint64)
+    hashes = np.full(batch_size, key or DEFAULT_HASH_KEY, np.uint64)
     for part_rows, values in zip(parts[::2], parts[1::2], strict=True):
         if values.dtype == object:
             values = np.array([farmhash.fingerprint64(value) for value in values], np.uint64)
@@ -62,7 +68,7 @@ def _cross(batch_size: Any, *parts: Any, buckets: int, key: int) -> list[Any]:
             )
         within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         rows, hashes = np.repeat(rows, counts), np.repeat(hashes, counts)
-        hashes = _join_fingerprints(hashes, values[(np.cumsum(lengths) - lengths)[rows] + within])
+        hashes = join(hashes, values[(np.cumsum(lengths) - lengths)[rows] + within])
     return [rows, (hashes % np.uint64(buckets)).astype(np.int64)]
 
 
@@ -110,9 +116,9 @@ def entries(feature: Any, keep_missing: bool = False) -> Entries:
 
 
 def cross(parts: list[Entries], buckets: int, key: int | None) -> Entries:
-    """Hash each combination of an example's values, as TensorFlow's sparse cross does."""
+    """Hash each combination of an example's values, as TensorFlow does; no key is contrib's hash."""
     inputs = [tensor for part in parts for tensor in (part.rows, part.values)]
-    op = _CROSS.op(parts[0].batch_size, *inputs, buckets=buckets, key=key or DEFAULT_HASH_KEY)
+    op = _CROSS.op(parts[0].batch_size, *inputs, buckets=buckets, key=key)
     return Entries(op.outputs[0], op.outputs[1], parts[0].batch_size)
 
 

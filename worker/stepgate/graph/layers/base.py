@@ -8,6 +8,7 @@ from typing import Any
 
 from stepgate.graph import dtypes, nest
 from stepgate.graph.api import ops
+from stepgate.graph.basic_ops import placeholder
 from stepgate.graph.constants import convert_to_tensor
 from stepgate.graph.graph import (
     GraphKeys,
@@ -112,7 +113,7 @@ class Layer:
             dtypes.as_dtype(dtype or self.dtype or dtypes.float32),
             lookup.initializer(initializer),
             lookup.regularizer(regularizer),
-            trainable=self.trainable and trainable is not False,
+            trainable=trainable is not False,
             constraint=constraint,
         )
         self._weights.append(weight)
@@ -184,7 +185,8 @@ class ScopedLayer(Layer):
     """A tf.layers layer: its variables come from `get_variable`, so variable scopes share them."""
 
     def __init__(self, *args: Any, _reuse: Any = None, **kwargs: Any) -> None:
-        self._reuse, self._variable_scope, self._has_name = _reuse, None, True
+        self._reuse, self._has_name = _reuse, True
+        self._variable_scope: Any = None
         super().__init__(*args, **kwargs)
 
     def _default_name(self) -> str:
@@ -193,14 +195,23 @@ class ScopedLayer(Layer):
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        named = self.name if self._has_name or self._reuse else None
-        with variable_scope(self._variable_scope or named, self.name, reuse=self._reuse) as scope:
-            self._variable_scope = self._variable_scope or scope
-            yield
+        if self._variable_scope is None:
+            named = self.name if self._has_name or self._reuse else None
+            with variable_scope(named, self.name, reuse=self._reuse) as self._variable_scope:
+                yield
+        else:
+            scope = self._variable_scope
+            with (
+                variable_scope(scope, auxiliary_name_scope=False),
+                name_scope(scope.original_name_scope),
+            ):
+                yield
 
     def _make_weight(
         self, name: str, shape: Any, dtype: Any, initializer: Any, regularizer: Any, **traits: Any
     ) -> Variable:
+        # A frozen Keras layer only hides its weights from `trainable_weights`; this one means it.
+        traits["trainable"] &= self.trainable
         penalties = get_collection_ref(GraphKeys.REGULARIZATION_LOSSES)
         before = len(penalties)
         weight = get_variable(name, shape, dtype, initializer, regularizer, **traits)
@@ -223,9 +234,18 @@ class Sequential(Layer):
 
     def __init__(self, layers: Iterable[Layer] | None = None, name: str | None = None) -> None:
         super().__init__(name=name)
-        self.layers = list(layers or ())
+        self.layers: list[Layer] = []
+        self._sample: Any = None
+        for layer in layers or ():
+            self.add(layer)
 
     def add(self, layer: Layer) -> None:
+        """Append a layer. If the first has an `input_shape`, its weights are made at once."""
+        if not self.layers and layer._example_shape is not None:
+            shape = [None, *layer._example_shape]
+            self._sample = placeholder(layer.dtype or dtypes.float32, shape, f"{layer.name}_input")
+        if self._sample is not None:
+            self._sample = layer(self._sample)
         self.layers.append(layer)
 
     def call(self, inputs: Any, training: Any = None) -> Any:

@@ -107,6 +107,16 @@ _REDUCTIONS = {
 }
 
 
+def _alike(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
+    """Reconcile a last axis of size one, which would otherwise broadcast into a square."""
+    given, output = convert_to_tensor(y_true), convert_to_tensor(y_pred)
+    labels = losses.match_rank(given, output)
+    matched = losses.match_rank(output, labels)
+    if matched.shape.rank == 1 and 2 in (output.shape.rank, given.shape.rank):
+        return ops.expand_dims(labels, 1), ops.expand_dims(matched, 1)
+    return labels, matched
+
+
 def _as_class(class_name: str, function: Callable[..., Any], *settings: str) -> type:
     """Return the class that reduces `function`, whose own arguments are `settings`."""
 
@@ -120,9 +130,7 @@ def _as_class(class_name: str, function: Callable[..., Any], *settings: str) -> 
 
         def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
             with name_scope(self.name, values=[y_pred]):
-                y_pred = convert_to_tensor(y_pred)
-                y_true = losses.match_rank(y_true, y_pred)
-                values = function(y_true, losses.match_rank(y_pred, y_true), **self._settings)
+                values = function(*_alike(y_true, y_pred), **self._settings)
                 weights = losses.match_rank(1.0 if sample_weight is None else sample_weight, values)
                 reduction = _REDUCTIONS.get(self.reduction, self.reduction)
                 return losses.compute_weighted_loss(values, weights, None, None, reduction)

@@ -1,6 +1,7 @@
 """Saving and restoring variables."""
 
 import os
+import pathlib
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -106,7 +107,10 @@ class Saver:
             with cell.lock:
                 values[name] = np.array(cell.read(), variable.dtype.np)
         folder = os.path.dirname(prefix)
-        os.makedirs(folder or os.curdir, exist_ok=True)
+        try:
+            pathlib.Path(folder).mkdir(exist_ok=True)
+        except FileNotFoundError:
+            raise ValueError(f"Parent directory of {prefix} doesn't exist, can't save.") from None
         checkpoint_file.write(prefix, values)
         if write_state:
             expired = self._record(prefix)

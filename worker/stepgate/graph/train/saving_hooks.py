@@ -64,6 +64,7 @@ class CheckpointSaverHook(StepHook):
             listener.begin()
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        os.makedirs(self._folder, exist_ok=True)
         given = self._scaffold.saver if self._scaffold else self._saver
         self._active = given or default_saver(session.graph)
         if not self._active.last_checkpoints and (state := get_checkpoint_state(self._folder)):

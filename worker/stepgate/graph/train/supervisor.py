@@ -74,6 +74,8 @@ class Supervisor:
         self.is_chief, self.coord = is_chief, Coordinator()
         self.save_summaries_secs, self.save_model_secs = save_summaries_secs, save_model_secs
         self._logdir, self._grace = logdir, stop_grace_secs
+        if logdir:
+            os.makedirs(logdir, exist_ok=True)
         self.save_path = os.path.join(logdir, checkpoint_basename) if logdir else None
         if summary_writer is USE_DEFAULT:
             summary_writer = FileWriter(logdir) if logdir else None
