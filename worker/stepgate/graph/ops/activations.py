@@ -168,7 +168,7 @@ _BIAS_ADD = defop(
     args=("value", "bias"),
     same_dtype=True,
 )
-_BIAS_ADD_GRAD = defop(
+_BIAS_ADD_GRAD: OpDef = defop(
     "BiasAddGrad",
     bind=precisely(lambda grad: np.add.reduce(grad, tuple(range(grad.ndim - 1)))),
     infer=lambda grad: (grad.dtype, [grad.shape[-1]]),

@@ -39,7 +39,7 @@ def _dividing(on_integers: Kernel, on_floats: Kernel) -> Kernel:
     def kernel(x: Any, y: Any) -> Any:
         if y.dtype.kind not in "iu":
             return on_floats(x, y)
-        if not y.all():
+        if x.size and not y.all():
             raise invalid("Integer division by zero")
         return on_integers(x, y)
 
@@ -99,14 +99,14 @@ squared_difference = _binary(
     lambda x, y: np.square(x - y),
     lambda g, x, y, z: _opposed(2 * g * (x - y)),
 )
-div_no_nan = _binary(
+div_no_nan: Binary = _binary(
     "DivNoNan",
     lambda x, y: np.where(y == 0, y, x / y),
     lambda g, x, y, z: (div_no_nan(g, y), g * div_no_nan(-z, y)),
     FLOATS,
     "div_no_nan",
 )
-multiply_no_nan = _binary(
+multiply_no_nan: Binary = _binary(
     "MulNoNan",
     lambda x, y: np.where(y == 0, y, x * y),
     lambda g, x, y, z: (multiply_no_nan(g, y), multiply_no_nan(x, g)),
@@ -114,7 +114,7 @@ multiply_no_nan = _binary(
     "multiply_no_nan",
 )
 _atan2 = _binary("Atan2", np.arctan2, _atan2_slopes, FLOATS)
-xlogy = _binary(
+xlogy: Binary = _binary(
     "Xlogy",
     lambda x, y: np.where(x == 0, x, x * np.log(y)),
     lambda g, x, y, z: (
@@ -123,7 +123,7 @@ xlogy = _binary(
     ),
     FLOATS,
 )
-xdivy = _binary(
+xdivy: Binary = _binary(
     "Xdivy",
     lambda x, y: np.where(x == 0, x, x / y),
     lambda g, x, y, z: (

@@ -38,7 +38,7 @@ def _range_length(start: Any, limit: Any, delta: Any) -> int:
         raise ValueError(f"Requires start {order}: {start}/{limit}")
     if start.dtype.kind == "i":
         return -((int(start) - int(limit)) // int(delta))
-    return math.ceil((limit - start) / delta)
+    return math.ceil(float((limit - start) / delta))
 
 
 def _range(start: Any, limit: Any, delta: Any) -> Any:

@@ -106,12 +106,14 @@ def embedding_lookup_sparse(
 ) -> Tensor:
     """Return one combined row for each example, up to the last that has an id."""
     weights = _weights_of(sp_ids, sp_weights)
-    with name_scope(name, "embedding_lookup_sparse", [sp_ids.values]):
+    with name_scope(name, "embedding_lookup_sparse", [sp_ids.values]) as scope:
         # With one lookup for each distinct id, the gradient names no row twice.
         ids, places = gathering.unique(sp_ids.values)
         rows = embedding_lookup(params, ids, partition_strategy, max_norm=max_norm)
-        count = binary.maximum(reductions.reduce_max(sp_ids.indices[:, 0]) + 1, 0)
-        return _combined(gathering.gather(rows, places), sp_ids, weights, combiner, count)
+        count = segments.count_segments(sp_ids.indices[:, 0])
+        return identity(
+            _combined(gathering.gather(rows, places), sp_ids, weights, combiner, count), scope
+        )
 
 
 def safe_embedding_lookup_sparse(

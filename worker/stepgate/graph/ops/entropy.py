@@ -29,9 +29,9 @@ from stepgate.graph.tensor import Operation, Tensor
 
 def _exponentials(logits: Any, axis: int) -> tuple[Any, Any, Any]:
     """Return the logits less their largest, the exponentials of that, and their sum."""
-    shifted = logits - np.maximum.reduce(logits, axis, None, None, True, -np.inf)
+    shifted = logits - np.maximum.reduce(logits, axis, keepdims=True, initial=-np.inf)
     powers = np.exp(shifted)
-    return shifted, powers, np.add.reduce(powers, axis, None, None, True)
+    return shifted, powers, np.add.reduce(powers, axis, keepdims=True)
 
 
 def _softmax(logits: Any, axis: int) -> Any:

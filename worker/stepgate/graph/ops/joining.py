@@ -90,7 +90,10 @@ def _infer_unstack(x: Tensor, *, num: int, axis: int) -> list[Spec]:
 
 def _even_sizes(total: int | None, count: int) -> list[int | None]:
     if count < 1 or (total is not None and total % count):
-        raise ValueError(f"Dimension size must be evenly divisible by {count} but is {total}")
+        raise ValueError(
+            "Number of ways to split should evenly divide the split dimension: "
+            f"its size must be evenly divisible by {count} but is {total}"
+        )
     return [None if total is None else total // count] * count
 
 
@@ -198,7 +201,11 @@ def unstack(
     num = _extent(value, axis) if num is None else int(num)
     if num is None:
         raise ValueError(f"Cannot infer argument `num` from shape {value.shape}")
-    return list(_UNPACK.op(value, name=name or "unstack", num=num, axis=axis).outputs)
+    parts = _UNPACK.op(value, name=name or "unstack", num=num, axis=axis).outputs
+    for part, size in zip(parts, value.partial or (), strict=False):  # The known sizes of a shape.
+        if size is not None:
+            part.constant = np.array(size, value.dtype.np)
+    return list(parts)
 
 
 def split(

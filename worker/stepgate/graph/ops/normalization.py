@@ -107,7 +107,7 @@ def dropout(
                     f"`rate` (1 - `keep_prob`) must be in the range [0, 1), but is {1 - keep}."
                 )
             if keep == 1:
-                return x
+                return convert_to_tensor(x)
         keep = convert_to_tensor(keep, x.dtype, "keep_prob")
         ranked(keep, 0)
         if noise_shape is None:

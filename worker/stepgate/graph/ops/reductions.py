@@ -30,6 +30,12 @@ from stepgate.graph.tensor import Operation, Tensor
 
 Axes = tuple[int, ...]
 
+# Called directly, these skip the Python layer of np.sum and its kin.
+_add: Kernel = np.add.reduce
+_multiply: Kernel = np.multiply.reduce
+_maximum: Kernel = np.maximum.reduce
+_minimum: Kernel = np.minimum.reduce
+
 
 def _axes(axes: Any, rank: int) -> Axes:
     listed = axes.ravel().tolist()
@@ -71,7 +77,7 @@ def _reduction(
 
 def _mean(x: Any, axes: Axes, keep: bool) -> Any:
     whole = x.dtype.kind in "iu"
-    total = np.add.reduce(x, axes, np.int64 if whole else None, None, keep)
+    total = _add(x, axes, np.int64 if whole else None, keepdims=keep)
     count = x.size // (total.size or 1)
     return binary.truncated_quotient(total, count).astype(x.dtype) if whole else total / count
 
@@ -133,26 +139,26 @@ def _product_gradient(op: Operation, grad: Tensor) -> list[Tensor | None]:
 
 _SUM = _reduction(
     "Sum",
-    lambda x, axes, keep: np.add.reduce(x, axes, x.dtype, None, keep),
+    lambda x, axes, keep: _add(x, axes, x.dtype, keepdims=keep),
     NUMBERS,
     lambda op, grad: [_spread(op, grad), None],
 )
 _MEAN = _reduction("Mean", _mean, NUMBERS, lambda op, grad: [_spread(op, grad, True), None])
 _PROD = _reduction(
     "Prod",
-    lambda x, axes, keep: np.multiply.reduce(x, axes, x.dtype, None, keep),
+    lambda x, axes, keep: _multiply(x, axes, x.dtype, keepdims=keep),
     NUMBERS,
     _product_gradient,
 )
 _MAX = _reduction(
     "Max",
-    lambda x, axes, keep: np.maximum.reduce(x, axes, None, None, keep, extreme(x.dtype, False)),
+    lambda x, axes, keep: _maximum(x, axes, keepdims=keep, initial=extreme(x.dtype, False)),
     REALS,
     _extreme_gradient,
 )
 _MIN = _reduction(
     "Min",
-    lambda x, axes, keep: np.minimum.reduce(x, axes, None, None, keep, extreme(x.dtype, True)),
+    lambda x, axes, keep: _minimum(x, axes, keepdims=keep, initial=extreme(x.dtype, True)),
     REALS,
     _extreme_gradient,
 )
@@ -189,7 +195,7 @@ def _log_sum_exp(x: Tensor, axes: Any, *, name: str, keep_dims: bool) -> Tensor:
     peak = reduce_max(x, axes, True)
     peak = stop_gradient(logic.where_v2(logic.is_finite(peak), peak, 0))
     logs = unary.log(reduce_sum(unary.exp(x - peak), axes, keep_dims))
-    return binary.add(logs, reduce_sum(peak, axes, keep_dims), "add")
+    return binary.add(logs, reduce_sum(peak, axes, keep_dims), name)
 
 
 def _variance(x: Tensor, axes: Any, *, name: str, keep_dims: bool) -> Tensor:

@@ -86,7 +86,7 @@ def _extreme_gradient(op: Operation, grad: Tensor) -> list[Tensor | None]:
     return [logic.where_v2(chosen, _PICK(binary.div_no_nan(grad, ties), ids), 0), None, None]
 
 
-unsorted_segment_sum = _by_segment(
+unsorted_segment_sum: Callable[..., Tensor] = _by_segment(
     "UnsortedSegmentSum",
     np.add,
     lambda dtype: 0,
@@ -105,7 +105,8 @@ def _averaging(default_name: str, scale: Callable[[Tensor], Tensor]) -> Callable
         with name_scope(name, default_name, [data, segment_ids, num_segments]):
             data, ids = convert_to_tensor(data), convert_to_tensor(segment_ids)
             counts = binary.maximum(unsorted_segment_sum(ones_like(data), ids, num_segments), 1)
-            return binary.realdiv(unsorted_segment_sum(data, ids, num_segments), scale(counts))
+            total = unsorted_segment_sum(data, ids, num_segments)
+            return binary.realdiv(total, scale(counts), name or "truediv")
 
     return average
 
@@ -122,8 +123,12 @@ def _count_segments(ids: Any) -> Any:
     return np.int64(ids[-1] + 1 if ids.size else 0)
 
 
-_COUNT = defop(
-    "SegmentCount", kernel=_count_segments, infer=lambda ids: (dtypes.int64, ()), grad=NO_GRADIENT
+count_segments = defop(
+    "SegmentCount",
+    kernel=_count_segments,
+    infer=lambda ids: (dtypes.int64, ()),
+    grad=NO_GRADIENT,
+    foldable=False,
 )
 
 
@@ -133,7 +138,7 @@ def _sorted(default_name: str, reduce: Callable[..., Tensor]) -> Callable[..., T
         with name_scope(name, default_name, [data, segment_ids]) as scope:
             data, ids = convert_to_tensor(data), convert_to_tensor(segment_ids)
             ranked(ids, 1)
-            count = _COUNT(ids)
+            count = count_segments(ids)
             if reduce not in (unsorted_segment_max, unsorted_segment_min):
                 return reduce(data, ids, count, scope)
             filled = unsorted_segment_max(ones_like(data), ids, count) > 0
@@ -154,7 +159,7 @@ def _of_rows(default_name: str, reduce: Callable[..., Tensor]) -> Callable[..., 
     ) -> Tensor:
         """Reduce only the rows of `data` that `indices` picks."""
         with name_scope(name, default_name, [data, indices, segment_ids]) as scope:
-            count = _COUNT(segment_ids) if num_segments is None else num_segments
+            count = count_segments(segment_ids) if num_segments is None else num_segments
             return reduce(gathering.gather(data, indices), segment_ids, count, scope)
 
     return build

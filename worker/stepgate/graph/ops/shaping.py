@@ -151,9 +151,9 @@ def _infer_transpose(x: Tensor, perm: Tensor) -> Spec:
     if order is None or sizes is None:
         count = perm.shape.num_elements() if sizes is None else len(sizes)
         return x.dtype, None if count is None else [None] * count
-    if sorted(axis_in(axis, len(sizes)) for axis in order) != list(range(len(sizes))):
+    if len(order) != len(sizes):
         raise ValueError(f"{show(order)} is not a permutation of {len(sizes)} dimensions")
-    return x.dtype, [sizes[axis] for axis in order]
+    return x.dtype, [sizes[axis_in(axis, len(sizes))] for axis in order]
 
 
 def _transpose_gradient(op: Operation, grad: Tensor) -> list[Tensor | None]:

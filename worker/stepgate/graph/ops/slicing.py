@@ -179,20 +179,23 @@ def strided_slice(
 
 
 def _box_size(total: int | None, start: int | None, size: int | None) -> int | None:
-    if total is not None and start is not None:
-        if not 0 <= start <= total:
-            raise ValueError(f"Expected begin in [0, {total}], but got {start}")
-        if size is not None and not -1 <= size <= total - start:
-            raise ValueError(f"Expected size in [0, {total - start}], but got {size}")
-        return total - start if size == -1 else size
-    return None if size == -1 else size
+    if size != -1:
+        return size
+    return None if total is None or start is None else total - start
 
 
 def _box(x: Any, begin: Any, size: Any) -> Any:
     if not begin.shape == size.shape == (x.ndim,):
         raise invalid(f"Expected begin and size arguments to be 1-D tensors of size {x.ndim}")
-    spans = zip(x.shape, begin.tolist(), size.tolist(), strict=True)
-    return x[(*(slice(at, at + _box_size(total, at, n)) for total, at, n in spans), ...)]
+    key = []
+    for axis, (start, count) in enumerate(zip(begin.tolist(), size.tolist(), strict=True)):
+        total = x.shape[axis]
+        if not 0 <= start <= total:
+            raise invalid(f"Expected begin[{axis}] in [0, {total}], but got {start}")
+        if not -1 <= count <= total - start:
+            raise invalid(f"Expected size[{axis}] in [0, {total - start}], but got {count}")
+        key.append(slice(start, None if count == -1 else start + count))
+    return x[(*key, ...)]
 
 
 def _infer_box(x: Tensor, begin: Tensor, size: Tensor) -> Spec:

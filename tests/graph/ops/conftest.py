@@ -1,0 +1,1 @@
+from tests.graph.core.conftest import sess as sess
