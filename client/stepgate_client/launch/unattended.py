@@ -46,7 +46,7 @@ def check_job(command: Sequence[str], report: str | None, *serve_arguments: str)
         try:
             with closing(JobProcess(command, address, keeps_input=True)) as job:
                 by_itself = _follow(job, watch, signals)
-                # What ending the job does to its ranks is our doing, so the server is asked no more.
+                # The findings are final here: what ending the job does to its ranks is our doing.
                 if report is not None:
                     write_report(report, watch.findings)
                     report = None

@@ -10,11 +10,12 @@ from stepgate_protos.errors import StepgateError
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
-from stepgate_protos.v1.inspect_pb2 import Answer, GraphQuery, Query
+from stepgate_protos.v1.inspect_pb2 import Answer, GraphQuery, Query, Stacks, StacksQuery
 from stepgate_protos.v1.tensor_pb2 import TensorChunk
 from stepgate_server.core.history import History
 
 MAX_REPORTS = 100
+STACKS_SECONDS = 5.0
 
 
 class State(StrEnum):
@@ -108,6 +109,17 @@ class Worker:
         if answer.HasField("error"):
             raise StepgateError(answer.error)
         return answer
+
+    async def stacks(self, locals_of: int | None = None) -> Stacks:
+        """Ask where the training thread is. Only a frozen process fails to answer at once."""
+        try:
+            async with asyncio.timeout(STACKS_SECONDS):
+                return (await self.ask(Query(stacks=StacksQuery(locals_of=locals_of)))).stacks
+        except TimeoutError:
+            raise StepgateError(
+                f"No answer in {STACKS_SECONDS:g} s: the process is frozen, or in a call that "
+                "holds Python's lock."
+            ) from None
 
     async def index(self) -> NodeIndex:
         """Return the ops of the run that this worker shows, fetched once for each stop."""

@@ -1,16 +1,52 @@
-"""An error that ended a rank: the first one raised."""
+"""An error that ended a rank: the first one raised, and not those that it caused in its peers."""
+
+import re
+from dataclasses import dataclass
 
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules.reports import copy_of, name_ranks, reports
 
+_TRANSPORT = re.compile(r"gloo|nccl|process ?group|\bDist\w*Error|\bMPI|collective", re.IGNORECASE)
+_BROKEN = re.compile(
+    r"(closed|reset) by (remote )?peer|timed? ?out|broken pipe|(read|write) error|socket closed"
+    r"|remote (process|error)|aborted",
+    re.IGNORECASE,
+)
 
-def find(job: Job) -> list[Finding]:
-    errors = [report for report in reports(job, "exception") if not report.handled]
-    if not errors:
+
+@dataclass(frozen=True)
+class Errors:
+    """The errors that no script caught, each list with the earliest first."""
+
+    own: list[Finding]
+    of_peers: list[Finding]
+    """Those that only say that another rank did not answer, or has gone."""
+
+    @property
+    def ranks(self) -> set[int]:
+        return {report.rank for report in (*self.own, *self.of_peers)}
+
+
+def gather(job: Job) -> Errors:
+    errors = Errors([], [])
+    for report in sorted(reports(job, "exception"), key=lambda each: (each.step, each.time)):
+        if not report.handled:
+            broken = _TRANSPORT.search(report.message) and _BROKEN.search(report.message)
+            of_peer = report.secondary or (broken and job.world_size > 1)
+            (errors.of_peers if of_peer else errors.own).append(report)
+    return errors
+
+
+def find(job: Job, errors: Errors) -> list[Finding]:
+    """While its rank runs on, the script may yet catch an error."""
+    first, *later = errors.own or errors.of_peers
+    worker = job.workers[first.rank]
+    if worker.live and not (worker.stop or job.hung or (errors.own and errors.of_peers)):
         return []
-    errors.sort(key=lambda report: (report.secondary, report.step, report.time))
-    root = copy_of(errors[0])
-    if others := {report.rank for report in errors} - {root.rank}:
+    root = copy_of(first)
+    if not errors.own:
+        root.fix = "No rank was seen to cause this. Check the network, and the group's timeout."
+    if others := {report.rank for report in later} - {root.rank}:
         root.consequences.append(f"{name_ranks(others)} then raised too")
     return [root]

@@ -12,12 +12,14 @@ from stepgate_protos.frame import Array
 from stepgate_protos.stats import has_non_finite
 from stepgate_protos.v1.worker_pb2 import Sample
 
-MAX_WEIGHTS = 16
+MAX_WEIGHTS = 32
 ELEMENTS = 512
 TIME_SHARE = 0.01
 EARLY_STEPS = 16
 """Most faults are there from the start, so these steps are sampled whatever that costs."""
 MIN_STRIDE, MAX_STRIDE = 4, 1024
+MAX_REPLICA_STRIDE = 8
+"""Replicas that come apart are to be caught near the step that did it, whatever that costs."""
 
 
 class Sampler:
@@ -55,7 +57,8 @@ class Sampler:
                 self.stride *= 2
             elif share < TIME_SHARE / 4:
                 self.stride //= 2
-            self.stride = min(max(self.stride, MIN_STRIDE), MAX_STRIDE)
+            longest = MAX_REPLICA_STRIDE if group else MAX_STRIDE
+            self.stride = min(max(self.stride, MIN_STRIDE), longest)
         self._last = now
         return sample, spoiled
 
