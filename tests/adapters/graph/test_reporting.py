@@ -55,6 +55,15 @@ def test_sentinels_come_after_collectives_and_before_any_change(sess, agent):
     assert weights == [1]
 
 
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32, tf.float64])
+def test_a_bad_gradient_trips_though_the_loss_is_finite(sess, agent, dtype):
+    w = tf.Variable([0.0, 1.0], dtype=dtype)
+    (grad,) = tf.gradients(tf.reduce_sum(tf.sqrt(w)), w)
+    sess.run(w.initializer)
+    sess.run(w.assign_sub(grad))
+    assert (agent.sentinels.loss, agent.sentinels.bad) == (1, [grad.name])
+
+
 def test_a_huge_but_finite_gradient_trips_nothing(sess, agent):
     w = tf.Variable([1.0, -1.0])
     train = tf.train.GradientDescentOptimizer(0.0).minimize(tf.reduce_sum(w * 1e30))

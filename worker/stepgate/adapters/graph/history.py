@@ -46,10 +46,12 @@ class RunKind:
         self.counts_epochs = any(op.op_def.source for op in self.ops) and (
             self.info.training or all(op.op_def is not state_ops.VARIABLE for op in self.ops)
         )
-        self.sentinels = [
-            (tensor.name, plan.slots[tensor], tensor.dtype.np.char in "fd")
-            for tensor in dict.fromkeys([*schedule.losses, *schedule.sentinels])
-        ]
+        self.sentinels = list(dict.fromkeys([*schedule.losses, *schedule.sentinels]))
+        self.loss_slot = plan.slots[schedule.losses[0]] if schedule.losses else 0
+        others = self.sentinels[bool(schedule.losses) :]
+        # BLAS has a dot product for float32 and float64 alone.
+        self.quick_slots = [plan.slots[t] for t in others if t.dtype.np.char in "fd"]
+        self.slow_sentinels = [t for t in others if t.dtype.np.char not in "fd"]
 
 
 class History:

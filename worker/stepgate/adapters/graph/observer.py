@@ -122,23 +122,26 @@ class GraphObserver:
 
     def _sentinels(self, run: Run, kind: RunKind) -> Sentinels:
         try:
-            values, bad = run.values, []
-            for name, slot, is_plain_float in kind.sentinels:
-                value = values[slot]
-                if value is None:
-                    continue
-                # One pass and no temporary. It also trips on overflow, so a trip is confirmed.
-                if is_plain_float:
-                    flat = value.ravel("K") if value.ndim else None
-                    if math.isfinite(value if flat is None else flat.dot(flat)):
-                        continue
-                if has_non_finite(value):
-                    bad.append(name)
-            loss = _loss(values[kind.sentinels[0][1]]) if kind.info.loss else UNKNOWN
+            values, squares = run.values, 0.0
+            loss = _loss(values[kind.loss_slot]) if kind.loss_slot else UNKNOWN
+            for slot in kind.quick_slots:
+                if (value := values[slot]) is not None:
+                    flat = value.ravel("K")
+                    squares += float(flat.dot(flat))  # One pass, and no temporary.
+            # The squares of finite values can overflow too, so a trip is confirmed.
+            tripped = not math.isfinite(squares + loss if kind.loss_slot else squares)
+            suspects = kind.sentinels if tripped else kind.slow_sentinels
+            if not suspects:
+                return Sentinels(loss)
+            bad = [t.name for t in suspects if _is_bad(run.value(t))]
             return Sentinels(loss, bad, bool(bad) and _infected(run))
         except Exception as error:
             self.agent.fail(error)
             return Sentinels()
+
+
+def _is_bad(value: Any) -> bool:
+    return value is not None and has_non_finite(value)
 
 
 def _loss(value: Any) -> float:
@@ -153,7 +156,7 @@ def _infected(run: Run) -> bool:
     """Tell whether all that this rank made was finite, until a collective mixed in the others'."""
 
     def any_bad(tensors: Sequence[Tensor]) -> bool:
-        return any(v is not None and has_non_finite(v) for v in map(run.value, tensors))
+        return any(_is_bad(run.value(tensor)) for tensor in tensors)
 
     collectives = run.plan.collectives
     own = [*run.plan.schedule.losses, *(tensor for op in collectives for tensor in op.inputs)]
