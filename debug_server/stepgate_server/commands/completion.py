@@ -4,7 +4,9 @@ import asyncio
 import posixpath
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
+from stepgate_protos.checks import CHECKS
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1.console_pb2 import CompleteRequest, CompleteResponse
 from stepgate_server.commands.call import SETTINGS, Call
@@ -51,6 +53,10 @@ async def _words(call: Call, before: list[str], prefix: str) -> Iterable[str]:
             return call.hub.jobs
         case "setting":
             return SETTINGS if len(before) > 1 else ("show", "set")
+        case "op" if command.name == "break" and len(before) == 1:
+            with suppress(StepgateError):
+                return [*(await call.index()).by_name, *CHECKS]
+            return CHECKS
         case "op":
             return (await call.index()).by_name
         case "tensor":

@@ -23,6 +23,7 @@ REFUSALS: Mapping[str, str] = {
     "save": "Stock TensorFlow cannot replay a run. `pt NAME -w FILE` saves one tensor.",
     "abort": "Stock TensorFlow cannot be ended from here. End its process, or `detach`.",
     "epoch": "Stock TensorFlow does not tell its epochs. Use `step N`.",
+    "break CHECK": "Stock TensorFlow runs no health checks. Try `break GLOB if norm > 1000`.",
     "stacks": _NO_STACKS,
 }
 _log = logging.getLogger("stepgate.server")
@@ -59,6 +60,7 @@ class StockPort:
         if self.job and self._worker:
             self.report(done=done)
             self._hub.leave(self.job, self._worker, self)
+            self._hub.update(self.job)  # So that the job ends before its successor begins.
         self.job = None
 
     def report(self, message: pb.LinkRequest | None = None, *, done: bool = False) -> None:

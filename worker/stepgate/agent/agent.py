@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import grpc
 
 from stepgate.agent import faults
+from stepgate.agent.health import Health
 from stepgate.agent.identity import Identity
 from stepgate.agent.liaison import Liaison
 from stepgate.agent.log import warn
@@ -85,6 +86,7 @@ class Agent:
         self._triggers = OpTriggers(pb.Directive())
         self._progress: Progress | None = None
         self._sampler = Sampler()
+        self._health = Health()
         self._frame: LiveFrame | None = None
         self._loss = UNKNOWN
         self._step_began = 0.0
@@ -156,6 +158,8 @@ class Agent:
             self._loss = sentinels.loss
             self._activity.training = True
             stop = self._tripped(frame, sentinels) if sentinels.bad else None
+            if self._health.checks and not stop:
+                stop = _check_stop(self._health.before_update(frame, sentinels.loss))
             progress = self._progress
             if stop := stop or (_filter_stop(progress) if progress else None):
                 stop.place = pb.PLACE_UPDATE
@@ -175,6 +179,8 @@ class Agent:
             run = self._activity.run
             self._activity.step_runs, self._run_at_gate = run - self._run_at_gate, run
             stop = None if step % self._sampler.stride else self._sample(frame, step)
+            if self._health.checks and not stop:
+                stop = _check_stop(self._health.after_update(frame))
             if progress := self._progress:
                 progress.after_step()
                 stop = stop or self._goal_stop(progress, ends_run)
@@ -263,6 +269,7 @@ class Agent:
             self._liaison.link.close()
 
     def _rearm(self, directive: pb.Directive) -> None:
+        self._health.follow(directive)
         if not self._triggers.serves(directive):
             self._triggers = OpTriggers(directive)
         if not directive.HasField("goal"):
@@ -358,6 +365,13 @@ def _at_op(stop: pb.Stop, node: Node) -> pb.Stop:
     if node.stack:
         stop.location.CopyFrom(with_text(node.stack[0]))
     return stop
+
+
+def _check_stop(hit: tuple[pb.Stop, Node | None] | None) -> pb.Stop | None:
+    if hit is None:
+        return None
+    stop, node = hit
+    return _at_op(stop, node) if node else stop
 
 
 def _filter_stop(progress: Progress) -> pb.Stop | None:

@@ -2,6 +2,7 @@
 
 import re
 
+from stepgate_protos.checks import CHECKS, read_threshold
 from stepgate_protos.conditions import parse_condition
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node
@@ -11,6 +12,7 @@ from stepgate_server.commands.blocks import Block, Row, plural, record, some_of,
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.table import ALL, PAGE, Option, command, positive, whole_number
+from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State
 
 _FILE_LINE = re.compile(r"(.+\.(?:py|pyw|ipynb)|<.+>):(\d{1,9})", re.IGNORECASE)
@@ -83,19 +85,21 @@ def _row(breakpoint: pb.Breakpoint) -> Row:
 @command(
     "break b",
     "break",
-    "OP_GLOB | FILE:LINE | step N [if CONDITION]",
+    "OP_GLOB | FILE:LINE [if CONDITION] | step N | CHECK [THRESHOLD]",
     options=[PENDING],
     examples=[
         "break loss/Log",
         "break train.py:28",
         "break step 500",
         "break gradients/* if norm > 100 or nan",
+        "break exploding_gradients",
+        "break dead_activations 80%",
     ],
     words=(1, None),
     completes="op",
 )
 async def break_(call: Call) -> list[Block]:
-    """Stop after an op runs, or before a step.
+    """Stop after an op runs, before a step, or when a health check fails.
 
     FILE:LINE means the ops that the line created, however deep in the calls that it made. It fires
     when they run, and not when the graph is built. A condition is tested at the worker: `nan`,
@@ -104,6 +108,8 @@ async def break_(call: Call) -> list[Block]:
     """
     job = call.live_job()
     lowered = [word.lower() for word in call.words]
+    if (name := lowered[0].replace("-", "_")) in CHECKS:
+        return _break_on_check(job, name, call.words[1:])
     split = lowered.index("if") if "if" in lowered else len(lowered)
     target, breakpoint = call.words[:split] or ["*"], pb.Breakpoint()
     if split < len(lowered):
@@ -130,6 +136,31 @@ async def break_(call: Call) -> list[Block]:
     condition = f" if {breakpoint.condition}" * bool(breakpoint.condition)
     return [
         text(f"Breakpoint {breakpoint.id} at {row['target']}{condition}. {effect}"),
+        record("breakpoint", row, hidden=list(row)),
+    ]
+
+
+break_.__doc__ = "\n\n".join(
+    [
+        break_.__doc__ or "",
+        "A health check is tested at each step, and is never a finding. A number after its name "
+        "replaces the threshold. Those on gradients and activations replay each step, so are slow.",
+        *(f"- `{name}`: {check.describe(check.default)}." for name, check in CHECKS.items()),
+    ]
+)
+
+
+def _break_on_check(job: Job, name: str, words: list[str]) -> list[Block]:
+    for worker in job.live():
+        if refusal := worker.reach().refusals.get("break CHECK"):
+            raise StepgateError(refusal)
+    threshold = read_threshold(name, " ".join(words))
+    breakpoint = pb.Breakpoint(check=name, condition=f"{threshold:.15g}")
+    job.plan.add_breakpoint(breakpoint)
+    job.publish()
+    row = _row(breakpoint)
+    return [
+        text(f"Breakpoint {breakpoint.id} on {name}: when {CHECKS[name].describe(threshold)}."),
         record("breakpoint", row, hidden=list(row)),
     ]
 

@@ -1,0 +1,213 @@
+"""Commands that put one question to every rank, and group the answers: `diff` and `stacks`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.trace import is_bad
+from stepgate_protos.v1.inspect_pb2 import Query, Stacks, StatsQuery
+from stepgate_protos.v1.tensor_pb2 import TensorStats
+from stepgate_server.commands import views
+from stepgate_server.commands.blocks import Block, Row, plural, record, table, text, tree
+from stepgate_server.commands.call import Call
+from stepgate_server.commands.table import ALL, PAGE, Option, command, whole_number
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import State, Worker
+from stepgate_server.rules.reports import agree, name_ranks, sentence
+
+MAX_DIFF_ROWS = 12
+MAX_REASONS = 4
+SHOWN_FRAMES = 6
+_MAX_FRAME = 1000
+_Answer = TypeVar("_Answer")
+
+
+async def _ask_all(
+    workers: Sequence[Worker], ask: Callable[[Worker], Awaitable[_Answer]]
+) -> tuple[dict[int, _Answer], dict[int, str]]:
+    """Return the answers by rank, and why each of the other ranks gave none."""
+    answers: dict[int, _Answer] = {}
+    failures: dict[int, str] = {}
+
+    async def one(worker: Worker) -> None:
+        try:
+            answers[worker.rank] = await ask(worker)
+        except StepgateError as error:
+            failures[worker.rank] = str(error).replace(f"Rank {worker.rank} ", "it ")
+
+    await asyncio.gather(*map(one, workers))
+    return answers, failures
+
+
+def _grouped(keys: Mapping[int, Hashable]) -> list[list[int]]:
+    """Return the ranks that have equal keys. The rarest come first: they are the news."""
+    groups: dict[Hashable, list[int]] = {}
+    for rank in sorted(keys):
+        groups.setdefault(keys[rank], []).append(rank)
+    return sorted(groups.values(), key=len)
+
+
+def _left_out(reasons: Mapping[int, str]) -> list[Block]:
+    groups = _grouped(reasons)[::-1]
+    lines = [f"Left out {name_ranks(ranks)}: {reasons[ranks[0]]}" for ranks in groups[:MAX_REASONS]]
+    if rest := [rank for ranks in groups[MAX_REASONS:] for rank in ranks]:
+        lines.append(f"Left out {name_ranks(rest)}, for other reasons.")
+    return [text("\n".join(lines), "left_out")] if lines else []
+
+
+@command(
+    "diff",
+    "many workers",
+    "TENSOR",
+    options=[PAGE, ALL],
+    examples=["diff dense/kernel", "diff fc.weight.grad"],
+    words=(1, 1),
+    completes="tensor",
+)
+async def diff(call: Call) -> list[Block]:
+    """Compare a tensor across the ranks, bit for bit, and name the odd one out.
+
+    Each rank sends a fingerprint and a summary, not the tensor. Replicas should agree on weights
+    and on averaged gradients; inputs, activations and the shards of a split model rightly differ.
+    """
+    job = call.stopped_job()
+    held = [worker for worker in job.live() if worker.state is State.HELD]
+    focused = call.worker(job)
+    index = await (focused if focused in held else held[0] if held else call.held_worker()).index()
+    tensor = index.tensor(call.words[0].strip("`")).name
+
+    async def ask(worker: Worker) -> TensorStats:
+        answer = await worker.ask(Query(stats=StatsQuery(tensors=[tensor], fingerprint=True)))
+        stats = answer.stats.tensors[0]
+        if not stats.fingerprint:
+            raise StepgateError(stats.unavailable or "its value has no bits to compare")
+        return stats
+
+    stats, reasons = await _ask_all(held, ask)
+    if not stats:
+        raise StepgateError(f"No rank has a value of {tensor} to compare: {reasons[min(reasons)]}")
+    for worker in job.workers.values():
+        if worker.state is not State.HELD:
+            reasons[worker.rank] = "it " + views.waits_for(job, worker).split(" ", 2)[2]
+    groups = _grouped({rank: each.fingerprint for rank, each in stats.items()})
+    majority = len(groups) > 1 and 2 * len(groups[-1]) > len(stats)
+    odd = sorted(rank for ranks in groups[:-1] for rank in ranks) if majority else []
+    if not majority:  # Where every copy differs, those with a NaN are the ones to see.
+        groups.sort(key=lambda ranks: not is_bad(stats[ranks[0]]))
+    shown, more = call.page(groups, -(-call.page_size // MAX_DIFF_ROWS))
+    rows = [_copy_row(ranks, stats[ranks[0]], bad=ranks[0] in odd) for ranks in shown]
+    verdict = {"tensor": tensor, "same": len(groups) == 1, "odd_ranks": odd}
+    title = _verdict(job, tensor, groups, odd)
+    return [
+        table("groups", rows, ["on", "value", "norm", "fingerprint"], title),
+        record("diff", verdict, hidden=list(verdict)),
+        *_left_out(reasons),
+        *more,
+    ]
+
+
+def _copy_row(ranks: list[int], stats: TensorStats, *, bad: bool) -> Row:
+    return {
+        "ranks": ranks,
+        "on": name_ranks(ranks),
+        "value": views.summary_line(stats),
+        "norm": stats.norm if stats.HasField("norm") else None,
+        "fingerprint": stats.fingerprint[:8],
+        "bad": bad,
+    }
+
+
+def _verdict(job: Job, tensor: str, groups: list[list[int]], odd: list[int]) -> str:
+    ranks = [rank for group in groups for rank in group]
+    if len(ranks) == 1:
+        return f"Only rank {ranks[0]} gave {tensor}, so there is nothing to compare it with."
+    if len(groups) == 1:
+        return f"{tensor} is the same on {name_ranks(ranks)}."
+    if odd:
+        who = agree(odd, "is the odd one out", "are the odd ones out")
+        words = sentence(f"{who}: {tensor} is the same on the other {len(groups[-1]):,}")
+    else:
+        words = f"{tensor} has {len(groups):,} values on {len(ranks):,} ranks, with no majority."
+    apart = len({job.workers[rank].status.position.step for rank in ranks}) > 1
+    return words + " The ranks are not all at one step." * apart
+
+
+def _frame_number(word: str) -> int:
+    if (number := whole_number(word)) > _MAX_FRAME:
+        raise ValueError("a frame's number, as `stacks` shows it")
+    return number
+
+
+@command(
+    "stacks bt where",
+    "many workers",
+    options=[
+        Option("--locals", "List this frame's variables. 0 is innermost.", "FRAME", _frame_number),
+        Option("--rank", "Show this rank alone, with all its frames.", "N", whole_number),
+        PAGE,
+        ALL,
+    ],
+    examples=["stacks", "stacks --rank 2", "stacks --rank 2 --locals 0"],
+)
+async def stacks(call: Call) -> list[Block]:
+    """Show the line of your code that each rank is on, and the collective that it last entered.
+
+    Ranks with the same stack are shown once, the smallest group first. It works whether the job is
+    running, held or hung. `--locals` asks the rank in focus, unless `--rank` names another.
+    """
+    job, frame = call.live_job(), call.options["locals"]
+    alone = frame is not None or call.options["rank"] is not None
+    if alone:
+        worker = call.worker(job)
+        answers: dict[int, Stacks] = {worker.rank: await worker.stacks(frame)}
+        reasons: dict[int, str] = {}
+    else:
+        answers, reasons = await _ask_all(list(job.workers.values()), Worker.stacks)
+    groups = _grouped({r: _likeness(job.workers[r], each) for r, each in answers.items()})
+    depth = None if alone or call.options["all"] else SHOWN_FRAMES
+    deepest = max((len(each.training[:depth]) for each in answers.values()), default=0)
+    shown, more = call.page(groups, deepest + 2)
+    rows = [row for ranks in shown for row in _stack_rows(job, ranks, answers[ranks[0]], depth)]
+    blocks = [tree("stacks", rows)]
+    if frame is not None:
+        variables = sorted(answers[worker.rank].locals.items())
+        listed = [{"name": name, "value": value} for name, value in variables]
+        title = f"Frame {frame} has {plural(len(listed), 'variable')}"
+        blocks.append(table("locals", listed, ["name", "value"], title))
+    return [*blocks, *_left_out(reasons), *more]
+
+
+def _likeness(worker: Worker, stack: Stacks) -> Hashable:
+    collective = worker.status.collective
+    frames = tuple((at.file, at.line) for at in stack.training)
+    # Running ranks report their collectives at different moments.
+    moving = worker.state is State.RUNNING and worker.status.idle_seconds < 1
+    entered = None if moving else (collective.name, collective.inside, collective.count)
+    return frames, stack.calling, worker.state, entered
+
+
+def _stack_rows(job: Job, ranks: list[int], stack: Stacks, depth: int | None) -> list[Row]:
+    worker = job.workers[ranks[0]]
+    collective = worker.status.collective
+    facts = [worker.state.value, f"step {worker.status.position.step}"]
+    if collective.name:
+        where = "in" if collective.inside else "last collective:"
+        facts.append(f"{where} {collective.name} (number {collective.count:,})")
+    if stack.calling:
+        facts.append(f"calling {stack.calling}")
+    blamed = job.hung and any(f.kind == "hang" and f.rank in ranks for f in job.findings)
+    head = {"depth": 0, "name": name_ranks(ranks), "detail": " · ".join(facts), "bad": blamed}
+    rows: list[Row] = [
+        {**head, "ranks": ranks, "collective": collective.name or None, "inside": collective.inside}
+    ]
+    for number, at in enumerate(stack.training[:depth]):
+        name = f"{number}  {views.short_place(at.file, at.line)}"
+        frame = {"depth": 1, "name": name, "detail": f"in {at.function}  {at.text}", "bad": False}
+        rows.append({**frame, "file": at.file, "line": at.line, "function": at.function})
+    if hidden := len(stack.training) - len(rows) + 1:
+        detail = f"`stacks --rank {ranks[0]}` shows them"
+        rows.append(
+            {"depth": 1, "name": plural(hidden, "more frame"), "detail": detail, "bad": False}
+        )
+    return rows

@@ -1,0 +1,267 @@
+"""The health checks. They know no framework: only the roles of a frame's ops, and the loss.
+
+Each returns what it found, in words, or None. Those on gradients and activations have the frame
+replay the step, so they are slow, and run only while their breakpoint is set.
+"""
+
+import math
+import re
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from stepgate.agent.seam import LiveFrame
+from stepgate_protos.checks import CHECKS, read_threshold
+from stepgate_protos.errors import StepgateError, UnavailableError
+from stepgate_protos.frame import Array, Node, Role
+from stepgate_protos.stats import summarise
+from stepgate_protos.triggers import values_of
+from stepgate_protos.v1 import worker_pb2 as pb
+
+RECENT_LOSSES, FEWEST_LOSSES = 50, 10
+NEW_LOW = 0.01
+"""By what share the smoothed loss must beat its lowest so far."""
+NEAR_LIMIT = 0.01
+"""Within this share of its range from an end, a squashing function passes on almost no gradient."""
+MAX_WEIGHTS, SAMPLED_ELEMENTS = 1000, 4096
+_RANGES = {"sigmoid": (0.0, 1.0), "logistic": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+_GRADIENT_ROLES = (Role.BACKWARD, Role.COLLECTIVE)
+
+Hit = tuple[str, Node | None]
+
+
+class _Step:
+    """What the checks look at. Nothing is computed until one of them needs it."""
+
+    def __init__(self, frame: LiveFrame, loss: float) -> None:
+        self.frame = frame
+        self.loss = loss
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return [n for n in self.frame.nodes() if not n.why_not or n.role is Role.VARIABLE]
+
+    @cached_property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        variables = [node for node in self.nodes if node.role is Role.VARIABLE]
+        return {o.name: v.shape for node in variables for o, v in values_of(self.frame, node)}
+
+    @cached_property
+    def gradients(self) -> list[tuple[float, str, Node, int]]:
+        """Each weight's gradient, as its norm, name, op and number of axes.
+
+        They are the tensors, shaped like a variable, in which the backward pass ends.
+        """
+        backward = [node for node in self.nodes if node.role in _GRADIENT_ROLES]
+        passed_on = {name for node in backward for name in node.inputs}
+        shapes = set(self.weight_shapes.values())
+        found = []
+        for node in backward:
+            if any(output.name not in passed_on for output in node.outputs):
+                for output, value in values_of(self.frame, node):
+                    if output.name not in passed_on and value.shape in shapes:
+                        stats = summarise(output.name, value)
+                        if stats.HasField("norm") and not stats.nan:
+                            norm = math.inf if stats.pos_inf or stats.neg_inf else stats.norm
+                            found.append((norm, output.name, node, value.ndim))
+        return found
+
+    def activations(self, kinds: Sequence[str]) -> Iterator[tuple[Node, str, str, Array]]:
+        for node in self.nodes:
+            kind = re.sub(r"[^a-z]", "", node.type.lower())
+            if node.role is Role.FORWARD and kind in kinds:
+                for output, value in values_of(self.frame, node):
+                    if value.size:
+                        yield node, kind, output.name, value
+
+
+class _Check:
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+
+    def before_update(self, step: _Step) -> Hit | None:
+        return None
+
+    def after_update(self, frame: LiveFrame) -> Hit | None:
+        return None
+
+
+class _Vanishing(_Check):
+    def before_update(self, step: _Step) -> Hit | None:
+        # A bias in front of a normalisation has no gradient by design.
+        judged = [each for each in step.gradients if each[3] > 1] or step.gradients
+        if not judged:
+            return None
+        norm, name, node, _ = min(judged, key=lambda each: each[0])
+        words = f"{name} has norm {norm:.4g} < {self.threshold:.4g}"
+        return (words, node) if norm < self.threshold else None
+
+
+class _Exploding(_Check):
+    def before_update(self, step: _Step) -> Hit | None:
+        if not step.gradients:
+            return None
+        norm, name, node, _ = max(step.gradients, key=lambda each: each[0])
+        words = f"{name} has norm {norm:.4g} > {self.threshold:.4g}"
+        return (words, node) if norm > self.threshold else None
+
+
+class _Dead(_Check):
+    def before_update(self, step: _Step) -> Hit | None:
+        for node, _, name, value in step.activations(["relu"]):
+            share = float(np.mean(np.all(np.atleast_2d(value == 0), axis=0)))
+            if share > self.threshold:
+                return f"{name} has {share:.1%} dead units > {100 * self.threshold:.4g}%", node
+        return None
+
+
+class _Saturated(_Check):
+    def before_update(self, step: _Step) -> Hit | None:
+        for node, kind, name, value in step.activations(list(_RANGES)):
+            low, high = _RANGES[kind]
+            margin, plain = NEAR_LIMIT * (high - low), value.astype(np.float32)
+            share = float(np.mean((plain <= low + margin) | (plain >= high - margin)))
+            if share > self.threshold:
+                return f"{name} has {share:.1%} at its limits > {100 * self.threshold:.4g}%", node
+        return None
+
+
+class _UpdateRatio(_Check):
+    """Judges a sample of each matrix. A bias starts at 0, so any update is large beside it."""
+
+    def __init__(self, threshold: float) -> None:
+        super().__init__(threshold)
+        self._names: list[str] = []
+        self._before: dict[str, Array] = {}
+        self._last: dict[str, Array] = {}
+
+    def before_update(self, step: _Step) -> Hit | None:
+        if not self._names:
+            names = list(step.frame.weight_names())
+            matrices = [name for name in names if len(step.weight_shapes.get(name, ())) > 1]
+            self._names = (matrices or names)[:MAX_WEIGHTS]
+        self._before = self._sample(step.frame)
+        return None
+
+    def after_update(self, frame: LiveFrame) -> Hit | None:
+        before, last, now = self._before, self._last, self._sample(frame)
+        self._before, self._last = {}, now
+        ratios = []
+        for name, new in now.items():
+            old = before.get(name)
+            if old is None or np.array_equal(old, new):  # A compiled step is seen only afterwards.
+                old = last.get(name)
+            if old is not None and old.shape == new.shape and (size := _norm(old)) > 0:
+                ratios.append((_norm(new - old) / size, name))
+        ratio, name = max(ratios, default=(0.0, ""))
+        words = f"{name} moved by {ratio:.4g} of its norm > {self.threshold:.4g}"
+        return (words, None) if ratio > self.threshold else None
+
+    def _sample(self, frame: LiveFrame) -> dict[str, Array]:
+        found, present = {}, set(frame.weight_names())
+        for name in filter(present.__contains__, self._names):
+            with suppress(UnavailableError):
+                found[name] = frame.sample_weight(name, SAMPLED_ELEMENTS).real.astype(np.float64)
+        return found
+
+
+def _norm(values: Array) -> float:
+    return summarise("", values).norm
+
+
+class _Spike(_Check):
+    def __init__(self, threshold: float) -> None:
+        super().__init__(threshold)
+        self._recent: deque[float] = deque(maxlen=RECENT_LOSSES)
+
+    def before_update(self, step: _Step) -> Hit | None:
+        if not math.isfinite(step.loss):
+            return None
+        usual = statistics.median(self._recent) if len(self._recent) >= FEWEST_LOSSES else 0
+        self._recent.append(step.loss)
+        # Written so that it also holds for a loss below 0.
+        if not usual or (times := 1 + (step.loss - usual) / abs(usual)) <= self.threshold:
+            return None
+        return (
+            f"the loss {step.loss:.4g} is {times:.4g} times its median of {usual:.4g} "
+            f"> {self.threshold:.4g}"
+        ), None
+
+
+class _NotFalling(_Check):
+    def __init__(self, threshold: float) -> None:
+        super().__init__(threshold)
+        self._recent: deque[float] = deque(maxlen=max(1, min(RECENT_LOSSES, int(threshold / 4))))
+        self._lowest = math.inf
+        self._steps = 0
+
+    def before_update(self, step: _Step) -> Hit | None:
+        if not math.isfinite(step.loss):
+            return None
+        self._recent.append(step.loss)
+        if len(self._recent) != self._recent.maxlen:
+            return None
+        smoothed = sum(loss / len(self._recent) for loss in self._recent)
+        self._steps += 1
+        if smoothed + NEW_LOW * abs(smoothed) < self._lowest:
+            self._lowest, self._steps = smoothed, 0
+        if self._steps < self.threshold:
+            return None
+        steps, self._steps = self._steps, 0
+        return (
+            f"no new low for {steps} steps >= {self.threshold:.4g}: the smoothed loss is "
+            f"{smoothed:.4g}, and was {self._lowest:.4g}"
+        ), None
+
+
+_KINDS: dict[str, type[_Check]] = {
+    "vanishing_gradients": _Vanishing,
+    "exploding_gradients": _Exploding,
+    "dead_activations": _Dead,
+    "saturated_activations": _Saturated,
+    "update_ratio": _UpdateRatio,
+    "loss_spike": _Spike,
+    "loss_not_falling": _NotFalling,
+}
+
+
+class Health:
+    """The checks that a directive asks for. One that stays set keeps its history."""
+
+    def __init__(self) -> None:
+        self.checks: dict[tuple[int, str, str], _Check] = {}
+
+    def follow(self, directive: pb.Directive) -> None:
+        wanted = [(b.id, b.check, b.condition) for b in directive.breakpoints if b.check in CHECKS]
+        self.checks = {
+            key: self.checks.get(key) or _KINDS[key[1]](read_threshold(*key[1:])) for key in wanted
+        }
+
+    def before_update(self, frame: LiveFrame, loss: float) -> tuple[pb.Stop, Node | None] | None:
+        step = _Step(frame, loss)
+        return self._first_hit(lambda check: check.before_update(step))
+
+    def after_update(self, frame: LiveFrame) -> tuple[pb.Stop, Node | None] | None:
+        return self._first_hit(lambda check: check.after_update(frame))
+
+    def _first_hit(
+        self, test: Callable[[_Check], Hit | None]
+    ) -> tuple[pb.Stop, Node | None] | None:
+        """Every check is run, so that none misses a step of its history."""
+        hits = []
+        for key, check in list(self.checks.items()):
+            try:
+                with np.errstate(all="ignore"):
+                    hit = test(check)
+            except StepgateError as error:
+                # Silence would pass for health, so it stops once to say that it is blind.
+                hit, self.checks[key] = (f"it cannot be tested here: {error}", None), _Check(0)
+            if hit:
+                detail = f"{key[1]}: {hit[0]}"
+                stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=key[0], detail=detail)
+                hits.append((stop, hit[1]))
+        return hits[0] if hits else None
