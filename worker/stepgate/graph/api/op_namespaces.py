@@ -174,6 +174,7 @@ nn = Namespace(
     avg_pool3d=pooling.avg_pool3d,
     pool=pooling.pool,
     moments=normalization.moments,
+    fused_batch_norm=normalization.fused_batch_norm,
     batch_normalization=normalization.batch_normalization,
     l2_normalize=normalization.l2_normalize,
     local_response_normalization=normalization.local_response_normalization,

@@ -12,6 +12,7 @@ from stepgate.graph.api.op_namespaces import (
 )
 from stepgate.graph.ops.activations import log_sigmoid
 from stepgate.graph.ops.binary import (
+    accumulate_n,
     add,
     atan2,
     div,
@@ -64,6 +65,7 @@ from stepgate.graph.ops.gathering import (
     dynamic_stitch,
     gather,
     gather_nd,
+    reverse_sequence,
     scatter_nd,
     tensor_scatter_nd_add,
     tensor_scatter_nd_update,
@@ -178,6 +180,7 @@ from stepgate.graph.ops.shaping import (
     rank,
     reshape,
     shape,
+    shape_n,
     size,
     squeeze,
     transpose,
@@ -250,6 +253,7 @@ __all__ = [
     "SparseTensor",
     "SparseTensorValue",
     "abs",
+    "accumulate_n",
     "acos",
     "acosh",
     "add",
@@ -390,6 +394,7 @@ __all__ = [
     "repeat",
     "reshape",
     "reverse",
+    "reverse_sequence",
     "reverse_v2",
     "rint",
     "roll",
@@ -404,6 +409,7 @@ __all__ = [
     "segment_sum",
     "sequence_mask",
     "shape",
+    "shape_n",
     "sigmoid",
     "sign",
     "sin",

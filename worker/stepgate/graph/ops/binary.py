@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepgate.graph import dtypes
+from stepgate.graph.basic_ops import add_n
 from stepgate.graph.constants import convert_alike, convert_to_tensor
 from stepgate.graph.dtypes import DType
 from stepgate.graph.graph import name_scope
@@ -170,3 +171,12 @@ def scalar_mul(scalar: Any, x: Any, name: str | None = None) -> Any:
     scalar = convert_to_tensor(scalar, x.dtype, "scalar")
     ranked(scalar, 0)
     return multiply(scalar, x, name)
+
+
+def accumulate_n(
+    inputs: Any, shape: Any = None, tensor_dtype: Any = None, name: Any = None
+) -> Tensor:
+    """Like `add_n`, and checks the shape and type if they are given."""
+    total = convert_to_tensor(add_n(inputs, name or "AccumulateNV2"), tensor_dtype)
+    total.set_shape(shape)
+    return total

@@ -11,12 +11,14 @@ from stepgate.graph.basic_ops import zeros_like
 from stepgate.graph.constants import convert_alike, convert_to_tensor
 from stepgate.graph.dtypes import as_dtype
 from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import binary, creation, joining, logic, reductions, shaping
+from stepgate.graph.ops import binary, casts, creation, joining, logic, reductions, shaping
 from stepgate.graph.ops.common import (
     INDICES,
     axis_in,
     blank,
     check_indices,
+    either,
+    given,
     ints,
     invalid,
     known_sizes,
@@ -282,3 +284,28 @@ def dynamic_stitch(indices: Sequence[Any], data: Sequence[Any], name: str | None
         count = binary.maximum(reductions.reduce_max(places) + 1, 0)
         empty = creation.zeros(joining.concat([[count], shaping.shape(rows)[1:]], 0), rows.dtype)
         return tensor_scatter_nd_update(empty, places, rows, scope)
+
+
+def reverse_sequence(
+    input: Any,
+    seq_lengths: Any,
+    seq_axis: int | None = None,
+    batch_axis: int | None = None,
+    name: str | None = None,
+    seq_dim: int | None = None,
+    batch_dim: int | None = None,
+) -> Tensor:
+    """Reverse the first `seq_lengths` steps of each sequence, and leave its padding in place."""
+    seq_axis = either("seq_axis", seq_axis, "seq_dim", seq_dim)
+    batch_axis = either("batch_axis", batch_axis, "batch_dim", batch_dim) or 0
+    given("tf.reverse_sequence", seq_axis=seq_axis)
+    with name_scope(name, "ReverseSequence", [input, seq_lengths]) as scope:
+        x = convert_to_tensor(input)
+        axes = range(len(known_sizes(x, "tf.reverse_sequence")))
+        front = [axis_in(batch_axis, len(axes)), axis_in(seq_axis, len(axes))]
+        order = front + [axis for axis in axes if axis not in front]
+        steps = creation.range_(shaping.length(x, seq_axis))
+        lengths = casts.to_int32(seq_lengths)[:, None]
+        sources = logic.where_v2(steps < lengths, lengths - 1 - steps, steps)
+        result = gather(shaping.transpose(x, order), sources, batch_dims=1)
+        return shaping.transpose(result, np.argsort(order), scope)

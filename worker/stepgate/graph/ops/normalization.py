@@ -9,7 +9,7 @@ from stepgate.graph.basic_ops import add_n, stop_gradient
 from stepgate.graph.constants import convert_to_tensor
 from stepgate.graph.graph import name_scope
 from stepgate.graph.ops import binary, casts, joining, logic, random, reductions, shaping, unary
-from stepgate.graph.ops.common import either, ranked, static_ints
+from stepgate.graph.ops.common import channels_first, either, given, ranked, static_ints
 from stepgate.graph.tensor import Tensor
 
 
@@ -119,3 +119,32 @@ def dropout(
         result = logic.where_v2(kept, x / keep, 0)
         result.set_shape(x.shape)
         return result
+
+
+def fused_batch_norm(
+    x: Any,
+    scale: Any,
+    offset: Any,
+    mean: Any = None,
+    variance: Any = None,
+    epsilon: float = 0.001,
+    data_format: str = "NHWC",
+    is_training: bool = True,
+    name: str | None = None,
+) -> tuple[Tensor, Any, Any]:
+    """Normalise images by channel; in training, also return the batch's mean and variance."""
+    with name_scope(name, "FusedBatchNormV3", [x, scale, offset]):
+        x = convert_to_tensor(x, name="x")
+        ranked(x, 4)
+        first = channels_first(data_format)
+        used = variance
+        if is_training:
+            mean, used = moments(x, [0, 2, 3] if first else [0, 1, 2])
+            count = casts.cast(shaping.size(x) // shaping.size(mean), x.dtype)
+            variance = used * count / binary.maximum(count - 1, 1)  # The unbiased estimate.
+        given("tf.nn.fused_batch_norm", mean=mean, variance=variance)
+        center, spread, shift, gain = (
+            shaping.reshape(vector, [-1, 1, 1] if first else [-1])
+            for vector in (mean, used, offset, scale)
+        )
+        return batch_normalization(x, center, spread, shift, gain, epsilon), mean, variance

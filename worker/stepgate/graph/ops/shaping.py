@@ -312,3 +312,7 @@ def merge_leading(x: Tensor, count: int) -> Tensor:
     rows = combine(math.prod, sizes[:count])
     rest = [length(x, axis) for axis in range(count, len(sizes))]
     return reshape(x, [-1 if rows is None else rows, *rest])
+
+
+def shape_n(input: Any, out_type: Any = None, name: str | None = None) -> list[Tensor]:
+    return [shape(tensor, name or "ShapeN", out_type) for tensor in input]

@@ -75,7 +75,9 @@ class SparseTensor:
         return self.shape
 
     def with_values(self, new_values: Any) -> SparseTensor:
-        return SparseTensor(self.indices, new_values, self.dense_shape)
+        result = SparseTensor(self.indices, new_values, self.dense_shape)
+        result.shape = self.shape
+        return result
 
     def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
         return session_for(self.values, session).run(self, feed_dict)
