@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
-from stepgate_server.rules import causes, non_finite, not_updated, stale_gradients
+from stepgate_server.rules import causes, non_finite, not_updated, stale_gradients, workers_alike
 from stepgate_server.rules.breakdown import Breakdown
 from stepgate_server.rules.duplicate_data import Duplicates
 from stepgate_server.rules.hang import HANG_SECONDS
@@ -48,5 +48,6 @@ def diagnose(job: Job, hang_seconds: float = HANG_SECONDS) -> list[Finding]:
         *not_updated.find(job),
         *book.duplicates.find(job),
         *book.stragglers.find(job, book.rounds.group_of),
+        *workers_alike.find(job),
     ]
     return causes.arrange(job, findings)
