@@ -92,6 +92,8 @@ class EventListener:
                 while (reply := await replies.get()) is not None:
                     await context.write(reply)
 
+        # Sent now, so that a refusal does not race with the first reply to send it.
+        await context.send_initial_metadata(())
         conversation = Conversation(self._roster, _peer(context), send)
         speaking = asyncio.create_task(speak())
         try:

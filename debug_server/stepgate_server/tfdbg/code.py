@@ -48,7 +48,7 @@ class _StackReader:
         self._known: dict[bytes, Stack] = {}
 
     def read(self, data: bytes) -> Stack:
-        """Return the user's frames; for a program that is itself installed, any but TensorFlow's."""
+        """Return the user's frames; for an installed program, any but TensorFlow's."""
         if data not in self._known:
             frames = [
                 at for at in parse("Stack", data).frames if at.file in self._outside and at.line > 0

@@ -126,6 +126,6 @@ class Conversation:
         if seat.stand_in.free:
             self._switches.reply_all_off()
             return
-        run.asked.update(wanted)
+        run.ask_for(wanted)
         watches = ((run.program.watches[name], waits) for name, waits in wanted.items())
         self._switches.reply({watch.name: waits for watch, waits in watches if watch.gated})

@@ -1,7 +1,6 @@
 """Read the three kinds of event: a run's metadata, and the chunks of graphs and of tensors."""
 
 import json
-import math
 import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -180,7 +179,7 @@ def _finish(partial: _Partial) -> Array | str:
         return NO_ROOM
     if partial.dtype != "bytes" and partial.dtype not in NUMERIC_DTYPES:
         return "of a type that cannot be shown"
-    if not partial.size and math.prod(partial.shape):
+    if not partial.size and all(partial.shape):
         return "uninitialised"
     try:
         if partial.dtype == "bytes":

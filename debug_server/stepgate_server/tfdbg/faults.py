@@ -1,6 +1,7 @@
 """Explain a NaN or an Inf from the tensors that came, claiming no more than they show."""
 
 from stepgate_protos.inspector import Inspector
+from stepgate_protos.trace import Origin
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.tfdbg.program import forward_op, is_float
 from stepgate_server.tfdbg.run import Run
@@ -12,6 +13,10 @@ def non_finite(run: Run, inspector: Inspector) -> Finding | None:
     matters = run.program.gradients | {run.info.loss}
     if origin is None or (origin.deliberate and matters.isdisjoint(run.bad)):
         return None
+    # A gradient can trip before the loss does. If its forward op went wrong too, that is the cause.
+    forward = inspector.origin([f"{forward_op(origin.node.name)}:0"])
+    if forward and not forward.deliberate:
+        origin = Origin(forward.node, [*forward.path, *origin.path])
     finding = inspector.finding(origin)
     qualify(finding, run)
     return finding

@@ -17,10 +17,11 @@ _UNBOUNDED_TEXT = re.compile(r"Summary|^Encode|^ReadFile$|^Serialize")
 _ROLES = {
     **dict.fromkeys(("Placeholder", "_Arg", "IteratorGetNext", "IteratorGetNextSync"), Role.INPUT),
     **dict.fromkeys(("QueueDequeueV2", "QueueDequeueManyV2", "QueueDequeueUpToV2"), Role.INPUT),
-    **dict.fromkeys(("VarHandleOp", "VariableV2", "Variable"), Role.VARIABLE),
+    **dict.fromkeys(("VariableV2", "Variable"), Role.VARIABLE),
     **dict.fromkeys(("CollectiveReduce", "CollectiveReduceV2"), Role.COLLECTIVE),
     **dict.fromkeys(("HorovodAllreduce", "NcclAllReduce"), Role.COLLECTIVE),
-    "Const": Role.CONSTANT,
+    # A handle has no value to show. It counts as a variable once the run is seen to read it.
+    **dict.fromkeys(("Const", "VarHandleOp"), Role.CONSTANT),
 }
 _BYTES_PER_OP = 2048
 
@@ -94,7 +95,6 @@ class Program:
                 node.role = _ROLES[node.type]
             elif gradients or _GRADIENT.search(node.name):
                 node.role = Role.BACKWARD
-            # The optimizer shares constants, so one with a gradient's name proves nothing.
             if node.role in (Role.BACKWARD, Role.COLLECTIVE):
                 from_gradient.add(node.name)
             if node.type == "ReadVariableOp" and node.inputs and node.outputs:
@@ -102,6 +102,7 @@ class Program:
 
     def _note_read(self, read: Output, variable: Node | None) -> None:
         if variable is not None and variable.type == "VarHandleOp":
+            variable.role = Role.VARIABLE
             variable.outputs = [Output(f"{variable.name}:0", read.dtype, None)]
             self.read_of[read.name] = variable
             self._reads.setdefault(variable.name, []).append(read.name)
@@ -109,15 +110,14 @@ class Program:
     def _guess_loss(self, code: Code) -> str:
         """The protocol does not name the loss: take the last fetch that looks like one."""
         differentiated = set(map(forward_op, (*self.nodes, *code.stacks)))
-        fetched = [
-            out.name
-            for out in self.outputs.values()
-            if out.name in self.fetched
-            and is_float(out)
-            and self.nodes[op_of(out.name)].role is Role.FORWARD
-        ]
-        return max(
-            reversed(fetched),
-            key=lambda name: (op_of(name) in differentiated, bool(_NAMED_LOSS.search(name))),
-            default="",
-        )
+        smooth: set[str] = set()  # An accuracy is not: it passes through integers.
+        ranks: dict[str, tuple[bool, bool, int]] = {}
+        for node in self.nodes.values():
+            floats = [output.name for output in node.outputs if is_float(output)]
+            if node.name in differentiated or not smooth.isdisjoint(node.inputs):
+                smooth.update(floats)
+            for name in self.fetched.intersection(floats) if node.role is Role.FORWARD else ():
+                named = bool(_NAMED_LOSS.search(name))
+                if named or name in smooth:
+                    ranks[name] = node.name in differentiated, named, len(ranks)
+        return max(ranks, key=ranks.__getitem__, default="")

@@ -32,7 +32,7 @@ MAX_PROGRAMS = 256
 QUIET_SECONDS = 15.0
 """A worker whose process cannot be seen has ended after this silence, plus thrice its longest."""
 DEFAULT_JOB = "tensorflow"
-ALIKE = "Several TensorFlow workers at {} cannot be told apart, so their runs may be mixed up."
+ALIKE = "Several TensorFlow workers at {} cannot be told apart by their address."
 NAME_THEM = (
     'Give each a path of its own in the address, as in "HOST:PORT/w0" and "HOST:PORT/w1", with '
     "send_traceback_and_source_code=False."
@@ -116,10 +116,11 @@ class Roster:
 
         A run is `fresh` if its graph came with it, as the first of every process does.
         """
-        process = None
-        if fresh and peer.is_loopback:
+        name, process = peer.host + metadata.path.rstrip("/"), None
+        # The look-up is slow, so it is made only where it can change the answer.
+        rivals = [seat for seat in self._named(name) if seat.process and seat.port.job]
+        if peer.is_loopback and (fresh or len(rivals) > 1):
             process = await asyncio.to_thread(process_at, peer.port)
-        name = peer.host + metadata.path.rstrip("/")
         seat = self._recognise(name, metadata.run_index, process, fresh)
         if seat is None:
             self._retire(name, process)
@@ -157,7 +158,11 @@ class Roster:
         earlier = [seat for seat in idle if seat.run_index < run_index]
         # The runs of two threads can come out of order.
         fitting = earlier or ([] if fresh else idle)
-        return max(fitting, key=lambda s: (s.port.job is not None, s.run_index), default=None)
+
+        def fit(seat: Seat) -> tuple[bool, bool, int]:
+            return seat.run_index + 1 == run_index, seat.port.job is not None, seat.run_index
+
+        return max(fitting, key=fit, default=None)
 
     def _retire(self, name: str, successor: LocalProcess | None) -> None:
         """A new process has this name, so those that had it are over, unless seen to be alive."""

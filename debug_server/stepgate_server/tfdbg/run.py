@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from stepgate_protos.errors import UnavailableError, UnsupportedError
 from stepgate_protos.frame import Array, Frame, Node, Output, Role
@@ -24,7 +24,6 @@ class Run(Frame):
         self.program = program
         self.code = code
         self.step = step
-        self.asked: set[str] = set()
         self.finished = False
         self.updating = False
         """Whether a gradient has been let through to its update."""
@@ -32,11 +31,18 @@ class Run(Frame):
         """The sentinels that have tripped."""
         self.judged = False
         self.remarks: Sequence[str] = ()
+        self._asked: set[str] = set()
+        self._asked_late: set[str] = set()
         self._allowance = allowance
         self._values: dict[str, Array | str] = {}
         self._charged: Counter[str] = Counter()
         self._size = 0
         self._arrivals: Counter[str] = Counter()
+
+    def ask_for(self, tensors: Collection[str]) -> None:
+        if self._arrivals:
+            self._asked_late.update(name for name in tensors if name not in self._asked)
+        self._asked.update(tensors)
 
     def keep(self, tensor: str, value: Array | str) -> list[Node]:
         """Store a tensor, and return the ops whose values are now complete."""
@@ -45,7 +51,7 @@ class Run(Frame):
         self._arrivals[node.name] += 1
         watches = self.program.watches
         expected = sum(
-            name in self.asked or not watches[name].gated for name in self.program.carriers(node)
+            name in self._asked or not watches[name].gated for name in self.program.carriers(node)
         )
         # A Switch sends only the branch that it took.
         done = node.type.endswith("Switch") or not self._arrivals[node.name] % max(1, expected)
@@ -63,9 +69,13 @@ class Run(Frame):
         return self.has(tensor) and has_non_finite(self.read(tensor))
 
     def loss(self) -> float:
-        value = self._values.get(self.info.loss, "")
-        scalar = not isinstance(value, str) and value.size == 1 and "float" in value.dtype.name
-        return float(self.read(self.info.loss).item()) if scalar else float("nan")
+        """Return the loss, or NaN. A guess that proves to be no real scalar is withdrawn."""
+        if self.has(self.info.loss):
+            value = self.read(self.info.loss)
+            if value.size == 1 and "float" in value.dtype.name:
+                return float(value.item())
+            self.info.loss = ""
+        return float("nan")
 
     def read(self, tensor: str) -> Array:
         value = self._values.get(tensor)
@@ -132,8 +142,10 @@ class Run(Frame):
         carriers = program.carriers(node)
         if node.outputs and not carriers:
             return "a handle, or a variable that this run does not read"
-        if carriers and not any(t in self.asked or not program.watches[t].gated for t in carriers):
+        if carriers and not any(t in self._asked or not program.watches[t].gated for t in carriers):
             return _NOT_ASKED if any(map(program.is_safe, carriers)) else _TEXT
+        if self._asked_late.intersection(carriers):
+            return "not sent since it was asked for, part way through this run: `step` once more"
         if self.finished:
             return "not computed: it is on a branch that was not taken, or the run failed"
         return "not run yet: `stepi`, `until` or `run` goes on"

@@ -73,11 +73,10 @@ class StandIn:
         elif tensor in run.bad and (fault := await self._judge(run)):
             stop = fault
             stop.place = pb.PLACE_OP if run.updating else pb.PLACE_UPDATE
-        if held := bool(waiting and stop):
-            assert stop is not None
+        if waiting and stop:
             await self._hold(run, stop)
         run.updating |= tensor in run.program.gradients
-        return held
+        return waiting and stop is not None
 
     async def end(self, run: Run, steps: int) -> None:
         """End a stream, in which `steps` runs updated the weights."""

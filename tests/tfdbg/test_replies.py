@@ -1,0 +1,74 @@
+"""Replies are counted, not addressed: there must be exactly one for each wait."""
+
+import grpc
+import pytest
+
+from stepgate_protos.address import Address
+from stepgate_server.server import DebugServer, Settings
+from stepgate_server.tfdbg import conversation
+from stepgate_server.tfdbg.switches import READ_ONLY, READ_WRITE
+from tests.support.processes import Console, eventually
+from tests.tfdbg.fake import FakeWorker
+
+
+def test_no_spare_reply_releases_a_breakpoint(fake, console):
+    """Tensors that need no reply come before one that does, and the worker stays at that one."""
+    worker = fake([1, 1, 0, 1])
+    console("watch h")
+    console("step")
+    console("run -f has_inf_or_nan")
+    assert worker.states["h"] == READ_ONLY
+    assert worker.states["loss"] == READ_WRITE
+    console("lt")
+    assert (worker.ran[-1], worker.updates) == ("loss", 2)
+    console("break h")
+    assert console("continue")["stop"]["op"] == "h"
+    console("lt")
+    assert (worker.ran[-1], worker.updates, worker.spare) == ("h", 3, 0)
+
+
+def test_a_tensor_that_nobody_asked_for_gets_no_reply(fake, console, monkeypatch):
+    monkeypatch.setattr(conversation, "RESCUE_SECONDS", 100.0)
+    worker = fake([1], states={"_arg_x_0_0": READ_ONLY})
+    console("break h if max > 0")
+    assert console("continue")["stop"]["op"] == "h"
+    console("lt")
+    assert worker.ran[-1] == "h"
+    console("step")
+    eventually(lambda: not worker.states)
+    assert worker.spare == 0
+
+
+def test_a_breakpoint_left_by_an_earlier_server_is_released(fake, monkeypatch):
+    monkeypatch.setattr(conversation, "RESCUE_SECONDS", 0.05)
+    worker = fake([1, 1], graph=False, states={"h": READ_WRITE, "loss": READ_WRITE})
+    worker.finish()
+    assert (worker.states, worker.sent[1]) == ({}, [])
+
+
+@pytest.mark.parametrize("move", ["wait", "until h", "step"])
+def test_detach_switches_every_watch_off(fake, console, move):
+    worker = fake([1] * 4)
+    console("break loss if max > 100")
+    console(move)
+    console("detach")
+    worker.finish()
+    assert (worker.updates, worker.states, worker.sent[1:]) == (4, {}, [[]] * 3)
+    assert "loss" not in worker.sent[0] or move == "step"
+
+
+@pytest.mark.parametrize("move", ["wait", "until h", "step"])
+def test_a_clean_shutdown_switches_every_watch_off(lab, move):
+    with DebugServer(Settings(listen=Address("127.0.0.1", 0))) as server:
+        worker = lab.own(FakeWorker(str(server.address), [1]))
+        with Console(str(server.address)) as console:
+            console("wait")
+            console(move)
+    worker.finish()
+    assert (worker.updates, worker.states) == (1, {})
+
+
+def test_a_server_that_wants_a_token_does_not_speak_the_protocol(lab):
+    server = lab.server(env={"STEPGATE_TOKEN": "a-token-for-this-test"})
+    worker = lab.own(FakeWorker(server.address, [1]))
+    assert eventually(lambda: worker.errors)[0].code() == grpc.StatusCode.UNIMPLEMENTED
