@@ -12,12 +12,12 @@ from stepgate.agent import faults
 from stepgate.agent.health import Health
 from stepgate.agent.identity import Identity
 from stepgate.agent.liaison import Liaison
+from stepgate.agent.link import dial_as_worker
 from stepgate.agent.log import warn
 from stepgate.agent.sampler import Sampler
 from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, Sentinels, Verdict
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack, with_text
 from stepgate_protos.address import Address
-from stepgate_protos.channels import open_channel
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node
 from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
@@ -64,7 +64,7 @@ class Agent:
         framework: str,
         *,
         lease_seconds: float = LEASE_SECONDS,
-        dial: Callable[[Address], grpc.Channel] = open_channel,
+        dial: Callable[[Address], grpc.Channel] = dial_as_worker,
     ) -> None:
         self.identity = identity
         self.active = True
@@ -109,6 +109,12 @@ class Agent:
             return True
         return progress is not None and bool(progress.goal.runs or progress.wants_ops)
 
+    @property
+    def skipping(self) -> bool:
+        """Whether a console has asked for this step's update to be dropped."""
+        directive = self._gate.directive
+        return directive.HasField("skip_step") and directive.skip_step == self._gate.step
+
     @_contained
     def run(self, frame: LiveFrame) -> None:
         """Begin a run. The first connects, and stands at gate 0."""
@@ -148,14 +154,14 @@ class Agent:
     def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
         """Report the sentinels, after every all-reduce and before any weight changes."""
         self._before_update(frame, sentinels)
-        directive, self._updating = self._gate.directive, True
-        skip = directive.HasField("skip_step") and directive.skip_step == self._gate.step
-        return Verdict.SKIP if skip and self.active else Verdict.APPLY
+        self._updating = True
+        return Verdict.SKIP if self.skipping and self.active else Verdict.APPLY
 
     @_contained
     def _before_update(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         with self._turn:
             self._loss = sentinels.loss
+            self._updating |= sentinels.applied
             self._activity.training = True
             stop = self._tripped(frame, sentinels) if sentinels.bad else None
             if self._health.checks and not stop:
@@ -232,7 +238,7 @@ class Agent:
             inspector = self._inspect(frame, error)
             finding = faults.exception(error, self.step, node, inspector)
             self._error = error, finding
-            if stop := self._fault_stop(finding):
+            if stop := self._fault_stop(finding, inspector):
                 stop.place = pb.PLACE_ERROR
                 self._hold(frame, stop, inspector=inspector)
 
@@ -265,8 +271,7 @@ class Agent:
         if self.active:
             self._mark_handled()
             self.abandon()
-            self._activity.done = True
-            self._liaison.link.close()
+            self._liaison.finish()
 
     def _rearm(self, directive: pb.Directive) -> None:
         self._health.follow(directive)
@@ -312,9 +317,12 @@ class Agent:
         self._outbox.add_finding(finding)
         self._liaison.link.wake()
 
-    def _fault_stop(self, finding: Finding) -> pb.Stop | None:
+    def _fault_stop(self, finding: Finding, inspector: Inspector) -> pb.Stop | None:
+        directive = self._gate.directive
+        if directive.evidence_bytes and not directive.stop_on_fault and not finding.secondary:
+            self._liaison.keep_evidence(finding, inspector, directive.evidence_bytes)
         self._record(finding)
-        if not self._gate.directive.stop_on_fault:
+        if not directive.stop_on_fault:
             return None
         at = finding.location if finding.HasField("location") else None
         return pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op, location=at)
@@ -325,7 +333,8 @@ class Agent:
         self._last_bad_step = self.step
         if streak and not (self._progress and self._progress.hunting):
             return None
-        return self._fault_stop(faults.non_finite(self._inspect(frame), sentinels, self.step))
+        inspector = self._inspect(frame)
+        return self._fault_stop(faults.non_finite(inspector, sentinels, self.step), inspector)
 
     def _sample(self, frame: LiveFrame, step: int) -> pb.Stop | None:
         sample, spoiled = self._sampler.take(frame, step)
@@ -335,14 +344,16 @@ class Agent:
             return None
         self._last_bad_step = step
         inspector = Inspector(frame, step + 1, source_lines)
-        return self._fault_stop(faults.non_finite(inspector, Sentinels(bad=spoiled), step))
+        return self._fault_stop(
+            faults.non_finite(inspector, Sentinels(bad=spoiled), step), inspector
+        )
 
     def _hunt(self, frame: LiveFrame) -> pb.Stop | None:
         """A run that trains nothing has no sentinels, so the hunt looks at what it returned."""
         bad = [name for name, value in frame.results() if has_non_finite(value)]
         inspector = self._inspect(frame) if bad else None
         if inspector and (origin := inspector.origin(bad)) and not origin.deliberate:
-            return self._fault_stop(inspector.finding(origin))
+            return self._fault_stop(inspector.finding(origin), inspector)
         return None
 
     def _goal_stop(self, progress: Progress, ends_run: bool) -> pb.Stop | None:

@@ -27,7 +27,10 @@ def non_finite(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding
         outcome = "a replay of the step did not make one again"
     except Exception as error:
         origin, outcome = None, f"the step could not be replayed ({error!s:.200})"
-    if origin is not None:
+    if sentinels.remedy and not (origin and origin.node.role is Role.INPUT):
+        finding.message, finding.fix = f"{subject} holds a NaN or an Inf.", sentinels.remedy
+        _locate(finding, user_stack())
+    elif origin is not None:
         finding = inspector.finding(origin)
     else:
         finding.evidence = "not_reproduced"

@@ -28,6 +28,10 @@ class Sentinels(NamedTuple):
     """True if they were finite on this rank until a collective mixed in the other ranks'."""
     note: str = ""
     """A sentence to add to the finding, such as that the weights have already changed."""
+    applied: bool = False
+    """True if the update is made and cannot be taken back, so that `skip` must be refused."""
+    remedy: str = ""
+    """If the step cannot be replayed, what would let it be. Only an input is then ever blamed."""
 
 
 @dataclass(frozen=True)
