@@ -1,8 +1,14 @@
 """The gRPC settings on which the server and those who dial it must agree."""
 
+from types import SimpleNamespace
+from typing import Any
+
 import grpc
 
+from stepgate_protos import access
+from stepgate_protos.access import Credentials
 from stepgate_protos.address import Address
+from stepgate_protos.private_servers import offered_token
 
 MAX_MESSAGE_BYTES = 64 << 20
 """The largest message that the server accepts: stock TensorFlow sends its tracebacks in one."""
@@ -24,8 +30,28 @@ _KEEPALIVE = [
 ]
 
 
-def open_channel(address: Address) -> grpc.Channel:
-    """Return a channel that dials on first use, and redials for as long as it is open."""
+_chosen: dict[Address, tuple[Credentials, str | None]] = {}
+
+
+def use_credentials(address: Address, credentials: Credentials, via: str | None = None) -> None:
+    """Have this process dial `address` with these, and through the gRPC target `via` if given."""
+    _chosen[address] = credentials, via
+
+
+def credentials_for(address: Address) -> Credentials:
+    """Return those chosen for `address`, or a private server's, or else the environment's."""
+    if address in _chosen:
+        return _chosen[address][0]
+    if token := offered_token(address):
+        return Credentials(token)
+    return Credentials(access.find_token(), access.find_tls())
+
+
+def open_channel(address: Address, *, as_worker: bool = False) -> grpc.Channel:
+    """Return a channel that dials on first use, and redials for as long as it is open.
+
+    A worker that was given a console's token sends only the weaker one made from it.
+    """
     options = [
         *_KEEPALIVE,
         # A cluster's web proxy cannot reach a server inside the cluster.
@@ -40,7 +66,37 @@ def open_channel(address: Address) -> grpc.Channel:
         ("grpc.max_receive_message_length", MAX_RESULT_BYTES),
     ]
     # Without the scheme, a host called "unix" or "dns" would be read as one.
-    return grpc.insecure_channel("dns:///" + str(address).replace("%", "%25"), options)
+    target = "dns:///" + str(address).replace("%", "%25")
+    credentials, via = _chosen.get(address) or (credentials_for(address), None)
+    if (tls := credentials.tls) is None:
+        channel = grpc.insecure_channel(via or target, options)
+    else:
+        proof = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
+        channel = grpc.secure_channel(via or target, proof, options)
+    if (token := credentials.token) is None:
+        return channel
+    return grpc.intercept_channel(
+        channel, _ShowToken(access.worker_token(token) if as_worker else token)
+    )
+
+
+class _ShowToken(
+    grpc.UnaryUnaryClientInterceptor,  # type: ignore[type-arg]
+    grpc.UnaryStreamClientInterceptor,  # type: ignore[type-arg]
+    grpc.StreamUnaryClientInterceptor,  # type: ignore[type-arg]
+    grpc.StreamStreamClientInterceptor,  # type: ignore[type-arg]
+):
+    """gRPC's own call credentials work only under TLS, and a token is of use without it too."""
+
+    def __init__(self, token: str) -> None:
+        self._header = access.TOKEN_HEADER, f"{access.TOKEN_SCHEME} {token}"
+
+    def _intercept(self, proceed: Any, details: Any, request: Any) -> Any:
+        metadata = [*(details.metadata or ()), self._header]
+        return proceed(SimpleNamespace(**details._asdict() | {"metadata": metadata}), request)
+
+    intercept_unary_unary = intercept_unary_stream = _intercept  # type: ignore[assignment]
+    intercept_stream_unary = intercept_stream_stream = _intercept  # type: ignore[assignment]
 
 
 def server_options() -> list[tuple[str, int]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from stepgate_protos.errors import StepgateError
@@ -27,6 +27,7 @@ class StreamPort:
         self._directive: Directive | None = None
         self._queries: deque[Query] = deque(maxlen=MAX_PENDING)
         self._pending: dict[int, asyncio.Queue[Piece]] = {}
+        self._uploads: dict[int, Callable[[], object]] = {}
         self._attended = False
         self._ready = asyncio.Event()
         self.closed = asyncio.Event()
@@ -74,8 +75,12 @@ class StreamPort:
                 )
                 yield piece
 
-    def expects(self, query_id: int) -> bool:
-        return query_id in self._pending
+    def claim(self, query_id: int, end: Callable[[], object]) -> bool:
+        """Admit the one upload that a query may have. `end` is called once nobody waits for it."""
+        if query_id not in self._pending or query_id in self._uploads:
+            return False
+        self._uploads[query_id] = end
+        return True
 
     def deliver(self, answer: Answer) -> None:
         """Hand over a whole answer, or an error that cuts a tensor short."""
@@ -84,11 +89,10 @@ class StreamPort:
                 _empty(pieces)
             pieces.put_nowait(answer)
 
-    async def relay(self, query_id: int, piece: Piece) -> bool:
-        """Pass on a piece at the reader's pace. Return False once nobody is reading."""
+    async def relay(self, query_id: int, piece: Piece) -> None:
+        """Pass on a piece at the reader's pace."""
         if (pieces := self._pending.get(query_id)) is not None:
             await pieces.put(piece)
-        return query_id in self._pending
 
     @contextmanager
     def _asking(self, query: Query) -> Iterator[asyncio.Queue[Piece]]:
@@ -104,7 +108,8 @@ class StreamPort:
             yield pieces
         finally:
             del self._pending[sent.id]
-            _empty(pieces)  # This frees an upload that waits for room.
+            if end_upload := self._uploads.pop(sent.id, None):
+                end_upload()
 
     async def _next(self, pieces: asyncio.Queue[Piece]) -> Piece:
         try:

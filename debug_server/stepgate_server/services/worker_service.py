@@ -8,17 +8,20 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_server.core.hub import Hub
+from stepgate_server.services.admission import parse, parse_link_request, parse_upload_request
 from stepgate_server.services.stream_port import StreamPort
 
 HELLO_SECONDS = 10.0
 GOODBYE_SECONDS = 1.0
 MAX_ANSWER_BYTES = 2**28
+MAX_BUFFERED_BYTES = 2**30
+"""For all the large answers that are arriving at one time."""
+_CUT_SHORT = "The worker moved on before it had sent everything."
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -26,20 +29,32 @@ class WorkerService:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._ports: dict[str, StreamPort] = {}
+        self._buffered = 0
         # A late answer to an earlier server's query must not pass for an answer to ours.
         self._query_ids = itertools.count(secrets.randbits(48))
 
-    async def Link(self, requests: AsyncIterator[pb.LinkRequest], context: Context) -> None:
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Messages arrive as bytes, so that their size is judged before they are parsed."""
+        methods: dict[str, Any] = {
+            "Link": grpc.stream_stream_rpc_method_handler(
+                self.Link, response_serializer=pb.LinkResponse.SerializeToString
+            ),
+            "Upload": grpc.stream_unary_rpc_method_handler(self.Upload),
+        }
+        name = pb.DESCRIPTOR.services_by_name["WorkerService"].full_name
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
+
+    async def Link(self, requests: AsyncIterator[bytes], context: Context) -> None:
         try:
-            first = await asyncio.wait_for(anext(requests, pb.LinkRequest()), HELLO_SECONDS)
-            await self._converse(first, requests, context)
+            first = await asyncio.wait_for(anext(requests, b""), HELLO_SECONDS)
+            await self._converse(parse_link_request(first), requests, context)
         except TimeoutError:
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "No hello came.")
         except StepgateError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 
     async def _converse(
-        self, first: pb.LinkRequest, requests: AsyncIterator[pb.LinkRequest], context: Context
+        self, first: pb.LinkRequest, requests: AsyncIterator[bytes], context: Context
     ) -> None:
         port = StreamPort(first.hello.rank, self._query_ids)
         job, worker = self._hub.join(first, port)
@@ -47,8 +62,9 @@ class WorkerService:
 
         async def listen() -> None:
             try:
-                async for message in requests:
+                async for data in requests:
                     if worker.port is port:
+                        message = parse_link_request(data)
                         self._hub.receive(job, worker, message)
                         for answer in message.answers:
                             port.deliver(answer)
@@ -75,27 +91,50 @@ class WorkerService:
             if self._ports.get(first.hello.incarnation) is port:
                 del self._ports[first.hello.incarnation]
 
-    async def Upload(
-        self, requests: AsyncIterator[pb.UploadRequest], context: Context
-    ) -> pb.UploadResponse:
+    async def Upload(self, requests: AsyncIterator[bytes], context: Context) -> bytes:
         try:
-            opening = await asyncio.wait_for(anext(requests, pb.UploadRequest()), HELLO_SECONDS)
-        except TimeoutError:
+            first = await asyncio.wait_for(anext(requests, b""), HELLO_SECONDS)
+            opening = parse_upload_request(first)
+        except (TimeoutError, StepgateError):
             opening = pb.UploadRequest()
         port, query_id = self._ports.get(opening.incarnation), opening.query_id
-        if port is None or not port.expects(query_id):
+        unwanted = asyncio.Event()
+        if port is None or not port.claim(query_id, unwanted.set):
             await context.abort(grpc.StatusCode.NOT_FOUND, "Nobody is waiting for that answer.")
-        cut_short = Answer(id=query_id, error="The worker moved on before it had sent everything.")
+        # A worker that stalls in mid-upload must not keep its bytes here once the asker has gone.
+        tasks = [
+            asyncio.create_task(self._take_upload(requests, port, query_id)),
+            asyncio.create_task(unwanted.wait()),
+        ]
         try:
-            data = bytearray()
-            async for request in requests:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            port.deliver(Answer(id=query_id, error=_CUT_SHORT))
+            raise
+        finally:
+            for task in tasks:
+                task.cancel()
+        return pb.UploadResponse().SerializeToString()
+
+    async def _take_upload(
+        self, requests: AsyncIterator[bytes], port: StreamPort, query_id: int
+    ) -> None:
+        data = bytearray()
+        try:
+            async for piece in requests:
+                request = parse_upload_request(piece)
                 data += request.answer
+                self._buffered += len(request.answer)
+                if len(data) > MAX_ANSWER_BYTES or self._buffered > MAX_BUFFERED_BYTES:
+                    raise StepgateError("The answer is more than the server takes. Ask for less.")
                 if request.HasField("chunk"):
                     await port.relay(query_id, request.chunk)
-                if len(data) > MAX_ANSWER_BYTES or not port.expects(query_id):
-                    return pb.UploadResponse()
             # After a whole tensor the reader has stopped, and never sees this error.
-            await port.relay(query_id, Answer.FromString(bytes(data)) if data else cut_short)
-        except (DecodeError, asyncio.CancelledError):
-            port.deliver(cut_short)
-        return pb.UploadResponse()
+            answer = parse(Answer, bytes(data)) if data else Answer(error=_CUT_SHORT)
+            await port.relay(query_id, answer)
+        except StepgateError as error:
+            port.deliver(Answer(id=query_id, error=str(error)))
+        except grpc.aio.BaseError:
+            port.deliver(Answer(id=query_id, error=_CUT_SHORT))
+        finally:
+            self._buffered -= len(data)

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 import grpc
 
 from stepgate.agent.log import warn
+from stepgate_protos.access import AccessError
 from stepgate_protos.address import Address
 from stepgate_protos.channels import open_channel
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.refusals import explain_refusal
 from stepgate_protos.v1.worker_pb2 import LinkRequest, LinkResponse, UploadRequest
 from stepgate_protos.v1.worker_pb2_grpc import WorkerServiceStub
 
@@ -18,7 +20,12 @@ FLUSH_SECONDS = 2.0
 UPLOAD_SECONDS = 3600.0
 MAX_UPLOADS = 8
 _FIRST_REDIAL_SECONDS, _LAST_REDIAL_SECONDS = 0.1, 2.0
+_MAX_REASON = 500
 _NO_SERVER = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
+def dial_as_worker(address: Address) -> grpc.Channel:
+    return open_channel(address, as_worker=True)
 
 
 class Speaker(Protocol):
@@ -38,14 +45,17 @@ class Link:
         self,
         addresses: Sequence[Address],
         speaker: Speaker,
-        dial: Callable[[Address], grpc.Channel] = open_channel,
+        dial: Callable[[Address], grpc.Channel] = dial_as_worker,
     ) -> None:
         self.address = addresses[0]
         self._addresses = addresses
         self._speaker = speaker
         self._dial = dial
         self._stub: Any = None
-        self._trouble = f"no debug server answers at {' or '.join(map(str, addresses))}"
+        self._channels: dict[Address, grpc.Channel] = {}
+        self._refusal = ""
+        """Why a server that is there would not take this worker, in this round of dialling."""
+        self._warned = threading.Event()
         self._wake = threading.Event()
         self._tried = threading.Event()
         self._closing = threading.Event()
@@ -57,17 +67,18 @@ class Link:
         """Start dialling, and wait for the first directive. With no server, warn and return."""
         self._thread.start()
         self._tried.wait(CONNECT_SECONDS)
-        if not self._answered:
+        if not self._answered and not self._warned.is_set():
             warn(
-                f"{self._trouble}. Training goes on, and joins when `stepgate serve` is reachable."
+                f"no debug server answers at {' or '.join(map(str, self._addresses))}. "
+                "Training goes on, and joins when `stepgate serve` is reachable."
             )
 
-    def close(self) -> None:
+    def close(self, seconds: float = FLUSH_SECONDS) -> None:
         """Send the last news, waiting for that only briefly."""
         self._closing.set()
         self._wake.set()
         if self._stub is not None and threading.current_thread() is not self._thread:
-            self._thread.join(FLUSH_SECONDS)
+            self._thread.join(seconds)
 
     def wake(self) -> None:
         """Send the news now, and not at the end of the batch."""
@@ -84,20 +95,34 @@ class Link:
 
     def _run(self) -> None:
         try:
-            channels = [(address, self._dial(address)) for address in self._addresses]
             delay = _FIRST_REDIAL_SECONDS
             while not self._closing.is_set():
-                if any(self._converse(*each) for each in channels):
+                self._refusal = ""
+                if any(map(self._try, self._addresses)) and not self._refusal:
                     delay = _FIRST_REDIAL_SECONDS
+                    self._warned.clear()
+                elif self._refusal and not self._warned.is_set():
+                    self._warned.set()
+                    warn(f"{self._refusal} Training goes on, and keeps trying to join.")
                 self._tried.set()
                 self._closing.wait(delay)
                 delay = min(2 * delay, _LAST_REDIAL_SECONDS)
-            for _, channel in channels:
+            for channel in self._channels.values():
                 channel.close()
         except Exception as error:
             self._speaker.fail(error)
             self._answered = True  # The failure was the one warning.
             self._tried.set()
+
+    def _try(self, address: Address) -> bool:
+        """Dial one address. After a refusal the token and certificates are read afresh."""
+        try:
+            if address not in self._channels:
+                self._channels[address] = self._dial(address)
+        except AccessError as error:
+            self._refusal = f"cannot join the debug server at {address}. {error}"
+            return False
+        return self._converse(address, self._channels[address])
 
     def _converse(self, address: Address, channel: grpc.Channel) -> bool:
         """Hold one stream until it ends. Return whether the server said anything on it."""
@@ -109,17 +134,27 @@ class Link:
             for response in call:
                 self.address, self._stub, self._answered = address, stub, True
                 accepted.set()
+                self._refusal = ""
                 self._speaker.hear(response)
                 self._tried.set()
         except grpc.RpcError as error:
-            if error.code() not in _NO_SERVER:
-                self._trouble = f"the server at {address} refused this worker ({error.details()})"
+            self._note_refusal(address, error.code(), error.details() or "")
         finally:
             self._stub = None
             ended.set()
             wake.set()
             call.cancel()
         return accepted.is_set()
+
+    def _note_refusal(self, address: Address, code: grpc.StatusCode, details: str) -> None:
+        reason = explain_refusal(address, code, details, reached=self._answered)
+        if reason is not None:
+            self._channels.pop(address).close()
+        elif code not in _NO_SERVER:
+            reason = details or code.name
+        if reason:
+            shown = "".join(filter(str.isprintable, reason[:_MAX_REASON])).rstrip(".")
+            self._refusal = f"cannot join the debug server at {address}. {shown}."
 
     def _requests(
         self, wake: threading.Event, accepted: threading.Event, ended: threading.Event

@@ -1,0 +1,84 @@
+"""The ways into a server that `stepgate serve` starts, and what it tells its user of them."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import grpc
+
+from stepgate_protos.access import Credentials, Tls, find_tls, new_token
+from stepgate_protos.address import Address
+from stepgate_server.access import TokenFiles, console_token, make_token_files
+
+SHORT_TOKEN = 16
+
+
+@dataclass(frozen=True)
+class Doors:
+    """What a server demands of its callers."""
+
+    credentials: Credentials
+    generated: TokenFiles | None = None
+
+    @classmethod
+    def private(cls) -> "Doors":
+        """For an embedded server. The environment's settings are meant for some other server."""
+        return cls(Credentials(new_token()))
+
+    @classmethod
+    def choose(
+        cls,
+        token_file: str | None,
+        tls_files: tuple[str | None, str | None, str | None],
+        *,
+        needs_token: bool,
+    ) -> "Doors":
+        """A token that is given is always required. One that is needed and not given is made."""
+        tls, token = find_tls(*tls_files, serving=True), console_token(token_file)
+        if token is None and needs_token:
+            files = make_token_files()
+            return cls(Credentials(files.read(), tls), files)
+        return cls(Credentials(token, tls))
+
+    @property
+    def encryption(self) -> str:
+        tls = self.credentials.tls
+        return "none" if tls is None else "mutual TLS" if tls.authority else "TLS"
+
+    def advice(self, address: Address) -> list[str]:
+        """What the person who starts the server should know. It never holds a token."""
+        token, lines = self.credentials.token, []
+        if self.generated:
+            lines += ["A token is required.", *str(self.generated).splitlines()]
+        elif token and len(token) < SHORT_TOKEN:
+            lines.append("The token is short enough to guess. `stepgate token` makes a good one.")
+        if not address.is_loopback and self.credentials.tls is None:
+            lines.append("Traffic is not encrypted. To encrypt it: --tls-cert and --tls-key.")
+        if not address.is_loopback and token is None and self.encryption != "mutual TLS":
+            lines.append("Anyone who can reach this port can read tensors and stop jobs.")
+        return lines
+
+
+@contextmanager
+def side_door(wanted: bool) -> Iterator[str | None]:
+    """Yield the address of a socket that only this user can reach.
+
+    Under TLS the server's own console needs one: it has no certificate, and no name to dial.
+    """
+    if not wanted:
+        yield None
+        return
+    # A socket's path has at most 107 bytes, which a scheduler's TMPDIR can pass.
+    with tempfile.TemporaryDirectory(dir="/tmp" if os.access("/tmp", os.W_OK) else None) as folder:
+        yield f"unix:{folder}/console"
+
+
+def add_port(server: grpc.aio.Server, address: Address, tls: Tls | None) -> int:
+    if tls is None:
+        return server.add_insecure_port(str(address))
+    assert tls.key and tls.certificate
+    mutual = tls.authority is not None
+    credentials = grpc.ssl_server_credentials([(tls.key, tls.certificate)], tls.authority, mutual)
+    return server.add_secure_port(str(address), credentials)
