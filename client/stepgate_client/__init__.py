@@ -1,7 +1,20 @@
-"""Drive a Stepgate server from Python."""
+"""Drive a Stepgate server from Python, or read a recording."""
+
+from typing import TYPE_CHECKING, Any
 
 from stepgate_client._client import Client
 from stepgate_client._errors import CommandError, ServerError
 from stepgate_client._results import Notice, Result
 
-__all__ = ["Client", "CommandError", "Notice", "Result", "ServerError"]
+if TYPE_CHECKING:
+    from stepgate_protos.recording.dump_dir import DebugDumpDir
+
+__all__ = ["Client", "CommandError", "DebugDumpDir", "Notice", "Result", "ServerError"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "DebugDumpDir":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from stepgate_protos.recording.dump_dir import DebugDumpDir  # A console starts without numpy.
+
+    return DebugDumpDir

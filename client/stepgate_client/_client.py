@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Self
 
 from stepgate_client._connection import Connection, Subscription
@@ -25,6 +26,17 @@ class Client:
 
     def __init__(self, address: str) -> None:
         self._connection = Connection(address)
+        self._owned = ExitStack()
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Self:
+        """Opens a recording, on a private server that ends when the client is closed."""
+        from stepgate_client._embedded import recording_server
+
+        with ExitStack() as stack:
+            client = cls(stack.enter_context(recording_server(folder)))
+            client._owned = stack.pop_all()
+        return client
 
     def execute(self, line: str, *, timeout: float | None = None) -> Result:
         """Runs one console command, and raises CommandError if it fails.
@@ -64,6 +76,7 @@ class Client:
     def close(self) -> None:
         """Leaves the server. A held job stays held."""
         self._connection.close()
+        self._owned.close()
 
     def __enter__(self) -> Self:
         return self

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import select
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from stepgate_protos.errors import StepgateError
 
@@ -45,3 +46,11 @@ def embedded_server(*serve_arguments: str) -> Iterator[str]:
                 server.wait(STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 server.kill()
+
+
+def recording_server(folder: str | os.PathLike[str]) -> AbstractContextManager[str]:
+    """The same, showing a recording. What is plainly no recording is refused before it starts."""
+    from stepgate_protos.recording.database import connect, file_in
+
+    connect(file_in(folder), create=False).close()
+    return embedded_server(f"--playback={os.fspath(folder)}")

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import socket
 import threading
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +14,20 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from stepgate_protos.access import Credentials, Tls
 from stepgate_protos.address import DEFAULT_PORT, Address
 from stepgate_protos.channels import server_options
 from stepgate_protos.errors import StepgateError
-from stepgate_protos.v1 import console_pb2_grpc, worker_pb2_grpc
+from stepgate_protos.v1 import console_pb2_grpc
 from stepgate_server.core.hub import LOST_SECONDS, Hub
+from stepgate_server.doors import add_port
+from stepgate_server.duties import Duties, on_duty
+from stepgate_server.logs import log_job_event
+from stepgate_server.metrics import serving_metrics
 from stepgate_server.rules import HANG_SECONDS, diagnose
 from stepgate_server.services.console_service import ConsoleService
 from stepgate_server.services.event_listener import EventListener
+from stepgate_server.services.guard import Guard
 from stepgate_server.services.worker_service import WorkerService
 
 GRACE_SECONDS = 0.5
@@ -34,13 +41,20 @@ class Settings:
     hold: bool = True
     """Whether each new job is held before its first run, and at a fault, with no console there."""
     insecure: bool = False
-    """Whether anyone who can reach the port may read tensors and move jobs."""
+    """Whether callers with no token are served beyond loopback: all, or stock TensorFlow alone."""
     lost_seconds: float = LOST_SECONDS
     """How long a worker may be silent before it counts as lost."""
     hang_seconds: float = HANG_SECONDS
     """How long ranks may wait for one another before the job counts as hung."""
     unattended: bool = False
     """Whether consoles only read, so that nothing is held for their sake. It overrides `hold`."""
+    duties: Duties = Duties()  # noqa: RUF009
+    credentials: Credentials = Credentials()  # noqa: RUF009
+    """The console token that callers need, and the server's side of TLS."""
+    side_door: str | None = None
+    """A private gRPC address at which to listen too, with the token and without TLS."""
+    metrics: Address | None = None
+    """Where Prometheus may scrape."""
 
 
 class DebugServer:
@@ -54,10 +68,11 @@ class DebugServer:
         self._thread = threading.Thread(target=self._run, name="stepgate-server", daemon=True)
 
     def __enter__(self) -> Self:
-        if not self.address.is_loopback and not self._settings.insecure:
+        guarded = self._settings.credentials.token is not None
+        if not (self.address.is_loopback or guarded or self._settings.insecure):
             raise StepgateError(
                 f"Anyone who can reach {self.address} could read tensors and stop jobs. "
-                "Listen on 127.0.0.1, or add --insecure on a network that you trust."
+                "Give the server a token, or add --insecure on a network that you trust."
             )
         self._thread.start()
         self._started.result()
@@ -82,11 +97,16 @@ class DebugServer:
             lost_seconds=self._settings.lost_seconds,
             unattended=self._settings.unattended,
         )
-        server = grpc.aio.server(options=server_options())
-        worker_pb2_grpc.add_WorkerServiceServicer_to_server(WorkerService(hub), server)
+        hub.listeners.append(log_job_event)
+        token, refused = self._settings.credentials.token, Counter[str]()
+        # Probes cannot show a token. Nor can stock TensorFlow, so it is seldom served at all.
+        open_to_all = (health.SERVICE_NAME, "tensorflow.EventListener")
+        guards = [Guard(token, open_to_all, refused)] if token else []
+        server = grpc.aio.server(options=server_options(), interceptors=guards)
+        WorkerService(hub).add_to(server)
         console_pb2_grpc.add_ConsoleServiceServicer_to_server(ConsoleService(hub), server)
         stock = EventListener(hub)
-        if self._settings.insecure or self.address.is_loopback:  # Its protocol has no token.
+        if self._settings.insecure or not token:
             stock.add_to(server)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -94,26 +114,29 @@ class DebugServer:
             await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
         names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        self.address = Address(self.address.host, _bind(server, self.address))
-        await server.start()
-        clock = asyncio.create_task(hub.keep_time())
-        self._started.set_result(asyncio.get_running_loop())
-        await self._stopping.wait()
-        clock.cancel()
-        hub.release_all()
+        async with serving_metrics(self._settings.metrics, hub, refused):
+            port = _bind(server, self.address, self._settings.credentials.tls)
+            self.address = Address(self.address.host, port)
+            if self._settings.side_door:
+                server.add_insecure_port(self._settings.side_door)
+            with on_duty(hub, self._settings.duties):
+                await server.start()
+                self._started.set_result(asyncio.get_running_loop())
+                await self._stopping.wait()
+                hub.release_all()
         await stock.drain()
         await checks.enter_graceful_shutdown()
         await server.stop(GRACE_SECONDS)
 
 
-def _bind(server: grpc.aio.Server, address: Address) -> int:
+def _bind(server: grpc.aio.Server, address: Address, tls: Tls | None) -> int:
     """Try the address with plain sockets first: gRPC gives no reason, and is content with half."""
     try:
         for family, kind, _, _, where in socket.getaddrinfo(
             address.host, address.port, type=socket.SOCK_STREAM
         ):
             _probe(family, kind, where, optional=address.host == "localhost")
-        return server.add_insecure_port(str(address))
+        return add_port(server, address, tls)
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or "it cannot be bound"
         raise StepgateError(

@@ -28,3 +28,7 @@ class UnsupportedError(StepgateError):
 def quoted(text: str, limit: int = 60) -> str:
     """Return a user's text for a message: in quotes, cut short, and with escape codes as text."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+class RecordingError(StepgateError):
+    """A recording is missing, damaged, from a later release, or cannot be written."""

@@ -11,6 +11,7 @@ from stepgate_protos.expressions import evaluate
 from stepgate_protos.frame import Array, Frame, Node, Output, Role
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.preview import preview
+from stepgate_protos.snapshot import capture
 from stepgate_protos.stats import has_non_finite, summarise
 from stepgate_protos.trace import Origin, find_origin
 from stepgate_protos.v1 import inspect_pb2 as pb
@@ -38,9 +39,9 @@ class Inspector:
         """`source_lines` is asked only for `stop_files` and for files that made an op."""
         self.frame = frame
         self._step = step
-        self._source_lines = source_lines
+        self.source_lines = source_lines
         self._filters = filters
-        self._stop_files = stop_files
+        self.stop_files = stop_files
         self._stats: dict[str, TensorStats] = {}
         self._changes: dict[str, list[TensorStats]] = {}
 
@@ -58,7 +59,7 @@ class Inspector:
 
     def stats(self, name: str) -> TensorStats:
         if name not in self._stats:
-            self._stats[name] = self._summarise(name, pb.StatsQuery())
+            self._stats[name] = self.summarise(name, pb.StatsQuery())
         return self._stats[name]
 
     def origin(self, noticed: Sequence[str]) -> Origin | None:
@@ -69,7 +70,7 @@ class Inspector:
         finding = explain(origin, self.index, self.stats, self._step)
         finding.evidence = "replayed" if self.frame.replayed else "observed"
         at = finding.location
-        if at.line and at.line <= len(lines := self._source_lines(at.file)):
+        if at.line and at.line <= len(lines := self.source_lines(at.file)):
             at.text = lines[at.line - 1].strip()
         return finding
 
@@ -91,7 +92,7 @@ class Inspector:
             case "graph":
                 return pb.Answer(graph=self.index.to_proto())
             case "stats":
-                found = [self._summarise(name, query.stats) for name in query.stats.tensors]
+                found = [self.summarise(name, query.stats) for name in query.stats.tensors]
                 return pb.Answer(stats=pb.StatsList(tensors=found))
             case "match":
                 return pb.Answer(matches=pb.NameList(names=self._match(query.match.filter)))
@@ -104,11 +105,13 @@ class Inspector:
                 return pb.Answer(source=pb.Source(lines=self._source(query.source.file)))
             case "profile":
                 return pb.Answer(profile=pb.Profile(seconds=self.frame.profile()))
+            case "snapshot":
+                return pb.Answer(snapshot=capture(self, query.snapshot.max_bytes))
             case "write":
                 return pb.Answer(stats=pb.StatsList(tensors=self._write(query.write)))
         raise UnsupportedError("This worker cannot answer that.")
 
-    def _summarise(self, name: str, query: pb.StatsQuery) -> TensorStats:
+    def summarise(self, name: str, query: pb.StatsQuery) -> TensorStats:
         tensor = self.index.tensor(name).name
         try:
             value = self.read(tensor)
@@ -146,9 +149,9 @@ class Inspector:
 
     def _source(self, file: str) -> Sequence[str]:
         made_ops = any(frame.file == file for node in self.index.nodes for frame in node.stack)
-        if not made_ops and file not in self._stop_files:
+        if not made_ops and file not in self.stop_files:
             raise StepgateError(f"{file} made no op. `ls` lists the files that can be shown.")
-        if lines := self._source_lines(file):
+        if lines := self.source_lines(file):
             return lines
         raise StepgateError(f"The text of {file} is not available: it is missing or too large.")
 

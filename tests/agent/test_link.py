@@ -74,7 +74,7 @@ class FakeServer:
 
 @pytest.fixture
 def start(lab, monkeypatch):
-    monkeypatch.setattr("stepgate.agent.link.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("stepgate.agent.liaison.FLUSH_SECONDS", 0)
     return lambda **options: lab.own(FakeServer(**options))
 
 

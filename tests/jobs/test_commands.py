@@ -54,9 +54,9 @@ def test_a_line_breakpoint_fires_when_its_ops_run_however_deep_they_were_made(co
     )
     stop = console("continue")["stop"]
     assert (stop["op"], stop["line"], stop["step"]) == ("attention", line_of(GRAPH, "softmax"), 0)
-    with pytest.raises(CommandError, match="made no op.*nearest lines"):
+    with pytest.raises(CommandError, match=r"made no op.*nearest lines"):
         console("break odd_graph.py:1")
-    with pytest.raises(CommandError, match="matches no op.*attention"):
+    with pytest.raises(CommandError, match=r"matches no op.*attention"):
         console("break atention")
 
 
@@ -118,12 +118,14 @@ def test_awkward_tensors_pass_through_every_command(held, name):
     assert held(f"eval `{name}:0`")["tensor"]["stats"]["nan"] == 0
 
 
-@pytest.mark.parametrize(
-    "line",
+LOOKS = (
     "lt; lt -n block; lt -s dump_size -r; lt block_7; lo x; lo -r x; li -r loss; ni x -t; ri; ls; "
     "ps; ps -t; ps --cost_type op_time; lp; lp --by_line; why; why loss; plot; plot w -s norm; "
-    "hist w; workers; jobs; help; help run; help lp; config; version; breakpoints".split("; "),
+    "hist w; workers; jobs; help; help run; help lp; config; version; breakpoints"
 )
+
+
+@pytest.mark.parametrize("line", LOOKS.split("; "))
 def test_no_command_prints_more_than_a_screen_of_5000_tensors(held, line):
     result = held(line)
     assert 0 < len(str(result).splitlines()) <= 40
@@ -165,8 +167,8 @@ def test_completion_offers_commands_flags_filters_and_names(held):
 
 def test_no_line_however_mangled_fails_inside_the_server(held):
     looking = [c for c in COMMANDS.values() if c.group in ("look", "explain", "console")]
-    pieces = ["x", "w:0", "[", "]", "`", "'", "-1", "1e999", "9" * 30, "*", "(", "é", "²", "\0", "=",
-              "..", "__import__('os')", "x[::0]", "(a+)+$", "x.T", "odd_graph.py:0", "set", "\\"]  # fmt: skip
+    pieces = ["x", "w:0", "-1", "1e999", "9" * 30, "..", "__import__('os')", "x[::0]", "(a+)+$"]
+    pieces += ["x.T", "odd_graph.py:0", "set", *"[]`'*(é²\0=\\"]
     rng = random.Random(0)
     for _ in range(500):
         command = rng.choice(looking)

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from stepgate.adapters.graph.dumping import DumpingDebugHook, DumpingDebugWrapperSession
 from stepgate.adapters.graph.wrappers import (
     GrpcDebugHook,
     GrpcDebugWrapperSession,
@@ -13,8 +14,12 @@ from stepgate.adapters.graph.wrappers import (
     has_inf_or_nan,
 )
 from stepgate.graph import namespace as _namespace
+from stepgate_protos.recording.dump_dir import DebugDumpDir
 
 __all__ = [
+    "DebugDumpDir",
+    "DumpingDebugHook",
+    "DumpingDebugWrapperSession",
     "GrpcDebugHook",
     "GrpcDebugWrapperSession",
     "LocalCLIDebugHook",

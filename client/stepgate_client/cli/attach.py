@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from stepgate_client.cli._access import TlsCa, TlsCert, TlsKey, TokenFile, dial_with
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_protos.address import DEFAULT_PORT
 
@@ -26,19 +27,24 @@ def attach(
     ] = DEFAULT_ADDRESS,
     commands: Commands = None,
     as_json: AsJson = False,
+    token_file: TokenFile = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
 ) -> None:
     """Open a console on a running server.
 
     Commands come from -c, from piped input, or from a prompt. With the first two, the exit status
     is 1 if any command failed.
     """
+    dial_with(address, token_file, tls_ca, tls_cert, tls_key)
     if commands or as_json or not has_terminal():
-        _run_batch(address, commands, as_json)
+        run_batch(address, commands, as_json)
     else:
         _run_prompt(address)
 
 
-def _run_batch(address: str, commands: list[str] | None, as_json: bool) -> None:
+def run_batch(address: str, commands: list[str] | None, as_json: bool) -> None:
     from stepgate_client.console.batch import attach_quietly, input_lines, run_commands
     from stepgate_client.console.output import Output
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client.cli._hang_after import HangAfter
+from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli.run import JobCommand
 from stepgate_protos.errors import StepgateError
 
@@ -17,6 +18,8 @@ def check(
         str | None, typer.Option(metavar="FILE", help="Write the findings here, as JSON.")
     ] = None,
     hang_after: HangAfter = None,
+    folder: Folder = None,
+    dir_size: FolderSize = None,
 ) -> None:
     """Run a training command unattended, and name the root cause of what goes wrong.
 
@@ -26,7 +29,8 @@ def check(
     from stepgate_client.launch.unattended import FAILED, check_job
     from stepgate_client.launch.watch import remark
 
-    serve_arguments = [] if hang_after is None else ["--hang-after", str(hang_after)]
+    passed_on = {"hang-after": hang_after, "dir": folder, "dir-size": dir_size}
+    serve_arguments = [f"--{flag}={value}" for flag, value in passed_on.items() if value]
     try:
         status = check_job(command, report, *serve_arguments)
     except StepgateError as error:  # The usual status for an error, 1, means findings here.

@@ -5,17 +5,25 @@ from __future__ import annotations
 import os
 import select
 import signal
-from contextlib import suppress
+import sys
+import tempfile
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from stepgate_client._embedded import LISTENING
 from stepgate_client._signals import TERMINATING, handling
+from stepgate_client.cli._access import TlsCert, TlsClientCa, TlsKey, TokenFile
 from stepgate_client.cli._hang_after import HangAfter
+from stepgate_client.cli._quantities import Folder, FolderSize, duration
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
+from stepgate_protos.access import Credentials
 from stepgate_protos.address import parse_address
+from stepgate_protos.channels import use_credentials
+from stepgate_protos.private_servers import offer_token
 
 _POLL_SECONDS = 0.1
 
@@ -28,39 +36,106 @@ def serve(
         bool, typer.Option("--no-hold", help="Let new jobs train instead of holding them.")
     ] = False,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Allow listening beyond loopback, open to anyone.")
+        bool,
+        typer.Option("--insecure", help="Generate no token, and admit stock TensorFlow."),
     ] = False,
+    require_token: Annotated[
+        bool, typer.Option("--require-token", help="Require a token on loopback too.")
+    ] = False,
+    token_file: TokenFile = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_client_ca: TlsClientCa = None,
+    log_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Append the log here, and not to stderr.")
+    ] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+    ] = None,
     hang_after: HangAfter = None,
+    folder: Folder = None,
+    dir_size: FolderSize = None,
+    max_hold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="DURATION",
+            parser=duration,
+            help="Let a job go on after this long held with no console, such as 90s, 30m or 2h.",
+        ),
+    ] = None,
+    on_finding: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Run this with each finding, as JSON on its input."),
+    ] = None,
+    playback: Annotated[str | None, typer.Option(hidden=True)] = None,
     embedded: Annotated[bool, typer.Option("--embedded", hidden=True)] = False,
     unattended: Annotated[bool, typer.Option("--unattended", hidden=True)] = False,
 ) -> None:
-    """Run the debug server. In a terminal, it shows the console too."""
+    """Run the debug server. In a terminal, it shows the console too.
+
+    Beyond loopback it requires a token, and generates one if none is given.
+    """
     address = parse_address(listen, listening=True)
+    from stepgate_server.doors import Doors, side_door
+    from stepgate_server.duties import Duties
+    from stepgate_server.logs import log_event, server_log
     from stepgate_server.server import DebugServer, Settings
 
+    if max_hold and folder is None:
+        folder = tempfile.mkdtemp(prefix="stepgate-")
+        print(f"With no --dir, the evidence goes to {folder}", file=sys.stderr)
+    needs_token = require_token or not (address.is_loopback or insecure)
+    doors = (
+        Doors.private()
+        if embedded
+        else Doors.choose(token_file, (tls_client_ca, tls_cert, tls_key), needs_token=needs_token)
+    )
+    token, prompt = doors.credentials.token, not embedded and has_terminal()
     settings = Settings(
         listen=address,
         hold=not no_hold,
         insecure=insecure,
         hang_seconds=hang_after or Settings.hang_seconds,
         unattended=unattended,
+        duties=Duties(folder, dir_size, max_hold, on_finding, playback),
+        credentials=doors.credentials,
+        metrics=None if metrics is None else parse_address(metrics, listening=True),
     )
     signals: list[None] = []
     with (
         handling([signal.SIGINT, *TERMINATING], lambda: signals.append(None)),
-        DebugServer(settings) as server,
+        server_log(log_file, to_stderr=not (embedded or prompt)),
+        side_door(prompt and doors.credentials.tls is not None) as side,
+        DebugServer(replace(settings, side_door=side)) as server,
+        offer_token(server.address.port, token) if embedded and token else nullcontext(),
     ):
-        print(f"{LISTENING}{server.address}", flush=True)
+        print(f"{LISTENING}{server.address}", *doors.advice(server.address), sep="\n", flush=True)
+        log_event("listening", address=server.address, token=bool(token), tls=doors.encryption)
         if embedded:
             # The parent reads that one line, so anything more would fill the pipe.
             with suppress(OSError):
                 os.dup2(2, 1)
-        elif has_terminal() and not signals:
+        elif prompt and not signals:
+            use_credentials(server.address, Credentials(token), via=side)
             _run_prompt(str(server.address))
             return
         lifeline = [0] if embedded else []
         while not signals and not select.select(lifeline, [], [], _POLL_SECONDS)[0]:
             pass
+
+
+def make_tokens(
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[DIR]", help="Default: ~/.config/stepgate.")
+    ] = None,
+) -> None:
+    """Write a console token and the workers' weaker one, for your eyes only.
+
+    A console.token that is already in the folder is kept, and worker.token is made from it.
+    """
+    from stepgate_server.access import make_token_files
+
+    print(make_token_files(folder))
 
 
 def _run_prompt(address: str) -> None:

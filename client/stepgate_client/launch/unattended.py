@@ -95,7 +95,7 @@ def _is_doomed(watch: Watch, name: str, first_nan: dict[str, float]) -> bool:
     if not steps:
         return job["state"] == "hung" and bool(watch.findings_of(name))
     waited = time.monotonic() - first_nan.setdefault(name, time.monotonic())
-    return bool(job["step"] > min(steps) + 1) or waited >= CONSEQUENCE_SECONDS
+    return bool(job["step"] > min(steps) + 1 and not job["saving"]) or waited >= CONSEQUENCE_SECONDS
 
 
 def _verdict(watch: Watch, status: int | None) -> int:

@@ -13,7 +13,8 @@ from stepgate_server.core.hub import Hub
 
 # Help lists the commands in this order.
 _HANDLERS = (
-    "moving breaking listing values graph source profiling series explaining jobs comparing "
+    "moving revisiting breaking listing values graph source profiling "
+    "series explaining jobs comparing "
     "changing console"
 )
 for _name in _HANDLERS.split():

@@ -12,6 +12,7 @@ from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands.blocks import Block, Row, block, plural
 from stepgate_server.core.job import Job
+from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
 from stepgate_server.rules.reports import name_ranks
 
@@ -100,6 +101,8 @@ def fault_of(job: Job, worker: Worker) -> Finding | None:
 def job_state(job: Job) -> str:
     if job.ended:
         return "ended"
+    if isinstance(job, RecordedJob):
+        return "recorded"
     return ("hung" if job.hung else "held") if job.stopped else "running"
 
 
@@ -155,6 +158,8 @@ def _at_start(worker: Worker) -> bool:
 def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
     if job.ended:
         return _ending(job)
+    if isinstance(job, RecordedJob) and worker.state is State.HELD:
+        return "recorded", f"stop {job.stop_number} of the recording; `stops` lists them all"
     if not job.complete and not job.commanded:
         return "joining", f"{len(job.workers)} of {job.world_size} ranks have joined"
     if not job.stopped:

@@ -30,8 +30,8 @@ STATISTICS = Point._fields[1:]
 class History:
     """The last steps of one worker: fewer each as the job has more workers."""
 
-    def __init__(self, world_size: int) -> None:
-        self.limit = max(_FEWEST_STEPS, min(_MOST_STEPS, _STEPS_PER_JOB // world_size))
+    def __init__(self, world_size: int, most: int = _MOST_STEPS) -> None:
+        self.limit = max(_FEWEST_STEPS, min(most, _STEPS_PER_JOB // world_size))
         self.steps = array("Q")
         self.seconds = array("f")
         self.load_seconds = array("f")

@@ -20,6 +20,7 @@ MAX_NAME = 256
 LOST_SECONDS = 30.0
 TICK_SECONDS = 0.5
 _WORKERS_PER_BEAT_SECOND = 200
+_MAX_WITHDRAWN_FINDINGS = 1000
 _log = logging.getLogger("stepgate.server")
 
 
@@ -57,7 +58,11 @@ class Hub:
     ) -> None:
         self.jobs: dict[str, Job] = {}
         self.consoles = 0
+        self.attended_at = 0.0
         self.listeners: list[Callable[[Event], None]] = []
+        self.on_summary: Callable[[Job, Worker, pb.Summary], None] | None = None
+        self.evidence_bytes = 0
+        """How much of a faulty run the workers of new jobs are to keep, for a recording."""
         self._diagnose = diagnose
         self._hold = hold and not unattended
         self._unattended = unattended
@@ -95,6 +100,8 @@ class Hub:
     def receive(self, job: Job, worker: Worker, message: pb.LinkRequest) -> None:
         before = worker.status
         worker.receive(message)
+        if self.on_summary and message.HasField("summary"):
+            self.on_summary(job, worker, message.summary)
         status = worker.status
         if before.seq and not status.seq and worker.live:  # Its lease ran out.
             job.direct(worker)
@@ -182,7 +189,16 @@ class Hub:
                 worker.reach().direct(goodbye)
                 worker.reach().close()
 
+    def free_name(self, wanted: str) -> str:
+        """Return a job's name, numbered if another job has it."""
+        name, copy = wanted, 1
+        while name in self.jobs:
+            copy += 1
+            name = f"{wanted}#{copy}"
+        return name
+
     def _count_console(self, change: int) -> None:
+        self.attended_at = time.monotonic()
         if self._unattended:
             return
         self.consoles += change
@@ -204,11 +220,9 @@ class Hub:
             del self.jobs[old.name], self._told[old]
             for worker in old.workers.values():
                 del self._known[worker.hello.incarnation]
-        name, copy = hello.job, 1
-        while name in self.jobs:
-            copy += 1
-            name = f"{hello.job}#{copy}"
+        name = self.free_name(hello.job)
         job = Job(name, hello, hold=self._hold, stops_on_faults=self._hold or self.consoles > 0)
+        job.evidence_bytes = self.evidence_bytes
         self.jobs[name], self._told[job] = job, _Told()
         return job
 
@@ -216,8 +230,10 @@ class Hub:
         if not told.joined:
             told.joined = True
             self._tell(Event("joined", job))
+        if len(told.findings) > len(job.findings) + _MAX_WITHDRAWN_FINDINGS:
+            told.findings &= set(map(_finding_key, job.findings))
         for finding in job.findings:
-            key = (finding.kind, finding.rank, finding.step, finding.subject)
+            key = _finding_key(finding)
             if key not in told.findings:
                 told.findings.add(key)
                 self._tell(Event("finding", job, finding=finding))
@@ -234,6 +250,10 @@ class Hub:
                 listener(event)
             except Exception:
                 _log.exception("a listener failed on %s", event.kind)
+
+
+def _finding_key(finding: Finding) -> tuple[str, int, int, str]:
+    return finding.kind, finding.rank, finding.step, finding.subject
 
 
 def _gate_view(status: pb.Status) -> tuple[object, ...]:

@@ -33,6 +33,9 @@ class Job:
         self.hung = False
         """Set by the hang rule while the ranks wait for one that is not coming."""
         self.stops_on_faults = stops_on_faults
+        self.evidence_bytes = 0
+        self.saving = 0
+        """How many snapshots are on their way from the workers to a recording."""
         self.stopped = False
         self.focus = hello.rank
         """The rank that caused the last stop."""
@@ -77,7 +80,8 @@ class Job:
 
     def attach(self, worker: Worker, port: Port, known: pb.Directive) -> None:
         """Take a worker in, or back. `known` is the directive that it holds already."""
-        stranger = self.workers.get(worker.rank) is not worker
+        # Only a job that is gathering again may have its orders from a worker.
+        stranger = worker.rank not in self.workers
         self.workers[worker.rank] = worker
         worker.port, worker.state = port, State.RUNNING
         self.stopped, self.ended_at = False, None
@@ -210,6 +214,7 @@ class Job:
         directive = self.plan.directive()
         hunting = bool(self.plan.goal and self.plan.goal.filter)
         directive.stop_on_fault = not self.plan.detached and (self.stops_on_faults or hunting)
+        directive.evidence_bytes = self.evidence_bytes
         directive.released = EVERY_STOP if self.plan.detached else 0
         directive.batch_seconds = min(5.0, max(0.25, self.world_size / _WORKERS_PER_BATCH_SECOND))
         return directive

@@ -20,7 +20,7 @@ class Location(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Finding(_message.Message):
-    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time")
+    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,7 @@ class Finding(_message.Message):
     CONSEQUENCES_FIELD_NUMBER: _ClassVar[int]
     HANDLED_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     id: int
     kind: str
     rank: int
@@ -55,4 +56,5 @@ class Finding(_message.Message):
     consequences: _containers.RepeatedScalarFieldContainer[str]
     handled: bool
     time: float
-    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ...) -> None: ...
+    kept: bool
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ...) -> None: ...

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Query(_message.Message):
-    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks")
+    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks", "snapshot")
     ID_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class Query(_message.Message):
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     WRITE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     id: int
     stop: int
     graph: GraphQuery
@@ -34,10 +35,11 @@ class Query(_message.Message):
     profile: ProfileQuery
     write: WriteQuery
     stacks: StacksQuery
-    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ...) -> None: ...
+    snapshot: SnapshotQuery
+    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks")
+    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +50,7 @@ class Answer(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: str
     graph: Graph
@@ -58,7 +61,8 @@ class Answer(_message.Message):
     source: Source
     profile: Profile
     stacks: Stacks
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ...) -> None: ...
+    snapshot: Snapshot
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
 
 class GraphQuery(_message.Message):
     __slots__ = ()
@@ -133,6 +137,47 @@ class StacksQuery(_message.Message):
     LOCALS_OF_FIELD_NUMBER: _ClassVar[int]
     locals_of: int
     def __init__(self, locals_of: _Optional[int] = ...) -> None: ...
+
+class SnapshotQuery(_message.Message):
+    __slots__ = ("max_bytes", "finding", "received")
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    max_bytes: int
+    finding: int
+    received: bool
+    def __init__(self, max_bytes: _Optional[int] = ..., finding: _Optional[int] = ..., received: bool = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("graph", "tensors", "sources", "replayed", "run", "epoch")
+    class SourcesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Source
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Source, _Mapping]] = ...) -> None: ...
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    graph: Graph
+    tensors: _containers.RepeatedCompositeFieldContainer[SavedTensor]
+    sources: _containers.MessageMap[str, Source]
+    replayed: bool
+    run: int
+    epoch: int
+    def __init__(self, graph: _Optional[_Union[Graph, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[SavedTensor, _Mapping]]] = ..., sources: _Optional[_Mapping[str, Source]] = ..., replayed: bool = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class SavedTensor(_message.Message):
+    __slots__ = ("stats", "npy")
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    NPY_FIELD_NUMBER: _ClassVar[int]
+    stats: _tensor_pb2.TensorStats
+    npy: bytes
+    def __init__(self, stats: _Optional[_Union[_tensor_pb2.TensorStats, _Mapping]] = ..., npy: _Optional[bytes] = ...) -> None: ...
 
 class Graph(_message.Message):
     __slots__ = ("nodes", "stacks", "fetches", "feeds", "loss", "training", "notes", "steps_per_epoch", "partial")

@@ -89,7 +89,7 @@ class Hello(_message.Message):
     def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds")
+    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes")
     SEQ_FIELD_NUMBER: _ClassVar[int]
     HOLD_AT_FIELD_NUMBER: _ClassVar[int]
     BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +100,7 @@ class Directive(_message.Message):
     SKIP_STEP_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EVIDENCE_BYTES_FIELD_NUMBER: _ClassVar[int]
     seq: int
     hold_at: int
     breakpoints: _containers.RepeatedCompositeFieldContainer[Breakpoint]
@@ -110,7 +111,8 @@ class Directive(_message.Message):
     skip_step: int
     abort: bool
     batch_seconds: float
-    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ...) -> None: ...
+    evidence_bytes: int
+    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ..., evidence_bytes: _Optional[int] = ...) -> None: ...
 
 class Goal(_message.Message):
     __slots__ = ("id", "runs", "ops", "until", "epoch", "idle_runs", "filter", "name_pattern", "exclude_pattern", "type_pattern", "dtype_pattern", "ignore_breakpoints")

@@ -125,6 +125,8 @@ class Agent:
             self._frame = frame
             if self._error:
                 self._mark_handled()
+            if not self._gate.step and self._run_at_gate == activity.run - 1:
+                self._run_at_gate += not activity.training  # Set-up is no part of the first step.
             if activity.starting:
                 activity.thread = threading.get_ident()
                 self._liaison.link.open()

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import grpc
 
+from stepgate.agent.evidence import Evidence
 from stepgate.agent.gate import Gate
 from stepgate.agent.identity import Identity
-from stepgate.agent.link import Link
+from stepgate.agent.link import FLUSH_SECONDS, Link
 from stepgate.agent.log import warn
 from stepgate.agent.outbox import Outbox
 from stepgate.agent.stacks import describe_stack
@@ -21,6 +22,7 @@ from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Array
 from stepgate_protos.inspector import Inspector
 from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 
 INLINE_BYTES = 2**16
@@ -63,6 +65,7 @@ class Liaison:
     ) -> None:
         self.gate = Gate()
         self.outbox = Outbox()
+        self._evidence = Evidence()
         self.activity = Activity()
         self.link = Link(addresses, self, dial)
         self._identity = identity
@@ -137,6 +140,17 @@ class Liaison:
         )
         self._moved_at = time.monotonic()
 
+    def keep_evidence(self, finding: Finding, inspector: Inspector, max_bytes: int) -> None:
+        self.outbox.number(finding)
+        self._evidence.keep(finding, inspector, max_bytes, self.activity.run, self.activity.epoch)
+
+    def finish(self) -> None:
+        """Give the server a moment to fetch any evidence, then say goodbye."""
+        began = time.monotonic()
+        self._evidence.wait_until_fetched(FLUSH_SECONDS * 0.75)
+        self.activity.done = True
+        self.link.close(FLUSH_SECONDS - (time.monotonic() - began))
+
     def check_lease(self) -> None:
         with self.gate.lock:
             directive = self.gate.directive
@@ -200,6 +214,8 @@ class Liaison:
         if query.HasField("stacks"):
             thread, crash = self.activity.thread, self.activity.crash
             self._reply(query, lambda: Answer(stacks=describe_stack(thread, query.stacks, crash)))
+        elif query.snapshot.finding:
+            self._reply(query, lambda: self._evidence.answer(query.snapshot))
         elif not self.gate.post(query):
             busy = f"Rank {self._identity.rank} has moved on, or is busy. Try `wait`, then again."
             self._reply(query, lambda: Answer(error=busy))

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from typing import TypeVar
 
+from stepgate_protos.bounds import MAX_FINDING_BYTES, cut_to
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_protos.v1.worker_pb2 import LinkRequest, Sample, Watched
@@ -47,12 +48,17 @@ class Outbox:
     def add_answer(self, answer: Answer) -> None:
         self._answers.append(answer)
 
-    def add_finding(self, finding: Finding) -> None:
-        """Number a new finding and queue it, or queue a changed one again."""
+    def number(self, finding: Finding) -> None:
         with self._lock:
             if not finding.id:
                 self._last_id += 1
                 finding.id, finding.time = self._last_id, time.time()
+
+    def add_finding(self, finding: Finding) -> None:
+        """Number a new finding and queue it, or queue a changed one again."""
+        cut_to(finding, MAX_FINDING_BYTES)  # All are resent in one message, which has a limit.
+        self.number(finding)
+        with self._lock:
             if finding.id not in self._findings and len(self._findings) == MAX_FINDINGS:
                 # The first findings hold the root cause, so a handled or a late one makes room.
                 handled = (old.id for old in self._findings.values() if old.handled)

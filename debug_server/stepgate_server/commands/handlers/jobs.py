@@ -32,6 +32,7 @@ async def jobs(call: Call) -> list[Block]:
             "framework": job.workers[job.focus].hello.framework,
             "program": job.workers[job.focus].hello.program,
             "focus": job is focused,
+            "saving": job.saving > 0,
         }
         for job in shown
     ]

@@ -83,9 +83,7 @@ class GraphObserver:
 
     def _new_kind(self, run: Run) -> RunKind | None:
         try:
-            kind = run.plan.notes = run.plan.notes or RunKind(run.plan)
-            run.state.resource(History, History).add(kind)
-            return kind
+            return kind_of(run)
         except Exception as error:
             self.agent.fail(error)
             return None
@@ -122,22 +120,32 @@ class GraphObserver:
 
     def _sentinels(self, run: Run, kind: RunKind) -> Sentinels:
         try:
-            values, squares = run.values, 0.0
-            loss = _loss(values[kind.loss_slot]) if kind.loss_slot else UNKNOWN
-            for slot in kind.quick_slots:
-                if (value := values[slot]) is not None:
-                    flat = value.ravel("K")
-                    squares += float(flat.dot(flat))  # One pass, and no temporary.
-            # The squares of finite values can overflow too, so a trip is confirmed.
-            tripped = not math.isfinite(squares + loss if kind.loss_slot else squares)
-            suspects = kind.sentinels if tripped else kind.slow_sentinels
-            if not suspects:
-                return Sentinels(loss)
-            bad = [t.name for t in suspects if _is_bad(run.value(t))]
-            return Sentinels(loss, bad, bool(bad) and _infected(run))
+            return sentinels_of(run, kind)
         except Exception as error:
             self.agent.fail(error)
             return Sentinels()
+
+
+def kind_of(run: Run) -> RunKind:
+    kind = run.plan.notes = run.plan.notes or RunKind(run.plan)
+    run.state.resource(History, History).add(kind)
+    return kind
+
+
+def sentinels_of(run: Run, kind: RunKind) -> Sentinels:
+    values, squares = run.values, 0.0
+    loss = _loss(values[kind.loss_slot]) if kind.loss_slot else UNKNOWN
+    for slot in kind.quick_slots:
+        if (value := values[slot]) is not None:
+            flat = value.ravel("K")
+            squares += float(flat.dot(flat))  # One pass, and no temporary.
+    # The squares of finite values can overflow too, so a trip is confirmed.
+    tripped = not math.isfinite(squares + loss if kind.loss_slot else squares)
+    suspects = kind.sentinels if tripped else kind.slow_sentinels
+    if not suspects:
+        return Sentinels(loss)
+    bad = [t.name for t in suspects if _is_bad(run.value(t))]
+    return Sentinels(loss, bad, bool(bad) and _infected(run))
 
 
 def _is_bad(value: Any) -> bool:

@@ -2,10 +2,9 @@
 
 import re
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from stepgate._connection import connected_agent
@@ -18,6 +17,7 @@ from stepgate.graph.graph import default_session
 from stepgate.graph.observer import OVERRIDE, Observer
 from stepgate.graph.session import callable_for
 from stepgate.graph.tensor import Operation
+from stepgate_protos.datum import Datum
 from stepgate_protos.frame import Array, Node, Output
 from stepgate_protos.stats import has_non_finite
 
@@ -53,34 +53,6 @@ class WatchOptions:
         return bool(named and any(map(self._dtypes.match, dtypes)))
 
 
-@dataclass(frozen=True)
-class Datum:
-    """What a tensor filter is told about the tensor that it judges."""
-
-    node_name: str
-    output_slot: int
-    _value: Array = field(repr=False)
-    debug_op: str = "DebugIdentity"
-    device_name: str = "/job:localhost/replica:0/task:0/device:CPU:0"
-    timestamp: int = field(default_factory=lambda: time.time_ns() // 1000)
-    file_path: None = None
-
-    @property
-    def tensor_name(self) -> str:
-        return f"{self.node_name}:{self.output_slot}"
-
-    @property
-    def watch_key(self) -> str:
-        return f"{self.tensor_name}:{self.debug_op}"
-
-    @property
-    def dump_size_bytes(self) -> int:
-        return self._value.nbytes
-
-    def get_tensor(self) -> Array:
-        return self._value
-
-
 def has_inf_or_nan(datum: Any, tensor: Any) -> bool:
     """The filter that passes a tensor with a NaN or an Inf. Ints and strings never pass."""
     return tensor is not None and bool(has_non_finite(tensor))
@@ -104,7 +76,7 @@ def on_threads(observer: Observer, thread_name_filter: str | None) -> Observer:
     return _OnThreads(observer, thread_name_filter) if thread_name_filter else observer
 
 
-def _op_chooser(watch_fn: WatchFn | None) -> Callable[[Any, Any], OpTest] | None:
+def op_chooser(watch_fn: WatchFn | None) -> Callable[[Any, Any], OpTest] | None:
     if watch_fn is None:
         return None
     if not callable(watch_fn):
@@ -149,7 +121,7 @@ class _Debugging:
         with_stacks: bool = True,
     ) -> None:
         self._agent = agent
-        observer = GraphObserver(agent, with_stacks, _op_chooser(watch_fn))
+        observer = GraphObserver(agent, with_stacks, op_chooser(watch_fn))
         self._observer = on_threads(observer, thread_name_filter)
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Callable[..., Any]) -> None:
@@ -163,7 +135,7 @@ class _Debugging:
 
         def test(node: Node, output: Output, value: Array) -> bool:
             slot = int(output.name.rpartition(":")[2])
-            return bool(tensor_filter(Datum(node.name, slot, value), value))
+            return bool(tensor_filter(Datum(node.name, slot, value.nbytes, lambda: value), value))
 
         self._agent.filters[filter_name] = test
 

@@ -1,0 +1,108 @@
+"""A job that is gone, shown from its recording: it stands at one recorded stop at a time."""
+
+import math
+from collections.abc import AsyncGenerator, Callable, Mapping
+
+from stepgate_protos.codec import encode
+from stepgate_protos.errors import StepgateError
+from stepgate_protos.inspector import Inspector
+from stepgate_protos.recording.reader import RecordedRun, RecordedStop, Recording
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.inspect_pb2 import Answer, Query
+from stepgate_protos.v1.tensor_pb2 import TensorChunk
+from stepgate_server.core.history import History
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import State, Worker
+
+STEPS_PER_JOB = 200_000
+_MOVES = ("run", "step", "epoch", "stepi", "until", "continue", "pause", "detach", "abort")
+_REFUSALS = {
+    **dict.fromkeys(_MOVES, "A recording cannot run. `stops` lists its stops; `goto` goes to one."),
+    **dict.fromkeys(
+        ("break", "delete", "watch", "set", "skip", "save", "stacks"),
+        "That needs a live job, and this is a recording.",
+    ),
+}
+
+
+class RecordedPort:
+    """Answers for a worker, from the run that it recorded at the present stop."""
+
+    refusals: Mapping[str, str] = _REFUSALS
+
+    def __init__(self, recording: Recording, run: RecordedRun) -> None:
+        self._recording, self._run = recording, run
+        self._opened: Inspector | None = None
+
+    def direct(self, directive: pb.Directive) -> None:
+        """There is nobody to direct."""
+
+    def beat(self, attended: bool) -> None:
+        """There is no lease."""
+
+    def close(self) -> None:
+        """There is no connection."""
+
+    async def ask(self, query: Query) -> Answer:
+        answer = self._inspector().answer(query)
+        assert isinstance(answer, Answer)
+        return answer
+
+    async def read(self, query: Query) -> AsyncGenerator[TensorChunk, None]:
+        value = self._inspector().answer(query)
+        if isinstance(value, Answer):
+            raise StepgateError(value.error)
+        for chunk in encode(value):
+            yield chunk
+
+    def _inspector(self) -> Inspector:
+        self._opened = self._opened or self._recording.inspect(self._run)
+        return self._opened
+
+
+class RecordedJob(Job):
+    """It opens at the stop of its first finding, or else at its last stop."""
+
+    def __init__(self, name: str, recording: Recording, job: int) -> None:
+        self._last = {hello.rank: (hello, status) for hello, status in recording.workers(job)}
+        first = next(iter(self._last.values()))[0]
+        super().__init__(name, first, hold=False, stops_on_faults=False)
+        self.recording = recording
+        self.findings, self.commanded = recording.findings(job), True
+        self.stops = [
+            stop for stop in recording.stops(job) if stop.runs.keys() <= self._last.keys()
+        ]
+        self._number = 0
+        for rank, (hello, status) in self._last.items():
+            hello.world_size = max(hello.world_size, 1)
+            worker = self.workers[rank] = Worker(hello)
+            worker.status, worker.heard_at = status, math.inf
+            worker.state = State.DONE if status.done else State.LOST
+            worker.history = History(hello.world_size, STEPS_PER_JOB)
+            for summary in recording.summaries(job, rank, worker.history.limit):
+                worker.history.add(summary)
+            worker.reports = {f.id: f for f in self.findings if f.id and f.rank == rank}
+        if self.stops:
+            self.go_to(next((stop for stop in self.stops if stop.evidence), self.stops[-1]))
+        else:
+            self.ended_at = math.inf
+
+    @property
+    def stop_number(self) -> int:
+        return self._number
+
+    def reconcile(self, diagnose: Callable[[Job], list[Finding]]) -> None:
+        """Nothing happens to a recording."""
+
+    def go_to(self, stop: RecordedStop) -> None:
+        """Show a stop. A rank that recorded no run there is shown as it ended."""
+        self._number, self.stopped, self.focus = stop.id, True, next(iter(stop.runs))
+        for rank, worker in self.workers.items():
+            worker.forget_index()
+            if run := stop.runs.get(rank):
+                run.status.stop.number = stop.id
+                worker.status, worker.state = run.status, State.HELD
+                worker.port = RecordedPort(self.recording, run)
+            else:
+                worker.status, worker.state, worker.port = self._last[rank][1], State.DONE, None

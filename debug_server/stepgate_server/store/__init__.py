@@ -1,0 +1,1 @@
+"""Recording what a server sees, and showing it again."""

@@ -1,0 +1,1 @@
+"""Recordings: the format that servers and dumping workers write, and consoles read."""

@@ -1,0 +1,150 @@
+"""Read a recording. A run comes back as a frame, so that it answers like a live worker."""
+
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stepgate_protos.codec import load_npy
+from stepgate_protos.errors import RecordingError, UnavailableError
+from stepgate_protos.frame import Array, Frame, Node
+from stepgate_protos.inspector import Inspector
+from stepgate_protos.nodes import NodeIndex
+from stepgate_protos.recording.database import connect, explaining, file_in
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.inspect_pb2 import Snapshot, StatsQuery
+from stepgate_protos.v1.tensor_pb2 import TensorStats
+from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
+
+MAX_SNAPSHOT_BYTES = 2**28
+
+
+class RecordedRun(NamedTuple):
+    id: int
+    status: Status
+
+
+class RecordedStop(NamedTuple):
+    id: int
+    time: float
+    evidence: bool
+    """Whether it shows a finding."""
+    runs: Mapping[int, RecordedRun]
+    """By rank, the one that caused the stop first."""
+
+
+class Recording:
+    """The recording in a folder. Every method raises RecordingError if it is damaged."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.file = file_in(folder)
+        self._db = connect(self.file, create=False)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def jobs(self) -> dict[int, str]:
+        return {job: str(name) for job, name in self._rows("SELECT id, name FROM jobs ORDER BY id")}
+
+    def workers(self, job: int) -> list[tuple[Hello, Status]]:
+        rows = self._rows("SELECT hello, status FROM workers WHERE job = ? ORDER BY rank", job)
+        with explaining(self.file):
+            return [(Hello.FromString(hello), Status.FromString(status)) for hello, status in rows]
+
+    def findings(self, job: int) -> list[Finding]:
+        rows = self._rows("SELECT finding FROM findings WHERE job = ? ORDER BY rowid", job)
+        with explaining(self.file):
+            return [Finding.FromString(data) for (data,) in rows]
+
+    def summaries(self, job: int, rank: int, most: int) -> list[Summary]:
+        """Return a worker's last `most` batches of steps, oldest first."""
+        query = "SELECT summary FROM summaries WHERE job = ? AND rank = ? ORDER BY id DESC LIMIT ?"
+        with explaining(self.file):
+            return [Summary.FromString(data) for (data,) in self._rows(query, job, rank, most)][
+                ::-1
+            ]
+
+    def stops(self, job: int) -> list[RecordedStop]:
+        stops: dict[int, tuple[float, bool, dict[int, RecordedRun]]] = {}
+        query = """SELECT stop, time, evidence, rank, runs.id, status
+            FROM stops JOIN runs ON stop = stops.id WHERE job = ? ORDER BY stop, runs.id"""
+        with explaining(self.file):
+            for stop, time, evidence, rank, run, status in self._rows(query, job):
+                runs = stops.setdefault(stop, (float(time), bool(evidence), {}))[2]
+                runs[int(rank)] = RecordedRun(run, Status.FromString(status))
+        return [RecordedStop(stop, *rest) for stop, rest in stops.items()]
+
+    def dropped(self) -> dict[str, int]:
+        """Say what was left out to stay within the budget, or because writing failed."""
+        with explaining(self.file):
+            return {str(what): int(n) for what, n in self._rows("SELECT what, count FROM dropped")}
+
+    def inspect(self, run: RecordedRun) -> "StoredInspector":
+        data = self._one("SELECT snapshot FROM runs WHERE id = ?", run.id)
+        with explaining(self.file):
+            try:
+                with gzip.GzipFile(fileobj=io.BytesIO(data)) as packed:
+                    snapshot = Snapshot.FromString(packed.read(MAX_SNAPSHOT_BYTES))
+            except (gzip.BadGzipFile, zlib.error) as error:
+                raise ValueError(error) from None
+        return StoredInspector(StoredFrame(self, run.id, snapshot), run.status.position.step)
+
+    def sizes(self, run: int) -> dict[str, int]:
+        """Return the size in bytes of each value that a run kept."""
+        return dict(self._rows("SELECT name, length(npy) FROM tensors WHERE run = ?", run))
+
+    def value(self, run: int, name: str) -> Array:
+        data = self._one("SELECT npy FROM tensors WHERE run = ? AND name = ?", run, name)
+        with explaining(self.file):
+            return load_npy(io.BytesIO(data))
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with explaining(self.file):
+            return self._db.execute(query, values).fetchall()
+
+    def _one(self, query: str, *values: object) -> Any:
+        if not (rows := self._rows(query, *values)):
+            raise RecordingError("That stop has since been dropped. Open the recording again.")
+        return rows[0][0]
+
+
+class StoredFrame(Frame):
+    def __init__(self, recording: Recording, run: int, snapshot: Snapshot) -> None:
+        self._recording, self._run = recording, run
+        self._index = NodeIndex.from_proto(snapshot.graph)
+        self.info, self.replayed = self._index.info, snapshot.replayed
+        self.sizes = recording.sizes(run)
+        self.summaries = {tensor.stats.name: tensor.stats for tensor in snapshot.tensors}
+        self.sources = {path: list(source.lines) for path, source in snapshot.sources.items()}
+
+    def nodes(self) -> Sequence[Node]:
+        return self._index.nodes
+
+    def read(self, tensor: str) -> Array:
+        if tensor in self.sizes:
+            return self._recording.value(self._run, tensor)
+        summarised = tensor in self.summaries
+        raise UnavailableError("too large to record" if summarised else "not recorded")
+
+    def notes(self) -> Sequence[str]:
+        large = len(self.summaries.keys() - self.sizes.keys())
+        cut = [f"{large:,} of these were too large to record, and have only a summary."]
+        return [*self._index.notes, *cut * bool(large)]
+
+
+class StoredInspector(Inspector):
+    """Answers from the recorded summaries, which cover the tensors whose values did not fit."""
+
+    frame: StoredFrame
+
+    def __init__(self, frame: StoredFrame, step: int) -> None:
+        sources = frame.sources
+        super().__init__(frame, step, lambda path: sources.get(path, ()), stop_files=list(sources))
+
+    def summarise(self, name: str, query: StatsQuery) -> TensorStats:
+        tensor = self.index.tensor(name).name
+        if tensor in self.frame.summaries and not (query.bins and tensor in self.frame.sizes):
+            return self.frame.summaries[tensor]
+        return super().summarise(name, query)

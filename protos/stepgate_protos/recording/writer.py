@@ -1,0 +1,175 @@
+"""Write a recording within a size budget. Each call is one transaction: whole, or not at all."""
+
+import gzip
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from stepgate_protos.errors import RecordingError
+from stepgate_protos.recording.database import connect, explaining, file_in, pragma
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.inspect_pb2 import Snapshot
+from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
+
+DEFAULT_BYTES = 2**30
+MIN_BYTES = 2**20
+STEPS, STOPS, EVIDENCE = "step summaries", "stops", "stops at findings"
+# Shares of the budget. What lies above the file's share is for SQLite's journal, and what lies
+# between that and the contents' share is kept for findings.
+_FILE_SHARE, _CONTENT_SHARE, _SUMMARY_SHARE = 0.9, 0.8, 0.25
+_SUMMARIES_AT_ONCE = 16
+_ROW_BYTES = 64
+
+
+class RecordingWriter:
+    """Adds to the recording in a folder. It raises RecordingError, and is for one thread at a time.
+
+    To make room it drops the oldest ordinary stops and step summaries, then the latest stops at
+    findings. It never drops a finding.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], max_bytes: int = DEFAULT_BYTES) -> None:
+        self.file = file_in(folder)
+        self.max_bytes = max_bytes
+        if max_bytes < MIN_BYTES:
+            raise RecordingError(
+                f"A recording needs at least {MIN_BYTES >> 20} MiB. Allow it more."
+            )
+        self._db = connect(self.file, create=True)
+        with explaining(self.file):
+            self._page = pragma(self._db, "page_size")
+            pages = int(max_bytes * _FILE_SHARE) // self._page
+            if pragma(self._db, "page_count") > pages:
+                self._db.close()
+                raise RecordingError(
+                    f"The recording {self.file} is already larger than its budget. "
+                    "Raise --dir-size, or name another folder."
+                )
+            self._db.execute(f"PRAGMA max_page_count = {pages}")
+            self._db.execute(
+                "PRAGMA secure_delete = OFF"
+            )  # Or the journal holds all that is dropped.
+            self._summary_bytes = self._number(
+                f"SELECT total(length(summary) + {_ROW_BYTES}) FROM summaries"
+            )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add_job(self, name: str) -> int:
+        with self._writing(len(name)):
+            return self._db.execute("INSERT INTO jobs (name) VALUES (?)", [name]).lastrowid or 0
+
+    def set_workers(self, job: int, workers: Sequence[tuple[Hello, Status]]) -> None:
+        rows = []
+        for hello, status in workers:
+            public = Hello.FromString(hello.SerializeToString())
+            public.ClearField("incarnation")
+            public.ClearField("directive")
+            rows.append((job, hello.rank, public.SerializeToString(), status.SerializeToString()))
+        with self._writing(0):
+            self._db.executemany("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", rows)
+
+    def set_findings(self, job: int, findings: Sequence[Finding]) -> None:
+        rows = [(job, finding.SerializeToString()) for finding in findings]
+        with self._writing(sum(len(data) for _, data in rows), precious=True):
+            self._db.execute("DELETE FROM findings WHERE job = ?", [job])
+            self._db.executemany("INSERT INTO findings VALUES (?, ?)", rows)
+
+    def add_summaries(self, summaries: Sequence[tuple[int, int, Summary]]) -> None:
+        """Add (job, rank, summary) rows."""
+        rows = [(job, rank, len(s.steps), s.SerializeToString()) for job, rank, s in summaries]
+        size = sum(len(row[3]) + _ROW_BYTES for row in rows)
+        with self._writing(size) as room:
+            if not room:
+                self._count(STEPS, sum(row[2] for row in rows))
+                return
+            self._db.executemany("INSERT INTO summaries VALUES (NULL, ?, ?, ?, ?)", rows)
+        self._summary_bytes += size
+
+    def add_stop(
+        self, job: int, runs: Sequence[tuple[int, Status, Snapshot]], *, evidence: bool
+    ) -> int | None:
+        """Add a stop's (rank, status, snapshot) runs. Return its id, or None if too large."""
+        packed = [(rank, status, *_split(snapshot)) for rank, status, snapshot in runs]
+        sizes = (
+            len(rest) + sum(len(name) + len(npy) + _ROW_BYTES for name, npy in values)
+            for _, _, rest, values in packed
+        )
+        with self._writing(sum(sizes)) as room:
+            if not room:
+                self._count(EVIDENCE if evidence else STOPS, 1)
+                return None
+            row = [job, time.time(), evidence]
+            stop = self._db.execute("INSERT INTO stops VALUES (NULL, ?, ?, ?)", row).lastrowid
+            for rank, status, rest, values in packed:
+                fields = [stop, rank, status.SerializeToString(), rest]
+                run = self._db.execute("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?)", fields)
+                tensors = ((run.lastrowid, name, npy) for name, npy in values)
+                self._db.executemany("INSERT INTO tensors VALUES (?, ?, ?)", tensors)
+            return stop
+
+    def note_dropped(self, what: str, count: int) -> None:
+        with self._writing(0):
+            self._count(what, count)
+
+    def oldest_stop(self) -> int:
+        """Return the id of the oldest ordinary stop that is still here, or 0."""
+        with explaining(self.file):
+            return self._number("SELECT min(id) FROM stops WHERE NOT evidence")
+
+    @contextmanager
+    def _writing(self, size: int, *, precious: bool = False) -> Iterator[bool]:
+        """Make room, then yield in a transaction whether `size` more bytes fit."""
+        with explaining(self.file):
+            limit = self.max_bytes * _CONTENT_SHARE
+            room = size <= limit
+            while room and self._used() + size > limit:
+                with self._db:  # Pages that one transaction frees are cheap only for the next.
+                    room = self._drop_something(precious)
+            with self._db:
+                yield room
+
+    def _used(self) -> int:
+        return (pragma(self._db, "page_count") - pragma(self._db, "freelist_count")) * self._page
+
+    def _drop_something(self, precious: bool) -> bool:
+        crowding = self._summary_bytes > self.max_bytes * _SUMMARY_SHARE
+        return (
+            (crowding and self._drop_summaries())
+            or self._drop_stop("min", evidence=False)
+            or self._drop_summaries()
+            or (precious and self._drop_stop("max", evidence=True))
+        )
+
+    def _drop_stop(self, which: str, *, evidence: bool) -> bool:
+        chosen = f"SELECT {which}(id) FROM stops WHERE evidence = ?"
+        gone = self._db.execute(f"DELETE FROM stops WHERE id = ({chosen})", [evidence]).rowcount
+        self._count(EVIDENCE if evidence else STOPS, gone)
+        return gone > 0
+
+    def _drop_summaries(self) -> bool:
+        oldest = "SELECT id, steps, length(summary) FROM summaries ORDER BY id LIMIT ?"
+        if not (rows := self._db.execute(oldest, [_SUMMARIES_AT_ONCE]).fetchall()):
+            return False
+        self._db.execute("DELETE FROM summaries WHERE id <= ?", [rows[-1][0]])
+        self._count(STEPS, sum(steps for _, steps, _ in rows))
+        self._summary_bytes -= sum(size + _ROW_BYTES for _, _, size in rows)
+        return True
+
+    def _count(self, what: str, count: int) -> None:
+        if count:
+            add = "ON CONFLICT (what) DO UPDATE SET count = count + excluded.count"
+            self._db.execute(f"INSERT INTO dropped VALUES (?, ?) {add}", [what, count])
+
+    def _number(self, query: str) -> int:
+        return int(self._db.execute(query).fetchone()[0] or 0)
+
+
+def _split(snapshot: Snapshot) -> tuple[bytes, list[tuple[str, bytes]]]:
+    """Take the values out of a snapshot, so that each can be read alone, and compress the rest."""
+    values = [(tensor.stats.name, tensor.npy) for tensor in snapshot.tensors if tensor.npy]
+    for tensor in snapshot.tensors:
+        tensor.ClearField("npy")
+    return gzip.compress(snapshot.SerializeToString(), compresslevel=1, mtime=0), values
