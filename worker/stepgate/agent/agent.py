@@ -110,6 +110,12 @@ class Agent:
         return progress is not None and bool(progress.goal.runs or progress.wants_ops)
 
     @property
+    def trip_is_news(self) -> bool:
+        """Once a NaN is loose every step trips, so only the first of a streak is explained."""
+        streak = self.step - self._last_bad_step <= 1
+        return not streak or bool(self._progress and self._progress.hunting)
+
+    @property
     def skipping(self) -> bool:
         """Whether a console has asked for this step's update to be dropped."""
         directive = self._gate.directive
@@ -330,10 +336,8 @@ class Agent:
         return pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op, location=at)
 
     def _tripped(self, frame: LiveFrame, sentinels: Sentinels) -> pb.Stop | None:
-        """Once a NaN is loose every step trips, so only the first of a streak is news."""
-        streak = self.step - self._last_bad_step <= 1
-        self._last_bad_step = self.step
-        if streak and not (self._progress and self._progress.hunting):
+        news, self._last_bad_step = self.trip_is_news, self.step
+        if not news:
             return None
         inspector = self._inspect(frame)
         return self._fault_stop(faults.non_finite(inspector, sentinels, self.step), inspector)
