@@ -3,6 +3,8 @@
 import importlib
 import os
 import sys
+from contextlib import suppress
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 from stepgate_protos.address import DEFAULT_PORT
@@ -74,9 +76,28 @@ def attach_frameworks() -> None:
             wrapt.register_post_import_hook(lambda module: _install(module.__name__), name)
 
 
+def _report_early_crashes(framework: str) -> None:
+    """A rank that fails before its first run has no agent, and its peers would take the blame."""
+    previous = sys.excepthook
+
+    def on_crash(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
+        previous(kind, error, tb)
+        with suppress(Exception):
+            # A helper process inherits its parent's RANK, but joins no process group.
+            if isinstance(error, Exception) and sys.modules["torch.distributed"].is_initialized():
+                from stepgate.agent.registry import agents
+
+                if not agents() and (agent := connected_agent(framework)):
+                    agent.crashed(error)
+
+    if framework == "torch":
+        sys.excepthook = on_crash
+
+
 def _install(framework: str) -> None:
     try:
         importlib.import_module(f"stepgate.adapters.{framework}").install()
+        _report_early_crashes(framework)
     except Exception as error:
         from stepgate.agent.log import warn
 

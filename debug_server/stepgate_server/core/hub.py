@@ -18,6 +18,7 @@ MAX_ENDED_JOBS = 50
 MAX_WORKERS = 10_000
 MAX_NAME = 256
 LOST_SECONDS = 30.0
+LATECOMER_SECONDS = 10.0
 TICK_SECONDS = 0.5
 _WORKERS_PER_BEAT_SECOND = 200
 _MAX_WITHDRAWN_FINDINGS = 1000
@@ -211,7 +212,9 @@ class Hub:
         key = (hello.job, hello.launch, hello.world_size)
         for job in reversed(self.jobs.values()):
             seated = job.workers.get(hello.rank)
-            if job.key == key and job.live() and not (seated and seated.live):
+            # A rank that fails at once may be gone before its peers have come.
+            awaited = not seated and time.monotonic() - (job.ended_at or 0) < LATECOMER_SECONDS
+            if job.key == key and (awaited or (job.live() and not (seated and seated.live))):
                 return job
         ended = [job for job in self.jobs.values() if job.ended]
         if len(self.jobs) - len(ended) >= MAX_LIVE_JOBS:

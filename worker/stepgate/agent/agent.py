@@ -260,6 +260,10 @@ class Agent:
             self._mark_handled()
             self.failed(self._frame, error)
             self._error = None
+        elif self._activity.starting:  # With no run there is nothing to hold, or to inspect.
+            self._activity.starting = False
+            self._liaison.link.open()
+            self._record(faults.exception(error, self.step, None, None))
 
     def fail(self, error: Exception) -> None:
         """Switch off after a fault of ours. An adapter calls this for faults in its own hooks."""

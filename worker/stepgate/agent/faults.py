@@ -41,7 +41,9 @@ def non_finite(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding
     return finding
 
 
-def exception(error: BaseException, step: int, node: Node | None, inspector: Inspector) -> Finding:
+def exception(
+    error: BaseException, step: int, node: Node | None, inspector: Inspector | None
+) -> Finding:
     """Describe an error, and the op that raised it if that is known."""
     kind = type(error).__name__
     text = str(getattr(error, "message", None) or error).strip()
@@ -54,7 +56,7 @@ def exception(error: BaseException, step: int, node: Node | None, inspector: Ins
         fix="Look at the values that this line was given: `stacks --locals 0` lists them.",
     )
     _locate(finding, (node and node.stack) or raise_stack(error) or user_stack())
-    if node is not None:
+    if node is not None and inspector is not None:
         finding.op, finding.phase = node.name, _PHASES.get(node.role, "forward")
         finding.fix = f"Compare the op's inputs with what it expects: `ni {node.name}`."
         known = [name for name in node.inputs if name in inspector.index.producer]
