@@ -45,7 +45,8 @@ def _definer(define: Callable[..., Any]) -> Callable[..., Any]:
     def define_flag(*args: Any, **kwargs: Any) -> Any:
         kwargs = {_OLD_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
         # abseil files a flag under its caller's module, which would otherwise be this one.
-        kwargs.setdefault("module_name", sys._getframe(1).f_globals.get("__name__"))
+        module = sys._getframe(1).f_globals.get("__name__")
+        kwargs.setdefault("module_name", sys.argv[0] if module == "__main__" else module)
         return define(*args, **kwargs)
 
     return define_flag

@@ -164,7 +164,7 @@ class Dataset(Structured):
             seeds = get_seed(int(np.random.default_rng().integers(2**31)))
 
         def stream(run: Pipeline) -> Stream:
-            rng = np.random.default_rng(list(seeds)) if fixed else run.rng(stream, seeds)
+            rng = elements.generator_for(seeds) if fixed else run.rng(stream, seeds)
             limit = streams.positive("buffer_size", run[size])
             return streams.shuffle(self.stream(run), limit, rng)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepgate.graph import dtypes, nest
 from stepgate.graph.constants import convert_to_tensor
@@ -30,6 +31,11 @@ class Component:
 
     def __init__(self, dtype: Any, shape: Any) -> None:
         self.dtype, self.shape = dtypes.as_dtype(dtype), TensorShape(shape)
+
+
+def generator_for(seeds: Sequence[Any]) -> np.random.Generator:
+    """Return a new random stream for the pair that `get_seed` gave."""
+    return np.random.default_rng(None if seeds[0] is None else list(seeds))
 
 
 def components_of(tensors: Any) -> Any:
@@ -104,11 +110,12 @@ def stack_padded(values: Sequence[Any], component: Component, fill: Any = None) 
         fill = b"" if component.dtype is dtypes.string else 0
     batch = np.full([len(values), *sizes], fill, component.dtype.np)
     for row, value in enumerate(values):
-        batch[(row, *map(slice, np.shape(value)))] = value
+        corner: Any = (row, *map(slice, np.shape(value)))
+        batch[corner] = value
     return _unwrapped(batch)
 
 
-def rows(array: Any) -> Iterator[Any]:
+def rows(array: NDArray[Any]) -> Iterator[Any]:
     """Yield the rows of an array as engine values: a string stays inside an array."""
     if array.dtype == object:
         return (array[index, ...] for index in range(len(array)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepgate.graph import nest
 from stepgate.graph.basic_ops import placeholder
-from stepgate.graph.data.elements import components_of, to_tensors
+from stepgate.graph.data.elements import components_of, generator_for, to_tensors
 from stepgate.graph.executor import Run
 from stepgate.graph.graph import get_default_graph, init_scope, name_scope
 from stepgate.graph.plan import Plan
@@ -54,8 +54,7 @@ class Pipeline:
     def rng(self, key: Hashable, seeds: Sequence[int | None]) -> np.random.Generator:
         """Return a random stream that goes on from pass to pass."""
         if key not in self._generators:
-            entropy: Any = None if seeds[0] is None else list(seeds)
-            self._generators[key] = np.random.default_rng(entropy)
+            self._generators[key] = generator_for(seeds)
         return self._generators[key]
 
 

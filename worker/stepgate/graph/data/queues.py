@@ -34,8 +34,7 @@ class _Contents:
         self.changed = threading.Condition()
         self.closed = self.cancelled = self.session_closed = self.ever_filled = False
         self.writers = self.taken = 0
-        entropy: Any = None if queue.seeds[0] is None else list(queue.seeds)
-        self.rng = np.random.default_rng(entropy)
+        self.rng = elements.generator_for(queue.seeds)
 
     def close(self) -> None:
         with self.changed:

@@ -40,7 +40,7 @@ def numeric_column(
     """Real numbers. `default_value` and `dtype` describe stored records, as in TensorFlow."""
     width = math.prod(at_least_one("shape", size) for size in np.ravel(shape).tolist())
 
-    def dense(features: Features, make: WeightMaker | None) -> Tensor:
+    def dense(features: Features, make: WeightMaker | None) -> Any:
         if isinstance(raw := feature(features, key), ops.SparseTensor):
             raise ValueError(f"The numeric column {key} must be a dense tensor, not a sparse one.")
         values = convert_to_tensor(raw)
@@ -178,8 +178,10 @@ def crossed(keys: Iterable[str | Column], hash_bucket_size: int, hash_key: int |
         raise ValueError(f"keys must be a list with length > 1. Given: {given}")
     parts = tuple(part for key in given for part in getattr(key, "parts", ()) or [key])
     for part in parts:
-        if not isinstance(part, str) and ids_of(part) and part.kind == "weighted":
-            raise ValueError(f"A weighted column cannot be crossed: {part!r}")
+        if not isinstance(part, str) and (
+            not getattr(part, "ids", None) or part.kind == "weighted"
+        ):
+            raise ValueError(f"Only names and unweighted categorical columns cross, not {part!r}.")
 
     def ids(features: Features) -> Entries:
         sparse, dense = [], []

@@ -75,7 +75,7 @@ def crossed_column(
     hash_key: int | None = None,
 ) -> Column:
     unsupported("crossed_column", ckpt_to_load_from=ckpt_to_load_from or tensor_name_in_ckpt)
-    ordered = sorted(columns, key=lambda column: getattr(column, "name", column))
+    ordered = sorted(columns, key=lambda column: str(getattr(column, "name", column)))
     # A sparse column is crossed by its raw values, so that its own collisions do not carry over.
     keys = [c.name if getattr(c, "kind", "") in _SPARSE_KINDS else c for c in ordered]
     return _combined(kinds.crossed(keys, hash_bucket_size, hash_key), combiner)

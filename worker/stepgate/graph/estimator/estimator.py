@@ -81,7 +81,8 @@ class Estimator:
         if len(given) > 1:
             raise ValueError(f"model_dir differs between the constructor and RunConfig: {given}")
         self._check_model_fn(model_fn, params)
-        self.model_fn, self.params = model_fn, copy.copy({} if params is None else params)
+        self.model_fn = model_fn
+        self.params: Any = copy.copy({} if params is None else params)
         self.model_dir: str = next(iter(given), None) or tempfile.mkdtemp()
         if not given:
             logging.warning("Using temporary folder as model directory: %s", self.model_dir)
@@ -200,7 +201,7 @@ class Estimator:
             shown = {"loss": spec.loss, "step": get_global_step()}
             hooks.append(LoggingTensorHook(shown, config.log_step_count_steps))
         savers = [hook for hook in given if isinstance(hook, CheckpointSaverHook)]
-        every = (config.save_checkpoints_secs or None, config.save_checkpoints_steps or None)
+        every: Any = (config.save_checkpoints_secs or None, config.save_checkpoints_steps or None)
         if not savers and any(every):
             savers = [CheckpointSaverHook(self.model_dir, *every, scaffold=spec.scaffold)]
             hooks += savers

@@ -44,7 +44,7 @@ class Head:
             return {"predictions": logits}
         return {"scores": ops.squeeze(logits, [1]) if self.width == 1 else logits}
 
-    def _labels(self, labels: Tensor) -> Tensor:
+    def _labels(self, labels: Tensor) -> Any:
         return ops.cast(_as_rows(labels, self.width), dtypes.float32)
 
     def _losses(self, labels: Tensor, logits: Tensor) -> Any:
@@ -83,7 +83,8 @@ class Head:
             labels, weights = self._labels(convert_to_tensor(labels)), self._weights(features)
             each = self._losses(labels, logits)
             total = losses.compute_weighted_loss(each, weights, reduction=self._reduction)
-            loss = identity(total, "loss")
+            with name_scope(None):
+                loss = identity(total, "loss")
             if mode == ModeKeys.EVAL:
                 measured = self._metrics(labels, predicted, weights)
                 average = "loss" if self._contrib else "average_loss"

@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from stepgate.graph import nest
+from stepgate.graph.basic_ops import placeholder
+from stepgate.graph.data.elements import components_of, to_tensors
 from stepgate.graph.estimator import estimator
 from stepgate.graph.estimator.estimator import Hooks, call_with, choose_input
 from stepgate.graph.estimator.inputs import InputFn
@@ -62,12 +64,20 @@ class Estimator(estimator.Estimator):
     ) -> None:
         super().__init__(model_fn, model_dir, config, params)
         self._engineer = feature_engineering_fn
+        self._label_types: list[Any] = []
         self._extra_metrics: Mapping[str, Any] = {}
 
     def _check_model_fn(self, model_fn: Callable[..., Any], params: Any) -> None:
         estimator.check_takes_params(model_fn, params)
 
     def _call_model_fn(self, features: Any, labels: Any, mode: str) -> EstimatorSpec:
+        if labels is not None:
+            self._label_types[:] = [components_of(to_tensors(labels))]
+        elif mode == ModeKeys.PREDICT and self._label_types:
+            # Old model functions build their loss in every mode, so they need stand-in labels.
+            labels = nest.map_structure(
+                lambda part: placeholder(part.dtype, part.shape, "labels"), self._label_types[0]
+            )
         if self._engineer is not None:
             features, labels = self._engineer(features, labels)
         offered = {"params": self.params, "config": self.config, "model_dir": self.model_dir}

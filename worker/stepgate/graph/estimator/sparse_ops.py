@@ -49,7 +49,8 @@ def _join_fingerprints(first: Any, second: Any) -> Any:
 
 
 def _join_hashes(first: Any, second: Any) -> Any:
-    return first ^ (second + _GOLDEN + (first << np.uint64(10)) + (first >> np.uint64(4)))
+    signed_shift = (first.view(np.int64) >> 4).view(np.uint64)
+    return first ^ (second + _GOLDEN + (first << np.uint64(10)) + signed_shift)
 
 
 def _cross(batch_size: Any, *parts: Any, buckets: int, key: int | None) -> list[Any]:
@@ -116,7 +117,7 @@ def entries(feature: Any, keep_missing: bool = False) -> Entries:
 
 
 def cross(parts: list[Entries], buckets: int, key: int | None) -> Entries:
-    """Hash each combination of an example's values, as TensorFlow does; no key is contrib's hash."""
+    """Hash each combination of an example's values. No key means contrib's older hash."""
     inputs = [tensor for part in parts for tensor in (part.rows, part.values)]
     op = _CROSS.op(parts[0].batch_size, *inputs, buckets=buckets, key=key)
     return Entries(op.outputs[0], op.outputs[1], parts[0].batch_size)
@@ -128,7 +129,9 @@ def combine(ids: Entries, vectors_for: Any, combiner: str) -> Tensor:
     if ids.weights is not None and combiner != "sum":
         present &= ids.weights > 0
     rows, values = ops.boolean_mask(ids.rows, present), ops.boolean_mask(ids.values, present)
-    vectors = vectors_for(values)
+    # One gradient row for each distinct id, so that clipping by norm sees the true norm.
+    distinct, places = ops.unique(values)
+    vectors = ops.gather(vectors_for(distinct), places)
     weights = ops.ones(ops.shape(values))[:, None]
     if ids.weights is not None:
         weights = ops.boolean_mask(ids.weights, present)[:, None]

@@ -141,8 +141,14 @@ class Layer:
 
     def _family(self) -> list["Layer"]:
         """Return this layer, and the layers that its attributes hold."""
-        held = [item for item in nest.flatten([*vars(self).values()]) if isinstance(item, Layer)]
-        return list(dict.fromkeys([self, *(inner for item in held for inner in item._family())]))
+        family: dict[Layer, None] = {}
+        pending = [self]
+        while pending:
+            if (layer := pending.pop()) not in family:
+                family[layer] = None
+                held = nest.flatten([*vars(layer).values()])
+                pending += [item for item in reversed(held) if isinstance(item, Layer)]
+        return list(family)
 
     @property
     def trainable_weights(self) -> list[Variable]:
@@ -214,7 +220,7 @@ class ScopedLayer(Layer):
         traits["trainable"] &= self.trainable
         penalties = get_collection_ref(GraphKeys.REGULARIZATION_LOSSES)
         before = len(penalties)
-        weight = get_variable(name, shape, dtype, initializer, regularizer, **traits)
+        weight: Variable = get_variable(name, shape, dtype, initializer, regularizer, **traits)
         self._losses += penalties[before:]
         return weight
 

@@ -36,7 +36,7 @@ def _margin(labels: Tensor, predictions: Tensor) -> Tensor:
     return ops.maximum(1 - signs * predictions, 0)
 
 
-def _divergence(labels: Tensor, predictions: Tensor) -> Tensor:
+def _divergence(labels: Tensor, predictions: Tensor) -> Any:
     p, q = (ops.clip_by_value(x, EPSILON, 1) for x in (labels, predictions))
     return p * ops.log(p / q)
 
@@ -60,7 +60,7 @@ def _logits(output: Tensor, from_logits: bool, squashing_op: str) -> Tensor | No
     return output.op.inputs[0] if output.op.type == squashing_op else None
 
 
-def _clipped(probabilities: Tensor) -> Tensor:
+def _clipped(probabilities: Tensor) -> Any:
     return ops.clip_by_value(probabilities, EPSILON, 1 - EPSILON)
 
 
@@ -108,13 +108,11 @@ _REDUCTIONS = {
 
 
 def _alike(y_true: Any, y_pred: Any) -> tuple[Tensor, Tensor]:
-    """Reconcile a last axis of size one, which would otherwise broadcast into a square."""
-    given, output = convert_to_tensor(y_true), convert_to_tensor(y_pred)
-    labels = losses.match_rank(given, output)
-    matched = losses.match_rank(output, labels)
-    if matched.shape.rank == 1 and 2 in (output.shape.rank, given.shape.rank):
-        return ops.expand_dims(labels, 1), ops.expand_dims(matched, 1)
-    return labels, matched
+    """Drop a spare last axis of size one. As in TensorFlow, a vector broadcasts instead."""
+    labels, output = convert_to_tensor(y_true), convert_to_tensor(y_pred)
+    if 1 in (labels.shape.rank, output.shape.rank):
+        return labels, output
+    return losses.match_rank(labels, output), losses.match_rank(output, labels)
 
 
 def _as_class(class_name: str, function: Callable[..., Any], *settings: str) -> type:

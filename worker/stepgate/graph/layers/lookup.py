@@ -78,10 +78,14 @@ class L1L2:
         return functools.reduce(ops.add, terms) if terms else ops.zeros([], weights.dtype)
 
 
+def _l1_l2(l1: float = 0.01, l2: float = 0.01) -> L1L2:
+    return L1L2(l1, l2)
+
+
 REGULARIZERS: dict[str, Callable[..., L1L2]] = {
     "l1": lambda l1=0.01: L1L2(l1=l1),
     "l2": lambda l2=0.01: L1L2(l2=l2),
-    "l1_l2": lambda l1=0.01, l2=0.01: L1L2(l1, l2),
+    "l1_l2": _l1_l2,
 }
 
 

@@ -76,9 +76,9 @@ def compute_weighted_loss(
             loss = ops.reduce_sum(loss)
         if reduction in divisors:
             loss = safe_divide(loss, ops.reduce_sum(divisors[reduction](spread)), "value")
-        loss = ops.cast(loss, given.dtype)
-        add_loss(loss, loss_collection)
-        return loss
+        result: Tensor = ops.cast(loss, given.dtype)
+        add_loss(result, loss_collection)
+        return result
 
 
 def _paired(
@@ -125,7 +125,7 @@ def hinge_loss(labels: Any, logits: Any, *args: Any, **kwargs: Any) -> Tensor:
     return _hinge(labels, logits, *args, **kwargs)
 
 
-def huber(error: Tensor, delta: Any) -> Tensor:
+def huber(error: Tensor, delta: Any) -> Any:
     size = ops.abs(error)
     quadratic = ops.minimum(size, delta)
     return 0.5 * quadratic * quadratic + delta * (size - quadratic)
@@ -164,7 +164,7 @@ def cosine_distance(
     return loss(labels, predictions, weights, *args, **kwargs)
 
 
-def smoothed(labels: Tensor, smoothing: float, classes: Any) -> Tensor:
+def smoothed(labels: Tensor, smoothing: float, classes: Any) -> Any:
     if not smoothing:
         return labels
     return labels * (1 - smoothing) + smoothing / ops.cast(classes, labels.dtype)

@@ -96,7 +96,7 @@ def _mean_of(
     return _metric(name, lambda y, p, *rest: _mean(compare(y, p), *rest, then=then))
 
 
-def _error(labels: Tensor, predictions: Tensor) -> Tensor:
+def _error(labels: Tensor, predictions: Tensor) -> Any:
     return predictions - ops.cast(labels, predictions.dtype)
 
 

@@ -53,6 +53,6 @@ def flatten(inputs: Tensor, name: str | None = None, data_format: str = "channel
     return CLASSES["Flatten"](data_format, name=name)(inputs)
 
 
-FUNCTIONS = {name: _as_function(CLASSES[c.__name__]) for name, c in SHARED_LAYERS.items()} | {
-    function.__name__: function for function in (batch_normalization, dropout, flatten)
-}
+FUNCTIONS: dict[str, Any] = {
+    name: _as_function(CLASSES[c.__name__]) for name, c in SHARED_LAYERS.items()
+} | {function.__name__: function for function in (batch_normalization, dropout, flatten)}

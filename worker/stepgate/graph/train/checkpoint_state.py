@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepgate.graph import errors
+from stepgate.graph.app import logging
 from stepgate.graph.train import checkpoint_file
 from stepgate.graph.train.checkpoint_file import CheckpointReader
 
@@ -85,8 +86,11 @@ def remove_checkpoint(checkpoint_prefix: StrPath) -> None:
 def latest_checkpoint(checkpoint_dir: StrPath, latest_filename: str | None = None) -> str | None:
     """Return the prefix of a directory's newest checkpoint, or None."""
     state = get_checkpoint_state(checkpoint_dir, latest_filename)
-    if state and checkpoint_exists(state.model_checkpoint_path):
+    if state is None:
+        return None
+    if checkpoint_exists(state.model_checkpoint_path):
         return state.model_checkpoint_path
+    logging.error("The newest checkpoint, %s, is missing.", state.model_checkpoint_path)
     return None
 
 

@@ -6,7 +6,7 @@ from stepgate.graph import dtypes
 from stepgate.graph.constants import constant
 from stepgate.graph.graph import Graph, GraphKeys, get_default_graph
 from stepgate.graph.variable_scope import get_variable
-from stepgate.graph.variables import Variable, variable_of
+from stepgate.graph.variables import variable_of
 
 
 def get_global_step(graph: Graph | None = None) -> Any:
@@ -30,7 +30,7 @@ def assert_global_step(global_step_tensor: Any) -> None:
         raise TypeError(f'Existing "global_step" is not an integer scalar: {global_step_tensor!r}')
 
 
-def create_global_step(graph: Graph | None = None) -> Variable:
+def create_global_step(graph: Graph | None = None) -> Any:
     graph = graph or get_default_graph()
     if get_global_step(graph) is not None:
         raise ValueError('"global_step" already exists.')

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,6 +51,7 @@ class Saver:
         self._keep_every = keep_checkpoint_every_n_hours * _SECONDS_PER_HOUR
         self._next_keep = time.time() + self._keep_every
         self._kept: dict[str, float] = {}
+        self._lock = threading.Lock()  # A Supervisor's thread saves beside the script.
         self._variables: dict[str, Variable] | None = None
         if not defer_build:
             self.build()
@@ -93,6 +95,8 @@ class Saver:
     ) -> str | None:
         """Write a checkpoint and return its prefix. No meta graph is ever written."""
         variables, prefix = self._built(sess), os.fspath(save_path)
+        if meta_graph_suffix != "meta":
+            unsupported("Saver.save", meta_graph_suffix=meta_graph_suffix)
         if os.path.dirname(latest_filename or ""):
             raise ValueError("'latest_filename' must not contain path components")
         if global_step is not None:
@@ -111,14 +115,15 @@ class Saver:
             pathlib.Path(folder).mkdir(exist_ok=True)
         except FileNotFoundError:
             raise ValueError(f"Parent directory of {prefix} doesn't exist, can't save.") from None
-        checkpoint_file.write(prefix, values)
-        if write_state:
-            expired = self._record(prefix)
-            checkpoint_state.update_checkpoint_state(
-                folder, prefix, self.last_checkpoints, latest_filename
-            )
-            for old in expired:
-                checkpoint_state.remove_checkpoint(old)
+        with self._lock:
+            checkpoint_file.write(prefix, values)
+            if write_state:
+                expired = self._record(prefix)
+                checkpoint_state.update_checkpoint_state(
+                    folder, prefix, self.last_checkpoints, latest_filename
+                )
+                for old in expired:
+                    checkpoint_state.remove_checkpoint(old)
         return prefix
 
     def _record(self, prefix: str) -> list[str]:

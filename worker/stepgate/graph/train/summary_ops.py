@@ -139,7 +139,7 @@ def ensure_scalar(tag: str, tensor: Any) -> None:
     """Record a scalar under exactly this tag, unless the graph already records one."""
     summaries = get_collection_ref(GraphKeys.SUMMARIES)
     if not any(summary.op.attrs.get("tag") == tag for summary in summaries):
-        summaries.append(_SCALAR(tensor, name=tag, tag=tag))
+        summaries.append(_SCALAR(tensor, name=f"{tag}_summary", tag=tag))
 
 
 def histogram(
