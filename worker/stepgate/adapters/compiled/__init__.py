@@ -1,0 +1,1 @@
+"""What the JAX and Keras adapters share: a step that runs whole, and is shown by a replay."""

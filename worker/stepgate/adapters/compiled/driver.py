@@ -1,0 +1,61 @@
+"""Take one compiled step past the agent."""
+
+from collections.abc import Iterable
+
+from stepgate.adapters.compiled.frame import CompiledFrame, Stage
+from stepgate.agent.agent import Agent
+from stepgate.agent.log import warn
+from stepgate.agent.seam import Verdict
+from stepgate_protos.frame import Node
+
+
+def run_step(agent: Agent, frame: CompiledFrame, epoch: int | None = None) -> None:
+    """Run the frame's step, whatever becomes of the debugger. `epoch` holds once it is done."""
+    agent.run(frame)
+    try:
+        if agent.wants_ops:
+            _report(agent, frame, frame.upcoming())
+        # A console that asks for any of these has opted in to a copy of the old state.
+        if agent.active:
+            frame.prepare(agent.wants_ops or agent.may_hold_at_gate or agent.skipping)
+    except Exception as error:
+        agent.fail(error)
+    try:
+        frame.execute()
+    except Exception as error:
+        frame.stage = Stage.FAILED
+        agent.failed(frame, error)
+        raise
+    frame.stage = Stage.RAN
+    try:
+        if agent.active:
+            _finish(agent, frame, epoch)
+    except Exception as error:
+        agent.fail(error)
+
+
+def _report(agent: Agent, frame: CompiledFrame, nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        agent.op(frame, node)
+        if not agent.wants_ops:
+            return
+
+
+def _finish(agent: Agent, frame: CompiledFrame, epoch: int | None) -> None:
+    if agent.wants_ops:
+        _report(agent, frame, frame.outcomes())
+    if (sentinels := frame.check()) is None:
+        frame.stage = Stage.OVER
+        agent.run_done(frame)
+        return
+    if sentinels.bad and agent.trip_is_news:
+        sentinels = frame.explained(sentinels)
+    if agent.before_update(frame, sentinels) is Verdict.SKIP:
+        if frame.reversible:
+            frame.drop_update()
+        else:
+            warn(f"step {agent.step} was not skipped: the state before it was not kept.")
+    frame.stage = Stage.OVER
+    if epoch is not None:
+        agent.set_epoch(epoch)
+    agent.step_done(frame)

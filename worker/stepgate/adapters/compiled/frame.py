@@ -1,0 +1,201 @@
+"""One call of a step that cannot be stopped part-way, open to inspection.
+
+Training only ever uses what the step itself returns. The ops inside it are shown from a replay,
+made from the state before the step, so looking at them changes no bit.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from enum import Enum
+from typing import Any, NamedTuple
+
+from stepgate.adapters.compiled.recording import Recording
+from stepgate.agent.seam import LiveFrame, Sentinels
+from stepgate_protos.errors import StepgateError, UnavailableError, UnsupportedError
+from stepgate_protos.frame import Array, Node, Role
+from stepgate_protos.stats import has_non_finite
+
+LOSS = "loss"
+NEW = "new/"
+"""With a variable's name, the value that the step gives it."""
+_NOT_YET = "it has not run yet in this step; `until` or `stepi` goes to it"
+
+
+class Stage(Enum):
+    """How far a step has come."""
+
+    READY = "ready"
+    RAN = "ran"  # Its results are not yet handed back.
+    OVER = "over"
+    FAILED = "failed"
+
+
+class Obstacle(NamedTuple):
+    """Why a step cannot be replayed, and what to do about that: a sentence each."""
+
+    reason: str
+    remedy: str
+
+
+class CompiledFrame(LiveFrame):
+    """A step's nodes are its `sources`, then the ops of a `replay`, then its `outcomes`."""
+
+    stage = Stage.READY
+    _reached = 0
+    _replay: tuple[Sequence[Node], Recording] | None = None
+    _failure: Obstacle | None = None
+
+    @property
+    @abstractmethod
+    def reversible(self) -> bool:
+        """Whether the state from before the step is still there."""
+
+    @abstractmethod
+    def prepare(self, keep: bool) -> None:
+        """Get ready to `execute`. With `keep`, make the step reversible whatever that costs."""
+
+    @abstractmethod
+    def execute(self) -> None:
+        """Run the script's own step, from the state before it. Its errors are the script's."""
+
+    @abstractmethod
+    def check(self) -> Sentinels | None:
+        """Look at what the step gave. None means that it trained nothing."""
+
+    @abstractmethod
+    def drop_update(self) -> None:
+        """Make the state before the step the state after it."""
+
+    @abstractmethod
+    def sources(self) -> Sequence[Node]:
+        """Return the inputs and the variables."""
+
+    @abstractmethod
+    def outcomes(self) -> Sequence[Node]:
+        """Return a node for each result of the step, which reads the op that makes it."""
+
+    @abstractmethod
+    def replay(self, recording: Recording) -> Sequence[Node]:
+        """Compute the step again with no side effect, and return the ops inside it."""
+
+    @abstractmethod
+    def obstacle(self) -> Obstacle | None:
+        """Say what rules a replay out, if anything does."""
+
+    @abstractmethod
+    def lookup(self, name: str) -> Any:
+        """Return the present value of a source or an outcome, or None."""
+
+    @abstractmethod
+    def store(self, name: str, value: Array) -> None:
+        """Replace the present value of a source."""
+
+    @abstractmethod
+    def to_array(self, value: Any) -> Array:
+        """Bring one of the framework's tensors to the host."""
+
+    def foreseen(self) -> Sequence[Node] | None:
+        """Return the ops that will run, if they are known with no replay."""
+        return None
+
+    def _recorded(self, wanted: str | None = None) -> tuple[Sequence[Node], Recording]:
+        if self._replay is None or wanted:
+            recording = Recording(wanted)
+            self._replay = (), recording
+            if self._failure is None and self.obstacle() is None:
+                try:
+                    self._replay, self.replayed = (self.replay(recording), recording), True
+                except Exception as error:
+                    self._replay = (), Recording()
+                    self._failure = Obstacle(
+                        f"A replay of the step failed ({type(error).__name__}: {error!s:.200}).",
+                        "Look at the step's inputs and weights with `lt` and `pt`.",
+                    )
+        return self._replay
+
+    def _hindrance(self) -> Obstacle | None:
+        self._recorded()
+        return None if self.replayed and not self._failure else self._failure or self.obstacle()
+
+    def explained(self, sentinels: Sentinels) -> Sentinels:
+        """Add to tripped sentinels why the step cannot be replayed, if it cannot."""
+        if (obstacle := self._hindrance()) is None:
+            return sentinels
+        note = f"{sentinels.note} {obstacle.reason}".strip()
+        return sentinels._replace(note=note, remedy=obstacle.remedy)
+
+    def upcoming(self) -> Iterator[Node]:
+        """Before the step runs, go through its sources and its ops."""
+        yield from self.sources()
+        while True:  # A `set` on the way may change what is still to come.
+            ops = None if self._replay else self.foreseen()
+            ops = self._recorded()[0] if ops is None else ops
+            replay = self._replay
+            for node in ops[self._reached :]:
+                self._reached += 1
+                if not node.why_not:
+                    yield node
+                    if replay is not None and self._replay is not replay:
+                        break
+            else:
+                return
+
+    def nodes(self) -> Sequence[Node]:
+        sources, ops = self.sources(), self._recorded()[0]
+        outcomes = list(self.outcomes())
+        if self._hindrance():
+            inputs = [node.name for node in sources if node.role is Role.INPUT]
+            outcomes = [replace(node, inputs=inputs) for node in outcomes]
+        if self.stage in (Stage.READY, Stage.FAILED):
+            why_not = _NOT_YET if self.stage is Stage.READY else "the step failed"
+            ahead = [replace(node, why_not=why_not) for node in (*ops[self._reached :], *outcomes)]
+            return [*sources, *ops[: self._reached], *ahead]
+        return [*sources, *ops, *outcomes]
+
+    def read(self, tensor: str) -> Array:
+        if (value := self.lookup(tensor)) is None:
+            return self._replayed_value(tensor)
+        array = self.to_array(value)
+        # A NaN that only the compiled step makes has no op to blame, and is "not reproduced".
+        made = self._replay[1].made if self._replay else ()
+        if tensor in made and has_non_finite(array):
+            return self._replayed_value(tensor)
+        return array
+
+    def _replayed_value(self, tensor: str) -> Array:
+        recording = self._recorded()[1]
+        if tensor in recording.made and tensor not in recording.values:
+            recording = self._recorded(tensor)[1]
+        if tensor not in recording.values:
+            obstacle = self._hindrance()
+            raise UnavailableError(obstacle.reason if obstacle else "this step did not make it")
+        return self.to_array(recording.values[tensor])
+
+    def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
+        role = next((node.role for node in self.sources() if node.name == tensor), None)
+        if role is None:
+            raise UnsupportedError(
+                f"{tensor} cannot be changed: it is made inside a step that runs as a whole. "
+                "`set` a variable or an input, or `skip` the step."
+            )
+        if self.stage is Stage.FAILED:
+            raise StepgateError("This step has failed, so a change could have no effect.")
+        pending = self.stage is Stage.READY or (self.stage is Stage.RAN and self.reversible)
+        if role is Role.INPUT and not pending:
+            raise StepgateError(
+                f"The step that read {tensor} is over, so a change could have no effect. "
+                f"Stop inside a step first: `until {tensor}`."
+            )
+        if dry_run:
+            return
+        self.store(tensor, value)
+        if pending:
+            self._replay = self._failure = None
+            if self.stage is Stage.RAN:
+                self.prepare(keep=True)
+                self.execute()
+
+    def notes(self) -> Sequence[str]:
+        obstacle = self._hindrance()
+        return [" ".join(obstacle)] if obstacle else []

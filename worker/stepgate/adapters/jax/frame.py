@@ -1,0 +1,298 @@
+"""One call of a watched step."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax import tree_util
+
+from stepgate.adapters.compiled.frame import CompiledFrame, Obstacle, Stage
+from stepgate.adapters.compiled.recording import Recording
+from stepgate.adapters.jax import arrays
+from stepgate.adapters.jax.layout import Arguments, Layout, places
+from stepgate.adapters.jax.program import Op, Tensor
+from stepgate.adapters.jax.replay import Replay
+from stepgate.adapters.jax.tracing import Plan, Step, Trace, describe
+from stepgate.agent.seam import UNKNOWN, Sentinels
+from stepgate_protos.frame import Array, Node, Role
+
+_DONATED = Obstacle(
+    "The step's inputs were donated, so it cannot be replayed or skipped.",
+    "Keep a copy of them: stepgate.watch(step, copy_donated=True).",
+)
+_SPREAD = Obstacle(
+    "The step's arrays span processes, and one of them cannot replay it alone.",
+    "To find the primitive, run the same batch in one process.",
+)
+_RELEASED = Obstacle("The step has returned.", "Stop at a later step to see inside one.")
+_NOT_RUN = "it is on a branch that was not taken, or in a loop that made no turn"
+
+
+class JaxFrame(CompiledFrame):
+    """Holds the call's arguments and results. All else is worked out when it is first wanted."""
+
+    result: Any = None
+    _plan: Plan | None = None
+    _leaves: list[Any] | None = None
+    _lost = False
+    _released = False
+    _copies: dict[int | str, Any] | None = None
+
+    def __init__(self, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._step, self._args, self._kwargs = step, args, kwargs
+        self.info = step.info
+
+    @cached_property
+    def _arguments(self) -> Arguments:
+        return Arguments(self._step.function, self._args, self._kwargs)
+
+    @cached_property
+    def _trace(self) -> Trace:
+        return self._step.trace(self._args, self._kwargs, self._arguments)
+
+    @property
+    def _layout(self) -> Layout | None:
+        if self._released:
+            return self._plan.layout if self._plan else None
+        if self._trace.layout is None and self.stage in (Stage.RAN, Stage.OVER):
+            return self._planned().layout
+        return self._trace.layout or self._step.guess
+
+    def _planned(self) -> Plan:
+        """Flatten the result, and return what is known of results like it."""
+        if self._plan is None:
+            self._leaves, tree = tree_util.tree_flatten(self.result)
+            static = self._values_at("static")[1] if self._step.has_static else ()
+            self._plan = self._step.known_plan(tree, static) or self._step.new_plan(
+                self._trace, self._arguments, self.result, static
+            )
+            self.info = self._plan.info
+        return self._plan
+
+    def _values_at(self, kind: str) -> tuple[list[int | str], list[Any]]:
+        args, kwargs = self._args, self._kwargs
+        found = places(args, kwargs, self._step.settings, kind)
+        return found, [args[at] if isinstance(at, int) else kwargs[at] for at in found]
+
+    def _new_values(self) -> list[Any]:
+        self._planned()
+        return self._leaves or []
+
+    def foresee(self) -> None:
+        """Say what the run will do, before the first one."""
+        self._note_infinite()
+        if (layout := self._layout) is not None:
+            self.info = self._step.info = describe(self._arguments, layout)
+
+    def release(self) -> None:
+        """Let go of the arguments, so that old weights live no longer than they would have."""
+        self._args, self._kwargs, self._replay, self._released = (), {}, None, True
+        vars(self).pop("_arguments", None)
+
+    @property
+    def reversible(self) -> bool:
+        if self._lost or self._step.settings is not None:
+            return not self._lost
+        return not any(map(arrays.is_deleted, self._arguments.leaves))
+
+    def prepare(self, keep: bool) -> None:
+        step = self._step
+        if not step.donates:
+            return
+        donated, trees = self._values_at("donate")
+        self._lost = bool(donated)
+        if donated and (keep or step.copy_donated):
+            try:
+                self._copies = dict(zip(donated, _copied(trees), strict=True))
+            except (RuntimeError, TypeError, ValueError):  # No memory, or an error of the script's.
+                return
+            self._lost = False
+
+    def execute(self) -> None:
+        args, kwargs = self._args, self._kwargs
+        if copies := self._copies:  # The script's own arrays are donated, as without us.
+            self._args = [copies.get(place, value) for place, value in enumerate(args)]
+            self._kwargs = {key: copies.get(key, value) for key, value in kwargs.items()}
+            self._copies = None
+            vars(self).pop("_arguments", None)
+        self.result = self._step.function(*args, **kwargs)
+        self._plan = None
+
+    def check(self) -> Sentinels | None:
+        plan = self._planned()
+        layout, leaves = plan.layout, self._leaves or []
+        if not layout.training:
+            return None
+        checked = layout.checked
+        found = arrays.non_finite([leaves[place] for place in checked], plan.in_place)
+        loss = UNKNOWN if layout.loss is None else float(np.asarray(leaves[layout.loss]).real)
+        if not found:
+            return Sentinels(loss, applied=self._lost)
+        bad = [checked[n] for n in found if not self._was_infinite(layout, checked[n])]
+        # What a bad loss did to the weights is only its consequence.
+        bad = bad[:1] if layout.loss in bad else bad
+        return Sentinels(loss, [layout.names[p] for p in bad], applied=not self.reversible)
+
+    def _was_infinite(self, layout: Layout, place: int) -> bool:
+        """Whether a variable holds only an Inf that the script gave it, as a best score may."""
+        new = self._new_values()[place]
+        if place == layout.loss or not arrays.is_local(new) or np.isnan(np.asarray(new)).any():
+            return False
+        return any(layout.state.get(name) == place for name in self._step.infinite)
+
+    def _note_infinite(self) -> None:
+        """Before the first step, see which arguments start with an Inf."""
+        arguments = self._arguments
+        floats = {
+            name: leaf
+            for name, leaf in zip(arguments.names, arguments.leaves, strict=True)
+            if arrays.is_tensor(leaf) and arrays.is_float(leaf) and not arrays.is_deleted(leaf)
+        }
+        found = arrays.non_finite(values := list(floats.values()), arrays.readable_in_place(values))
+        self._step.infinite.update(list(floats)[place] for place in found)
+
+    def _rebuild_result(self) -> None:
+        self.result = tree_util.tree_unflatten(self._planned().tree, self._new_values())
+
+    def drop_update(self) -> None:
+        arguments, leaves = self._arguments, self._new_values()
+        for name, place in self._planned().layout.state.items():
+            if name in arguments.places and not _is_random_state(leaves[place]):
+                leaves[place] = arguments.leaves[arguments.places[name]]
+        self._rebuild_result()
+
+    def sources(self) -> Sequence[Node]:
+        if self._released:
+            state = self._plan.layout.state if self._plan else {}
+            return [_source(name, self.lookup(name), True) for name in state]
+        layout, arguments = self._layout, self._arguments
+        return [
+            _source(name, leaf, layout is not None and name in layout.state)
+            for name, leaf in zip(arguments.names, arguments.leaves, strict=True)
+            if arrays.is_tensor(leaf)
+        ]
+
+    def outcomes(self) -> Sequence[Node]:
+        if (layout := self._layout) is None:
+            return []
+        if not self._released and (traced := self._trace.outcomes) is not None:
+            return traced
+        if self.stage in (Stage.READY, Stage.FAILED):
+            return []
+        new_state, leaves = set(layout.state.values()), self._new_values()
+        return [
+            Node(
+                name,
+                "result",
+                Role.UPDATE if place in new_state else Role.FORWARD,
+                outputs=[arrays.output_of(name, leaves[place])],
+            )
+            for name, place in layout.tensors.items()
+        ]
+
+    def obstacle(self) -> Obstacle | None:
+        if self._released:
+            return _RELEASED
+        if self._trace.obstacle:
+            return self._trace.obstacle
+        leaves = self._arguments.leaves
+        if self._lost or any(map(arrays.is_deleted, leaves)):
+            return _DONATED
+        return None if all(map(arrays.is_local, leaves)) else _SPREAD
+
+    def foreseen(self) -> Sequence[Node] | None:
+        program = self._trace.program
+        if program and not self.obstacle() and all(isinstance(i, Op) for i in program.items):
+            return list(self._trace.description.nodes.values())
+        return None
+
+    def replay(self, recording: Recording) -> Sequence[Node]:
+        program, layout, description = self._trace.program, self._layout, self._trace.description
+        assert program is not None and layout is not None
+
+        def keep(tensor: Tensor, value: Any) -> None:
+            recording.add(description.names[tensor], value, arrays.size_of(value))
+
+        replay = Replay(program, keep)
+        for name, value in zip(layout.names, replay.run(self._arguments.leaves), strict=True):
+            recording.add(name, value, arrays.size_of(value))
+        nodes = []
+        for op, node in description.nodes.items():
+            if op not in replay.ran:
+                node = replace(node, why_not=_NOT_RUN)
+            if op in replay.turns:
+                node = replace(node, attributes={**node.attributes, "turn": str(replay.turns[op])})
+            if op in replay.detours:
+                node = replace(node, inputs=description.names_of([*op.inputs, *replay.detours[op]]))
+            nodes.append(node)
+        return nodes
+
+    def _new_place(self, name: str) -> int | None:
+        """Return where among the results a name's present value is, if it is there."""
+        if self.stage in (Stage.READY, Stage.FAILED) or (self._released and not self._plan):
+            return None
+        layout = self._planned().layout
+        if name in layout.state and (self.stage is Stage.OVER or not self.reversible):
+            return layout.state[name]
+        return layout.tensors.get(name)
+
+    def lookup(self, name: str) -> Any:
+        if (place := self._new_place(name)) is not None:
+            return self._new_values()[place]
+        place = None if self._released else self._arguments.places.get(name)
+        return None if place is None else self._arguments.leaves[place]
+
+    def store(self, name: str, value: Array) -> None:
+        new = arrays.like(self.lookup(name), value)
+        if (place := self._new_place(name)) is not None:
+            self._new_values()[place] = new
+            self._rebuild_result()
+        else:
+            self._arguments.leaves[self._arguments.places[name]] = new
+            self._args, self._kwargs = self._arguments.rebuilt()
+
+    def to_array(self, value: Any) -> Array:
+        return arrays.to_array(value)
+
+    def weight_names(self) -> Sequence[str]:
+        return self._plan.weights if self._plan else ()
+
+    def sample_weight(self, name: str, limit: int) -> Array:
+        return arrays.sample(self.lookup(name), limit)
+
+    def results(self) -> Sequence[tuple[str, Array]]:
+        leaves = self._new_values()
+        floats = {name: leaves[place] for name, place in self._planned().layout.tensors.items()}
+        return [
+            (name, arrays.to_array(value))
+            for name, value in floats.items()
+            if arrays.is_float(value) and arrays.is_local(value)
+        ]
+
+    def notes(self) -> Sequence[str]:
+        program = None if self.obstacle() else self._trace.program
+        if program and any(op.kind == "loop_input" for op in program.ops):
+            loops = "A loop shows its first turn that made a NaN or an Inf, or else its last."
+            return [*super().notes(), loops]
+        return super().notes()
+
+
+def _source(name: str, value: Any, is_state: bool) -> Node:
+    role = Role.VARIABLE if is_state else Role.INPUT
+    return Node(name, role.value, role, outputs=[arrays.output_of(name, value)])
+
+
+def _is_random_state(value: Any) -> bool:
+    """A skipped step's key still moves on, or the next step would draw the same numbers."""
+    raw = getattr(value, "dtype", None) == np.uint32 and arrays.shape_of(value)[-1:] == (2,)
+    return raw or arrays.is_key(value)
+
+
+def _copied(trees: list[Any]) -> list[Any]:
+    leaves, tree = tree_util.tree_flatten(trees)
+    fresh = iter(arrays.copies([leaf for leaf in leaves if isinstance(leaf, jax.Array)]))
+    leaves = [next(fresh) if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+    return tree_util.tree_unflatten(tree, leaves)  # type: ignore[no-any-return]

@@ -1,0 +1,91 @@
+"""A program's ops as the debugger's nodes: their names, phases and source lines."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.jax.arrays import is_float, output_of
+from stepgate.adapters.jax.layout import Layout
+from stepgate.adapters.jax.program import Op, Pass, Program, Tensor, upstream
+from stepgate.agent.usercode import MAX_FRAMES, is_user_file
+from stepgate_protos.frame import Location, Node, Role
+
+MAX_ATTRIBUTE_TEXT = 120
+_PREFIXES = {Role.BACKWARD: ["gradients"], Role.UPDATE: ["update"]}
+
+
+class Description:
+    """The nodes of a program whose arguments and results have been named."""
+
+    def __init__(self, program: Program, arguments: Sequence[str], layout: Layout) -> None:
+        self.names: dict[Tensor, str] = dict(zip(program.arguments, arguments, strict=True))
+        self.nodes: dict[Op, Node] = {}
+        unique, roles = Names([*arguments, *layout.names]), _roles(program, layout)
+        frames_of = lru_cache(maxsize=None)(_user_frames)
+        for op in program.ops:
+            stack = tuple(at for each in op.context.tracebacks for at in frames_of(each))
+            name = unique.unique("/".join([*_scopes(op, roles[op], stack), op.kind]))
+            for slot, tensor in enumerate(op.outputs):
+                self.names[tensor] = f"{name}:{slot}" if len(op.outputs) > 1 else name
+            literals = [tensor.literal for tensor in op.inputs if tensor.literal is not None]
+            attributes = dict(op.eqn.params) if op.eqn else {}
+            attributes["literals"] = ", ".join(str(np.asarray(each)) for each in literals) or None
+            self.nodes[op] = Node(
+                name,
+                op.kind,
+                roles[op],
+                self.names_of(op.inputs),
+                [output_of(self.names[t], t.aval) for t in op.outputs if hasattr(t.aval, "dtype")],
+                stack=tuple(dict.fromkeys(stack))[:MAX_FRAMES],
+                attributes={
+                    key: str(value)[:MAX_ATTRIBUTE_TEXT]
+                    for key, value in attributes.items()
+                    if value is not None
+                },
+                fills=any(is_float(each) and np.isinf(each).any() for each in literals),
+            )
+
+    def names_of(self, tensors: Iterable[Tensor]) -> list[str]:
+        """Name those that are not literals."""
+        return [self.names[tensor] for tensor in tensors if tensor in self.names]
+
+
+def _user_frames(traceback: Any) -> list[Location]:
+    return [
+        Location(frame.file_name, frame.line_num, frame.function_name.rpartition(".")[2])
+        for frame in (traceback.frames if traceback else ())
+        if is_user_file(frame.file_name)
+    ]
+
+
+def _scopes(op: Op, role: Role, stack: Sequence[Location]) -> list[str]:
+    """An op is filed under the script's function that made it, and then any scopes and calls."""
+    function = next((at.function for at in stack if not at.function.startswith(("<", "__"))), "")
+    scopes = [scope for scope in op.context.scopes if scope != function]
+    own = [function] if function and role is not Role.UPDATE else []
+    return [*_PREFIXES.get(role, ()), *own, *scopes]
+
+
+def _roles(program: Program, layout: Layout) -> dict[Op, Role]:
+    state = set(layout.state.values())
+    shown = [tensor for place, tensor in enumerate(program.results) if place not in state]
+    differentiated = [t for op in program.ops if op.context.within for t in op.inputs]
+    leads_in = set(upstream([*shown, *differentiated]))
+    needed = set(upstream(program.results))
+    late = program.downstream(Pass.BACKWARD)
+    roles = {}
+    for op in program.ops:
+        if op.kind == "const":
+            roles[op] = Role.CONSTANT
+        elif op.context.within is Pass.OUTSIDE:
+            updates = layout.training and (op in late or (op in needed and op not in leads_in))
+            roles[op] = Role.UPDATE if updates else Role.FORWARD
+        else:
+            # JAX computes part of each derivative, such as sqrt's 0.5 / y, in the forward pass.
+            derivative = layout.loss is not None and op not in needed
+            backward = op.context.within is Pass.BACKWARD or derivative
+            roles[op] = Role.BACKWARD if backward else Role.FORWARD
+    return roles

@@ -1,0 +1,209 @@
+"""A jaxpr made flat: calls are inlined, and the ops inside branches and loops are listed too."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from jax.extend import core
+
+MAX_OPS = 500_000
+_CALLS = frozenset(
+    ("jit", "call", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+)
+_PRINTS = ("debug_callback", "debug_print")
+
+
+class Pass(IntEnum):
+    """Where an op stands in differentiation."""
+
+    OUTSIDE = 0
+    FORWARD = 1
+    BACKWARD = 2
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """A value in the program. With no `op`, it is an argument or a literal."""
+
+    aval: Any
+    op: "Op | None" = None
+    literal: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The calls that an op is inside."""
+
+    scopes: tuple[str, ...] = ()
+    tracebacks: tuple[Any, ...] = ()
+    within: Pass = Pass.OUTSIDE
+
+    def at(self, eqn: Any) -> "Context":
+        scopes, within = list(self.scopes), self.within
+        for entry in eqn.source_info.name_stack.stack:
+            if type(entry).__name__ == "Scope":
+                scopes.append(entry.name)
+            elif entry.name in ("jvp", "transpose"):
+                within = max(within, Pass.FORWARD if entry.name == "jvp" else Pass.BACKWARD)
+        return Context(tuple(scopes), (eqn.source_info.traceback, *self.tracebacks), within)
+
+    def inside(self, scope: str) -> "Context":
+        return Context((*self.scopes, scope), self.tracebacks, self.within)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """A primitive; or with no `eqn`, a constant or a value on its way into or out of a block."""
+
+    kind: str
+    inputs: list[Tensor]
+    context: Context
+    eqn: Any = None
+    outputs: list[Tensor] = field(default_factory=list)
+    constant: Any = None
+    carried: Tensor | None = None
+    """For a loop's variable, its value at the end of the turn before."""
+
+
+@dataclass(slots=True)
+class Branches:
+    index: Tensor
+    blocks: list[tuple[list["Item"], list[Tensor]]]
+    exits: list[Op]
+
+
+@dataclass(slots=True)
+class Loop:
+    eqn: Any
+    operands: list[Tensor]
+    entries: list[Op]
+    body: list["Item"]
+    results: list[Tensor]
+    exits: list[Op]
+
+
+Item = Op | Branches | Loop
+
+
+class Program:
+    """`items` is what to run, and `ops` lists all that is in them, in order."""
+
+    def __init__(self, closed: Any) -> None:
+        self.closed = closed
+        self.ops: list[Op] = []
+        self.effect = ""
+        """A primitive whose side effect a replay could neither repeat nor leave out."""
+        self.arguments = [Tensor(var.aval) for var in closed.jaxpr.invars]
+        self.items: list[Item] = []
+        self.results = self._inline(closed, self.arguments, Context(), self.items)
+
+    def _add(self, op: Op, avals: Sequence[Any]) -> Op:
+        if len(self.ops) >= MAX_OPS:
+            raise OverflowError(f"it has over {MAX_OPS:,} primitives")
+        op.outputs = [Tensor(aval, op) for aval in avals]
+        self.ops.append(op)
+        return op
+
+    def _inline(
+        self, closed: Any, arguments: Sequence[Tensor], outer: Context, items: list[Item]
+    ) -> list[Tensor]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        known = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            items.append(op := self._add(Op("const", [], outer, constant=value), [var.aval]))
+            known[var] = op.outputs[0]
+
+        def find(atom: Any) -> Tensor:
+            literal = isinstance(atom, core.Literal)
+            return Tensor(atom.aval, literal=atom.val) if literal else known[atom]
+
+        for eqn in jaxpr.eqns:
+            outputs = self._equation(eqn, [*map(find, eqn.invars)], outer.at(eqn), items)
+            known.update(zip(eqn.outvars, outputs, strict=True))
+        return [*map(find, jaxpr.outvars)]
+
+    def _equation(
+        self, eqn: Any, inputs: list[Tensor], context: Context, items: list[Item]
+    ) -> list[Tensor]:
+        kind = eqn.primitive.name
+        if kind in _PRINTS:
+            return []
+        if kind in _CALLS:
+            body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            if name := str(eqn.params.get("name", "")).strip("_<>"):
+                context = context.inside(name)
+            return self._inline(body, inputs, context, items)
+        if kind == "cond":
+            return self._branches(eqn, inputs, context, items)
+        if kind in ("scan", "while"):
+            return self._loop(eqn, inputs, context, items)
+        if eqn.effects:
+            self.effect = kind
+        items.append(op := self._add(Op(kind, inputs, context, eqn), [v.aval for v in eqn.outvars]))
+        return op.outputs
+
+    def _branches(
+        self, eqn: Any, inputs: list[Tensor], context: Context, items: list[Item]
+    ) -> list[Tensor]:
+        blocks = []
+        for number, branch in enumerate(eqn.params["branches"]):
+            body: list[Item] = []
+            results = self._inline(branch, inputs[1:], context.inside(f"branch_{number}"), body)
+            blocks.append((body, results))
+        exits = []
+        for place, var in enumerate(eqn.outvars):
+            choices = [results[place] for _, results in blocks]
+            exits.append(self._add(Op("cond", [*choices, inputs[0]], context), [var.aval]))
+        if exits:
+            items.append(Branches(inputs[0], blocks, exits))
+        return [op.outputs[0] for op in exits]
+
+    def _loop(
+        self, eqn: Any, inputs: list[Tensor], context: Context, items: list[Item]
+    ) -> list[Tensor]:
+        kind, params = eqn.primitive.name, eqn.params
+        if not eqn.outvars:
+            return []
+        if kind == "scan":
+            closed, tested, fixed = params["jaxpr"], 0, params["num_consts"]
+            carries = params["num_carry"]
+        else:
+            closed, tested = params["body_jaxpr"], params["cond_nconsts"]
+            fixed, carries = params["body_nconsts"], len(eqn.outvars)
+        inner = context.inside(kind)
+        entries = [
+            self._add(Op("loop_input", [operand], inner), [var.aval])
+            for operand, var in zip(inputs[tested:], closed.jaxpr.invars, strict=True)
+        ]
+        body: list[Item] = []
+        results = self._inline(closed, [op.outputs[0] for op in entries], inner, body)
+        exits = []
+        for place, var in enumerate(eqn.outvars):
+            reads = [results[place], *inputs[:tested]]
+            if place < carries:
+                entries[fixed + place].carried = results[place]
+                reads += entries[fixed + place].inputs
+            exits.append(self._add(Op(kind, reads, context), [var.aval]))
+        items.append(Loop(eqn, inputs, entries, body, results, exits))
+        return [op.outputs[0] for op in exits]
+
+    def downstream(self, of: Pass) -> set[Op]:
+        """Return the ops of one pass, and all that depend on them."""
+        found: set[Op] = set()
+        for op in self.ops:
+            if op.context.within is of or any(tensor.op in found for tensor in op.inputs):
+                found.add(op)
+        return found
+
+
+def upstream(tensors: Sequence[Tensor]) -> Iterator[Op]:
+    """Yield the ops that these depend on, short of the backward pass."""
+    seen: set[Op] = set()
+    pending = [tensor.op for tensor in tensors]
+    while pending:
+        op = pending.pop()
+        if op is not None and op not in seen and op.context.within is not Pass.BACKWARD:
+            seen.add(op)
+            yield op
+            pending += [tensor.op for tensor in (*op.inputs, op.carried) if tensor]

@@ -1,0 +1,191 @@
+"""Run a program one primitive at a time.
+
+A loop's turns run compiled, and one of them is then opened up: the first that went wrong, or else
+the last. So each op has at most one value.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from stepgate.adapters.jax.arrays import is_float
+from stepgate.adapters.jax.program import Branches, Item, Loop, Op, Program, Tensor
+
+MAX_TURNS = 200_000
+_FINE, _INF, _NAN = range(3)
+Values = Sequence[Any]
+
+
+class _Turn(NamedTuple):
+    number: int
+    inputs: Values
+    outputs: Values
+
+
+def _harm(values: Values) -> int:
+    harm = _FINE
+    for value in filter(is_float, values):
+        if not np.isfinite(array := np.asarray(value)).all():
+            harm = max(harm, _NAN if np.isnan(array).any() else _INF)
+    return harm
+
+
+class Replay:
+    """Runs a program once, and hands each tensor to `keep` as it is made."""
+
+    def __init__(self, program: Program, keep: Callable[[Tensor, Any], None]) -> None:
+        self.ran: set[Op] = set()
+        self.turns: dict[Op, int] = {}
+        """For each op in a loop, which turn of the innermost one is shown."""
+        self.detours: dict[Op, list[Tensor]] = {}
+        """For a loop's result that went bad only in a later turn, all that the shown turn gave."""
+        self._program, self._keep = program, keep
+        self._values: dict[Tensor, Any] = {}
+        self._turn: int | None = None
+        self._last_reader: dict[Tensor, Op | None] = {
+            tensor: op for op in program.ops for tensor in op.inputs
+        }
+        self._last_reader.update(dict.fromkeys(program.results))
+
+    def run(self, arguments: Values) -> list[Any]:
+        for tensor, value in zip(self._program.arguments, arguments, strict=True):
+            self._values[tensor] = _as_traced(tensor, value)
+        with jax.debug_nans(False), jax.debug_infs(False):
+            self._block(self._program.items)
+        return self._read(self._program.results)
+
+    def _read(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return [self._values[t] if t.literal is None else _as_traced(t, t.literal) for t in tensors]
+
+    def _done(self, op: Op, values: Values) -> None:
+        self.ran.add(op)
+        if self._turn is not None:
+            self.turns[op] = self._turn
+        for tensor, value in zip(op.outputs, values, strict=True):
+            self._keep(tensor, value)
+            if tensor in self._last_reader:
+                self._values[tensor] = value
+        for tensor in op.inputs:
+            if self._last_reader[tensor] is op:
+                self._values.pop(tensor, None)
+
+    def _block(self, items: Sequence[Item]) -> None:
+        for item in items:
+            if isinstance(item, Branches):
+                body, results = item.blocks[int(self._read([item.index])[0])]
+                self._block(body)
+                for op, value in zip(item.exits, self._read(results), strict=True):
+                    self._done(op, [value])
+            elif isinstance(item, Loop):
+                self._loop(item)
+            elif item.eqn is None:
+                self._done(item, [item.constant])
+            else:
+                primitive = item.eqn.primitive
+                with item.eqn.ctx.manager:
+                    params = primitive.get_bind_params(item.eqn.params)
+                    made = primitive.bind(*self._read(item.inputs), **params)
+                self._done(item, made if primitive.multiple_results else [made])
+
+    def _loop(self, loop: Loop) -> None:
+        operands, params = self._read(loop.operands), loop.eqn.params
+        scans = loop.eqn.primitive.name == "scan"
+        first = params["num_consts"] if scans else params["cond_nconsts"] + params["body_nconsts"]
+        carries = params["num_carry"] if scans else len(loop.exits)
+        finals, rows = operands[first : first + carries], []
+        chooser = _Chooser(carries)
+        for turn in (_scan_turns if scans else _while_turns)(params, operands):
+            if len(rows) >= MAX_TURNS:
+                raise OverflowError(f"a loop has over {MAX_TURNS:,} turns")
+            chooser.see(turn)
+            finals = list(turn.outputs[:carries])
+            rows.append(turn.outputs[carries:])
+        if scans and params["reverse"]:
+            rows.reverse()
+        for place, op in enumerate(loop.exits[carries:]):
+            aval = op.outputs[0].aval
+            column = [row[place] for row in rows]
+            finals.append(_stack(column) if rows else jnp.zeros(aval.shape, aval.dtype))
+        if (shown := chooser.chosen) is not None:
+            outer, self._turn = self._turn, shown.number
+            for op, value in zip(loop.entries, shown.inputs, strict=True):
+                self._done(op, [value])
+            self._block(loop.body)
+            self._turn = outer
+        for place, (op, value) in enumerate(zip(loop.exits, finals, strict=True)):
+            if shown and _harm([value]) > _harm([shown.outputs[place]]):
+                self.detours[op] = loop.results
+            self._done(op, [value])
+
+
+class _Chooser:
+    """Picks the turn that made a loop's first NaN, or the earlier Inf that it came from."""
+
+    def __init__(self, carries: int) -> None:
+        self.chosen: _Turn | None = None
+        self._carries = carries
+        self._harm = _FINE
+        self._overflow: _Turn | None = None
+
+    def see(self, turn: _Turn) -> None:
+        if self._harm == _NAN:
+            return
+        harm = _harm(turn.outputs)
+        if harm == _NAN:
+            self.chosen = self._overflow or turn
+        elif self._harm == _FINE:
+            self.chosen = turn
+        # An Inf that is there from the first turn on is most likely a mask.
+        if self._harm == _FINE and turn.number and _harm(turn.outputs[: self._carries]):
+            self._overflow = turn
+        self._harm = max(self._harm, harm)
+
+
+def _as_traced(tensor: Tensor, value: Any) -> Any:
+    """Give a number or a numpy array the dtype that it had when the step was traced."""
+    return value if isinstance(value, jax.Array) else np.asarray(value, tensor.aval.dtype)
+
+
+def _stack(column: Values) -> Any:
+    if all(is_float(value) for value in column[:1]):
+        return np.stack(column)  # Compiling a stack of thousands of arrays takes minutes.
+    return jnp.stack(column)
+
+
+def _callable(closed: Any) -> Callable[..., Values]:
+    """Return a function that runs a jaxpr, without whatever it prints."""
+    if not closed.effects:
+        return jax.jit(core.jaxpr_as_fun(closed))  # type: ignore[no-any-return]
+    program = Program(closed)
+    return lambda *arguments: Replay(program, lambda tensor, value: None).run(arguments)
+
+
+def _scan_turns(params: Any, operands: Values) -> Iterator[_Turn]:
+    fixed, carries, body = params["num_consts"], params["num_carry"], _callable(params["jaxpr"])
+    carry, order = operands[fixed : fixed + carries], range(params["length"])
+    for number, index in enumerate(reversed(order) if params["reverse"] else order):
+        inputs = [*operands[:fixed], *carry, *(xs[index] for xs in operands[fixed + carries :])]
+        outputs = body(*inputs)
+        yield _Turn(number, inputs, outputs)
+        carry = outputs[:carries]
+
+
+def _while_turns(params: Any, operands: Values) -> Iterator[_Turn]:
+    tested, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    goes_on, body = _callable(params["cond_jaxpr"]), _callable(params["body_jaxpr"])
+    carry, number = operands[first:], 0
+    # Under vmap the test has one answer for each lane, and a lane that is done keeps its values.
+    while (lanes := np.asarray(goes_on(*operands[:tested], *carry)[0])).any():
+        inputs = [*operands[tested:first], *carry]
+        outputs = body(*inputs)
+        if not lanes.all():
+            outputs = [
+                jnp.where(lanes.reshape(lanes.shape + (1,) * (new.ndim - lanes.ndim)), new, old)
+                for new, old in zip(outputs, carry, strict=True)
+            ]
+        yield _Turn(number, inputs, outputs)
+        carry, number = outputs, number + 1

@@ -1,0 +1,65 @@
+"""Reports each call of a watched step to the agent."""
+
+from collections.abc import Callable
+from threading import local
+from typing import Any
+
+from jax.extend import core
+
+from stepgate.adapters.compiled.driver import run_step
+from stepgate.adapters.jax.frame import JaxFrame
+from stepgate.adapters.jax.tracing import Step
+from stepgate.agent.agent import Agent
+from stepgate.agent.log import warn
+
+with core.take_current_trace():
+    _NOT_TRACING = type(core.find_top_trace(()))
+
+
+class _Nesting(local):
+    inside = False
+
+
+_nesting = _Nesting()
+
+
+class Watcher:
+    """Stands between a script and its step. A fault in here switches the agent off."""
+
+    def __init__(self, agent: Agent, function: Callable[..., Any], copy_donated: bool) -> None:
+        self._agent = agent
+        self._step = Step(function, copy_donated)
+        self._started = self._warned = False
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        agent, step = self._agent, self._step
+        if not agent.active or _nesting.inside or self._is_traced():
+            return step.function(*args, **kwargs)
+        frame = JaxFrame(step, args, kwargs)
+        _nesting.inside = True
+        try:
+            if not self._started:
+                self._start(frame)
+            run_step(agent, frame)
+            return frame.result
+        finally:
+            _nesting.inside = False
+            frame.release()
+
+    def _start(self, frame: JaxFrame) -> None:
+        self._started = True
+        try:
+            frame.foresee()
+        except Exception as error:
+            self._agent.fail(error)
+
+    def _is_traced(self) -> bool:
+        if type(core.find_top_trace(())) is _NOT_TRACING:
+            return False
+        if not self._warned and not self._started:
+            self._warned = True
+            warn(
+                "a watched step was called under jit, scan, vmap or grad, where it has no values "
+                "to check. Put stepgate.watch outermost: stepgate.watch(jax.jit(step))."
+            )
+        return True

@@ -1,0 +1,84 @@
+"""What the adapter needs of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import keras
+
+from stepgate_protos.frame import Array
+
+Function = Callable[..., Any]
+Values = Sequence[Any]
+
+
+class Backend(ABC):
+    """Runs one model's steps. A "place" is a position in `variables`."""
+
+    spread = False
+    """True if a step involves other replicas, so that this one can neither replay nor undo it."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.variables: list[Any] = []
+        self.groups: list[int] = []
+        """How many variables are trainable, not trainable, the optimizer's and the metrics'."""
+
+    def survey(self) -> None:
+        """List the variables that a step can change."""
+        model = self.model
+        groups = [
+            model.trainable_variables,
+            model.non_trainable_variables,
+            getattr(model.optimizer, "variables", []),
+            model.metrics_variables,
+        ]
+        self.variables = [variable for group in groups for variable in group]
+        self.groups = [len(group) for group in groups]
+
+    @abstractmethod
+    def train(self, function: Function, arguments: Values, step: Function) -> Any:
+        """Do what the train function would, calling `step(batch)` in place of each `run`."""
+
+    @abstractmethod
+    def run(self, batch: Any) -> Any:
+        """Run one step with Keras's own train function, and return its logs."""
+
+    @abstractmethod
+    def copies(self) -> list[Any]:
+        """Return the variables' values, safe from the next step."""
+
+    @abstractmethod
+    def non_finite(self, places: Sequence[int]) -> list[int]:
+        """Return those of these float variables that may hold a NaN or an Inf."""
+
+    @abstractmethod
+    def gradients(self, function: Callable[[Values], Any], values: Values) -> Values:
+        """Differentiate a scalar function. A value that it does not use may get None."""
+
+    def build(self, batch: Any) -> None:  # noqa: B027
+        """Make the variables that Keras would only make inside the first step."""
+
+    def value(self, place: int) -> Any:
+        return self.variables[place].value
+
+    def assign(self, place: int, value: Any) -> None:
+        self.variables[place].assign(value)
+
+    def isolated(self) -> AbstractContextManager[Any]:
+        """Keep a replay from leaving a mark outside Keras's variables."""
+        return nullcontext()
+
+    def is_concrete(self, value: Any) -> bool:
+        """Whether this is a tensor with a value, and not one that is being traced."""
+        return bool(keras.ops.is_tensor(value))
+
+    def sample(self, value: Any, limit: int) -> Array:
+        """Return at most `limit` elements, and move no others off the device."""
+        flat = keras.ops.reshape(value, [-1])
+        return self.to_array(flat[:: -(-flat.shape[0] // limit) or 1])
+
+    def to_array(self, value: Any) -> Array:
+        array: Array = keras.ops.convert_to_numpy(value)
+        return array

@@ -1,0 +1,80 @@
+"""On JAX the variables are empty during an epoch: their values go from one step to the next."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+import jax
+from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
+
+from stepgate.adapters.jax import arrays
+from stepgate.adapters.keras.backends import base
+from stepgate.adapters.keras.backends.base import Function, Values
+from stepgate_protos.frame import Array
+
+
+class Backend(base.Backend):
+    _function: Function
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.spread = jax.process_count() > 1
+        self._values: list[Any] = []
+        self._sizes: list[int] = []
+        self._in_place: bool | None = None
+
+    def train(self, function: Function, arguments: Values, step: Function) -> Any:
+        state, iterator = arguments
+        batches = next(iterator)
+        if self.model.steps_per_execution == 1:
+            batches = [batches]
+        elif not isinstance(batches, PartialBatchList):
+            count = jax.tree.leaves(batches)[0].shape[0]
+            batches = [jax.tree.map(lambda x, n=n: x[n], batches) for n in range(count)]
+        self._function = function
+        self._take(state)
+        logs = None
+        for batch in batches:
+            logs = step(batch)
+        return logs, self._state()
+
+    def _take(self, state: Any) -> None:
+        self._values = [value for group in state for value in group]
+        self._sizes = [len(group) for group in state]
+
+    def _state(self) -> tuple[list[Any], ...]:
+        values = iter(self._values)
+        return tuple(list(islice(values, size)) for size in self._sizes)
+
+    def run(self, batch: Any) -> Any:
+        feed = batch if self.model.steps_per_execution == 1 else PartialBatchList([batch])
+        logs, state = self._function(self._state(), iter([feed]))
+        self._take(state)
+        return logs
+
+    def copies(self) -> list[Any]:
+        return arrays.copies(self._values)  # type: ignore[no-any-return]
+
+    def non_finite(self, places: Sequence[int]) -> list[int]:
+        values = [self._values[place] for place in places]
+        if self._in_place is None:
+            self._in_place = arrays.readable_in_place(values)
+        return [places[n] for n in arrays.non_finite(values, self._in_place)]
+
+    def gradients(self, function: Callable[[Values], Any], values: Values) -> Values:
+        return jax.grad(function)(list(values))  # type: ignore[no-any-return]
+
+    def value(self, place: int) -> Any:
+        return self._values[place]
+
+    def assign(self, place: int, value: Any) -> None:
+        self._values[place] = arrays.like(self._values[place], value)
+
+    def is_concrete(self, value: Any) -> bool:
+        return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+    def sample(self, value: Any, limit: int) -> Array:
+        return arrays.sample(value, limit)
+
+    def to_array(self, value: Any) -> Array:
+        return arrays.to_array(value)

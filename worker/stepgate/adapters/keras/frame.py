@@ -1,0 +1,262 @@
+"""One training step of `model.fit`."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from stepgate.adapters.compiled.frame import LOSS, NEW, CompiledFrame, Obstacle, Stage
+from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.compiled.recording import Recording
+from stepgate.adapters.keras.backends.base import Backend
+from stepgate.adapters.keras.replay import GRADIENTS, Replay, defined_at
+from stepgate.adapters.keras.tensors import dtype_of, is_float, output_of, size_of
+from stepgate.agent.seam import UNKNOWN, Sentinels
+from stepgate.agent.usercode import user_stack
+from stepgate_protos.errors import UnsupportedError
+from stepgate_protos.frame import Array, Node, Output, Role, RunInfo
+from stepgate_protos.stats import has_non_finite
+
+MAX_COPIED_BYTES = 2**26
+_NOT_COPIED = Obstacle(
+    "The weights from before the step were not copied, so it cannot be replayed or skipped.",
+    "Give `fit` a stepgate.adapters.keras.DebugCallback(copy_state=True).",
+)
+_SPREAD = Obstacle(
+    "The step spans several replicas, and one of them cannot replay it alone.",
+    "To find the layer, run the same batch on one device.",
+)
+_UNBUILT = Obstacle(
+    "The model makes its variables inside its first step, so that step cannot be replayed.",
+    "Build the model and its optimizer before `fit`.",
+)
+_RELEASED = Obstacle("The step has returned.", "Stop at a later step to see inside one.")
+_UNDOABLE = "The step was checked after its update; `skip` puts back the weights from before it."
+_APPLIED = "The step was checked after its update, so the weights have already changed."
+_OWN_STEP = "The replay calls the model and its compiled loss, not the model's own train_step."
+
+
+class Fit:
+    """What the steps of one `fit` share."""
+
+    def __init__(self, backend: Backend, copy_state: bool | None, steps_per_epoch: int) -> None:
+        self.backend, self._copy_state = backend, copy_state
+        self.info = RunInfo([LOSS], (), True, LOSS, steps_per_epoch)
+        self.stack = user_stack()
+        self.own_step = type(backend.model).train_step is not keras.Model.train_step
+        self.steps = 0
+        self.layers: Sequence[Node] | None = None
+        """The ops of the latest replay."""
+        self.loss_inputs: Sequence[str] = ()
+        self.survey()
+
+    def survey(self) -> None:
+        """Name the variables, and choose which to check. The first step may make more."""
+        backend = self.backend
+        backend.survey()
+        variables, names = backend.variables, Names([LOSS])
+        model_part, state_part = sum(backend.groups[:2]), sum(backend.groups[:3])
+        prefix = f"{backend.model.name}/"
+        self.names = [names.unique(variable.path.removeprefix(prefix)) for variable in variables]
+        self.places = {name: place for place, name in enumerate(self.names[:state_part])}
+        """The weights, the seeds and the optimizer's variables; not the metrics'."""
+        # To read a batch norm's statistics or a metric across replicas is a collective.
+        floats = range(backend.groups[0] if backend.spread else model_part)
+        self.checked = [place for place in floats if is_float(variables[place])]
+        self.infinite: set[int] | None = None
+        """The weights that held an Inf before the first step, as a mask may."""
+        small = sum(map(size_of, variables)) <= MAX_COPIED_BYTES
+        self.copies = small if self._copy_state is None else bool(self._copy_state)
+        tracker = getattr(backend.model, "_loss_tracker", None)
+        sums = [id(getattr(tracker, part, None)) for part in ("total", "count")]
+        ids = [] if backend.spread else list(map(id, variables))
+        self.tracker = [ids.index(each) for each in sums if each in ids]
+
+
+class KerasFrame(CompiledFrame):
+    """Shows the copy of the state from before the step, until the step is over."""
+
+    logs: Any = None
+    _before: list[Any] | None = None
+    _totals: Sequence[float] = ()
+    _released = False
+
+    def __init__(self, fit: Fit, batch: Any) -> None:
+        self._fit, self._backend, self._batch = fit, fit.backend, batch
+        self.info = fit.info
+
+    def begin(self) -> None:
+        """Before a fit's first step, have every variable made."""
+        self._backend.build(self._batch)
+        self._fit.survey()
+        self._fit.infinite = set(self._backend.non_finite(self._fit.checked))
+        self.info.feeds = list(self._inputs)
+
+    def release(self) -> None:
+        self._before = self._replay = self._batch = None
+        self._inputs, self._released = {}, True
+
+    @cached_property
+    def _inputs(self) -> dict[str, Any]:
+        names, found = Names([LOSS, *self._fit.names]), {}
+        parts = self._batch if isinstance(self._batch, tuple | list) else [self._batch]
+        for head, part in zip(("x", "y", "sample_weight"), parts, strict=False):
+            for path, leaf in tree.flatten_with_path(part):
+                if self._backend.is_concrete(leaf):
+                    found[names.unique("/".join([head, *map(str, path)]))] = leaf
+        return found
+
+    @property
+    def reversible(self) -> bool:
+        return self._before is not None
+
+    def _loss_totals(self) -> list[float]:
+        backend = self._backend
+        return [float(backend.to_array(backend.value(place))) for place in self._fit.tracker]
+
+    def prepare(self, keep: bool) -> None:
+        if self.stage is Stage.RAN:  # It is to run again, after a `set`.
+            self._restore(range(len(self._backend.variables)))
+        elif (keep or self._fit.copies) and not self._backend.spread and self._backend.model.built:
+            self._before = self._backend.copies()
+        self._totals = self._loss_totals()
+
+    def execute(self) -> None:
+        self.logs = self._backend.run(self._batch)
+        vars(self).pop("_loss", None)
+
+    @cached_property
+    def _loss(self) -> float | None:
+        """Keras logs the epoch's mean, so the step's own loss is what it added to the sums."""
+        if len(self._totals) == 2:
+            (total, count), (new_total, new_count) = self._totals, self._loss_totals()
+            if not math.isfinite(total):
+                return None
+            if new_count > count:
+                return (new_total - total) / (new_count - count)
+        logs = self.logs if isinstance(self.logs, dict) else {}
+        keys = [LOSS] if LOSS in logs else [key for key in logs if LOSS in str(key)]
+        parts = [float(np.mean(self._backend.to_array(logs[key]))) for key in keys]
+        return sum(parts) if parts else None
+
+    def check(self) -> Sentinels:
+        fit, backend, loss = self._fit, self._backend, self._loss
+        if fit.steps == 1:
+            count, infinite = len(backend.variables), fit.infinite
+            fit.survey()
+            fit.infinite = infinite if count == len(backend.variables) else set()
+            self._before = self._before if count == len(backend.variables) else None
+        if loss is not None and not math.isfinite(loss):
+            bad = [LOSS]
+        else:
+            suspects = backend.non_finite(fit.checked)
+            bad = [NEW + fit.names[place] for place in suspects if self._is_spoiled(place)]
+        note = _UNDOABLE if self.reversible else _APPLIED
+        if bad and fit.own_step and self.reversible:
+            note = f"{note} {_OWN_STEP}"
+        loss = UNKNOWN if loss is None else loss
+        return Sentinels(loss, bad, note=note, applied=not self.reversible)
+
+    def _is_spoiled(self, place: int) -> bool:
+        value = self._backend.to_array(self._backend.value(place))
+        if place in (self._fit.infinite or ()):
+            return bool(np.isnan(value).any())
+        return has_non_finite(value)
+
+    def _restore(self, places: Sequence[int]) -> None:
+        for place in places if self._before else ():
+            self._backend.assign(place, self._before[place])  # type: ignore[index]
+
+    def drop_update(self) -> None:
+        """The seeds still move on, or the next step would draw the same numbers."""
+        variables = self._backend.variables
+        self._restore([n for n, each in enumerate(variables) if "seed_generator" not in each.path])
+
+    def sources(self) -> Sequence[Node]:
+        variables = self._backend.variables
+        inputs = [(name, Role.INPUT, value) for name, value in self._inputs.items()]
+        state = [(name, Role.VARIABLE, variables[n]) for name, n in self._fit.places.items()]
+        return [
+            Node(name, role.value, role, outputs=[output_of(name, value)])
+            for name, role, value in (*inputs, *state)
+        ]
+
+    def outcomes(self) -> Sequence[Node]:
+        fit, model = self._fit, self._backend.model
+        losses = [*tree.flatten(getattr(model, "loss", None)), model.compute_loss]
+        stack = (*[at for each in losses for at in defined_at(each)][:1], *fit.stack)
+        output = Output(LOSS, "float32", ())
+        nodes = [Node(LOSS, "Loss", Role.FORWARD, fit.loss_inputs, [output], stack=stack)]
+        readers = {name: node for node in reversed(fit.layers or ()) for name in node.inputs}
+        for place in fit.checked:
+            name, kind = fit.names[place], type(model.optimizer).__name__
+            inputs, stack = [name, GRADIENTS + name], fit.stack
+            if place >= self._backend.groups[0] and (layer := readers.get(name)):
+                inputs, stack, kind = list(layer.inputs), layer.stack, layer.type
+            output = output_of(NEW + name, self._backend.variables[place])
+            nodes.append(Node(NEW + name, kind, Role.UPDATE, inputs, [output], stack=stack))
+        return nodes
+
+    def obstacle(self) -> Obstacle | None:
+        if self._released:
+            return _RELEASED
+        if self._backend.spread:
+            return _SPREAD
+        if self.stage is Stage.READY:
+            return None if self._backend.model.built else _UNBUILT
+        if self.reversible:
+            return None
+        return _UNBUILT if self._fit.copies else _NOT_COPIED
+
+    def foreseen(self) -> Sequence[Node] | None:
+        return self._fit.layers
+
+    def replay(self, recording: Recording) -> Sequence[Node]:
+        fit, values = self._fit, self._before or self._backend.copies()
+        replay = Replay(self._backend, fit.names, values, recording, fit.stack)
+        fit.layers, fit.loss_inputs = replay.run(self._batch, self._inputs), replay.loss_inputs
+        return fit.layers
+
+    def lookup(self, name: str) -> Any:
+        ran = self.stage in (Stage.RAN, Stage.OVER)
+        if (place := self._fit.places.get(name)) is not None:
+            if self._before and self.stage is Stage.RAN:
+                return self._before[place]
+            return self._backend.value(place)
+        if ran and name == LOSS:
+            return None if self._loss is None else np.float32(self._loss)
+        if ran and name.startswith(NEW) and name.removeprefix(NEW) in self._fit.places:
+            return self._backend.value(self._fit.places[name.removeprefix(NEW)])
+        return self._inputs.get(name)
+
+    def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
+        if tensor in self._inputs and self._backend.spread:
+            raise UnsupportedError("A batch that is spread over replicas cannot be changed.")
+        super().write(tensor, value, dry_run=dry_run)
+
+    def store(self, name: str, value: Array) -> None:
+        old = self.lookup(name)
+        new = keras.ops.convert_to_tensor(np.array(value), dtype_of(old))
+        if name in self._inputs:
+            self._batch = tree.map_structure(lambda x: new if x is old else x, self._batch)
+            del self._inputs
+        elif self._before and self.stage is Stage.RAN:
+            self._before[self._fit.places[name]] = new
+        else:
+            self._backend.assign(self._fit.places[name], new)
+
+    def to_array(self, value: Any) -> Array:
+        return np.asarray(value if isinstance(value, np.generic) else self._backend.to_array(value))
+
+    def weight_names(self) -> Sequence[str]:
+        return self._fit.names[: self._backend.groups[0]]
+
+    def sample_weight(self, name: str, limit: int) -> Array:
+        return self._backend.sample(self.lookup(name), limit)
+
+    def notes(self) -> Sequence[str]:
+        return super().notes() or ([_OWN_STEP] if self._fit.own_step else [])

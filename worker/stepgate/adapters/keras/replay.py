@@ -1,0 +1,246 @@
+"""Go through a model again, layer by layer and then backwards, changing no variable."""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras import ops, tree
+
+from stepgate.adapters.compiled.frame import LOSS
+from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.compiled.recording import Recording
+from stepgate.adapters.keras.backends.base import Backend, Values
+from stepgate.adapters.keras.tensors import is_float, output_of, size_of
+from stepgate.agent.usercode import is_user_file
+from stepgate_protos.frame import Location, Node, Role
+
+GRADIENTS = "gradients/"
+MAX_WRAPPERS = 8
+Interceptor = Callable[[Callable[..., Any], Any, Any, Any], Any]
+
+
+def defined_at(thing: Any) -> tuple[Location, ...]:
+    """Return where the script defined a layer's or a loss's code, if it did."""
+    for _ in range(MAX_WRAPPERS):
+        code = getattr(inspect.unwrap(getattr(thing, "call", thing)), "__code__", None)
+        if code is not None and is_user_file(code.co_filename):
+            return (Location(code.co_filename, code.co_firstlineno, code.co_name),)
+        # A Lambda layer, a loss made of a function, and an activation.
+        inner = (getattr(thing, name, None) for name in ("function", "fn", "activation"))
+        if (thing := next(filter(callable, inner), None)) is None:
+            break
+    return ()
+
+
+@contextmanager
+def _intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Route this thread's calls of layers and ops through `interceptor`."""
+    original, thread = keras.Operation.__call__, threading.get_ident()
+
+    def call(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(operation, *args, **kwargs)
+        return interceptor(original, operation, args, kwargs)
+
+    keras.Operation.__call__ = call
+    try:
+        yield
+    finally:
+        keras.Operation.__call__ = original
+
+
+@dataclass
+class _Call:
+    """A layer that is being called, and the tensors that its own code has had in hand."""
+
+    layer: Any
+    path: str
+    tensors: list[str]
+    weights: list[str]
+    stack: tuple[Location, ...]
+    children: int = 0
+
+
+@dataclass
+class _Probe:
+    """A float input of a layer. Zeros added to it get its gradient."""
+
+    tensor: str
+    place: int
+    zeros: Any
+    gradient: Any = None
+
+
+@dataclass
+class _Made:
+    node: Node
+    weights: list[str]
+    probes: list[_Probe] = field(default_factory=list)
+
+
+class Replay:
+    """One step's layers, its loss and its gradients, from the values before the step."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        variables: Sequence[str],
+        values: Values,
+        recording: Recording,
+        stack: tuple[Location, ...],
+    ) -> None:
+        """`variables` names `values`. `stack` stands for any layer that is Keras's own."""
+        self.loss_inputs: list[str] = []
+        self._backend, self._values, self._recording, self._stack = (
+            backend,
+            values,
+            recording,
+            stack,
+        )
+        self._variables = variables
+        self._weight_names = dict(zip(map(id, backend.variables), variables, strict=True))
+        self._known: dict[int, tuple[str, Any]] = {}  # The tensor is held so that its id stays its.
+        self._calls: list[_Call] = []
+        self._made: list[_Made] = []
+        self._probes: dict[int, list[_Probe]] = {}
+        self._serial = 0
+        self._names = Names()
+
+    def run(self, batch: Any, inputs: Mapping[str, Any]) -> list[Node]:
+        self._names = Names([LOSS, *inputs, *self._variables])
+        self._known = {id(value): (name, value) for name, value in inputs.items()}
+        self._calls = [_Call(None, "", list(inputs), [], self._stack)]
+        with self._backend.isolated():
+            loss = self._loss(batch, self._values, self._record)
+            self._recording.add(LOSS, loss, size_of(loss))
+            self.loss_inputs = list(dict.fromkeys(self._calls[0].tensors))
+            return [*(made.node for made in self._made), *self._backward(batch)]
+
+    def _loss(self, batch: Any, values: Values, interceptor: Interceptor) -> Any:
+        model, self._serial = self._backend.model, 0
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+        mapping = list(zip(self._backend.variables, values, strict=True))
+        with keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False):
+            with _intercepting(interceptor):
+                made = model(x, training=True) if model._call_has_training_arg else model(x)
+            loss = model._compute_loss(x=x, y=y, y_pred=made, sample_weight=weight, training=True)
+        return ops.sum(loss)
+
+    def _record(self, original: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> Any:
+        self._serial += 1
+        serial, caller, leaves = self._serial, self._calls[-1], tree.flatten((args, kwargs))
+        tensors = {n: leaf for n, leaf in enumerate(leaves) if self._backend.is_concrete(leaf)}
+        # A layer called with no value is inside a traced loop, as an RNN's cell is.
+        if not tensors or not isinstance(layer, keras.Layer):
+            return original(layer, *args, **kwargs)
+        self._node(caller, list(tensors.values()))
+        inputs = {place: self._known[id(tensor)][0] for place, tensor in tensors.items()}
+        path = f"{caller.path}/{layer.name}" if len(self._calls) > 2 else layer.name
+        own = [self._weight_names.get(id(variable)) for variable in layer.variables]
+        stack = (*defined_at(layer), *caller.stack)
+        call = _Call(layer, path, [*inputs.values()], [name for name in own if name], stack)
+        self._calls.append(call)
+        try:
+            result = original(layer, *args, **kwargs)
+        finally:
+            self._calls.pop()
+        outputs = list(filter(self._backend.is_concrete, tree.flatten(result)))
+        made = self._node(call, outputs, whole=not call.children)
+        if made is not None and not call.children:
+            made.probes = self._probes[serial] = [
+                _Probe(inputs[place], place, ops.zeros_like(tensor))
+                for place, tensor in tensors.items()
+                if is_float(tensor)
+            ]
+        caller.children += 1
+        caller.weights = [name for name in caller.weights if name not in own]
+        caller.tensors += [self._known[id(output)][0] for output in outputs]
+        return result
+
+    def _node(self, call: _Call, tensors: Values, whole: bool = False) -> _Made | None:
+        """Make a node for a `whole` layer, or for those tensors that a layer made by itself."""
+        fresh = {id(tensor): tensor for tensor in tensors if whole or id(tensor) not in self._known}
+        if not fresh:
+            return None
+        # Before the model's own call, only a cast of the batch can have happened.
+        name = self._names.unique(call.path or "cast")
+        outputs = []
+        for slot, tensor in enumerate(fresh.values()):
+            outputs.append(output_of(f"{name}:{slot}" if len(fresh) > 1 else name, tensor))
+            self._known[id(tensor)] = outputs[-1].name, tensor
+            self._recording.add(outputs[-1].name, tensor, size_of(tensor))
+        inputs = list(dict.fromkeys([*call.tensors, *call.weights]))
+        kind = type(call.layer).__name__ if call.layer is not None else "Cast"
+        node = Node(name, kind, Role.FORWARD, inputs, outputs, stack=call.stack)
+        self._made.append(made := _Made(node, list(call.weights)))
+        return made
+
+    def _backward(self, batch: Any) -> list[Node]:
+        probes = [probe for each in self._probes.values() for probe in each]
+        trainable = [n for n in range(self._backend.groups[0]) if is_float(self._values[n])]
+        if not trainable:
+            return []
+
+        def loss_of(leaves: Values) -> Any:
+            values = list(self._values)
+            for place, leaf in zip(trainable, leaves, strict=False):
+                values[place] = leaf
+            for probe, leaf in zip(probes, leaves[len(trainable) :], strict=True):
+                probe.zeros = leaf
+            return self._loss(batch, values, self._add_probes)
+
+        leaves = [*(self._values[n] for n in trainable), *(probe.zeros for probe in probes)]
+        found = self._backend.gradients(loss_of, leaves)
+        for probe, gradient in zip(probes, found[len(trainable) :], strict=True):
+            probe.gradient = gradient
+        names = (self._variables[place] for place in trainable)
+        return self._gradient_nodes(dict(zip(names, found, strict=False)))
+
+    def _add_probes(self, original: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> Any:
+        self._serial += 1
+        if probes := self._probes.get(self._serial):
+            leaves = tree.flatten((args, kwargs))
+            for probe in probes:
+                plain = leaves[probe.place]
+                leaves[probe.place] = plain + probe.zeros
+                if (mask := getattr(plain, "_keras_mask", None)) is not None:
+                    leaves[probe.place]._keras_mask = mask
+            args, kwargs = tree.pack_sequence_as((args, kwargs), leaves)
+        return original(layer, *args, **kwargs)
+
+    def _gradient_nodes(self, of_weights: dict[str, Any]) -> list[Node]:
+        """`gradients/LAYER` is the gradient of a layer's inputs, and `gradients/PATH` a weight's."""
+        nodes: list[Node] = []
+        arriving: dict[str, list[str]] = {}
+
+        def add(name: str, kind: str, inputs: list[str], values: Values, stack: Any) -> list[str]:
+            name = self._names.unique(GRADIENTS + name)
+            names = [f"{name}:{n}" if len(values) > 1 else name for n in range(len(values))]
+            for tensor, value in zip(names, values, strict=True):
+                self._recording.add(tensor, value, size_of(value))
+            outputs = [*map(output_of, names, values)]
+            nodes.append(Node(name, f"{kind}Backward", Role.BACKWARD, inputs, outputs, stack=stack))
+            return names
+
+        for made in reversed(self._made):
+            node = made.node
+            above = [name for output in node.outputs for name in arriving.get(output.name, ())]
+            if not made.probes:  # What cannot be probed hands on the gradients that reach it.
+                for tensor in node.inputs:
+                    arriving.setdefault(tensor, []).extend(above)
+            reads = [*dict.fromkeys(above), *node.inputs]
+            if probes := [probe for probe in made.probes if probe.gradient is not None]:
+                names = add(node.name, node.type, reads, [p.gradient for p in probes], node.stack)
+                for probe, name in zip(probes, names, strict=True):
+                    arriving.setdefault(probe.tensor, []).append(name)
+            for weight in made.weights:
+                if (gradient := of_weights.pop(weight, None)) is not None:
+                    add(weight, node.type, reads, [gradient], node.stack)
+        for weight, gradient in of_weights.items():
+            if gradient is not None:
+                add(weight, "Weight", [weight], [gradient], self._stack)
+        return nodes
