@@ -286,6 +286,8 @@ class Agent:
             self._liaison.finish()
 
     def _rearm(self, directive: pb.Directive) -> None:
+        if not self.active:  # What failed may be in here, and must not keep the gate shut.
+            return
         self._health.follow(directive)
         if not self._triggers.serves(directive):
             self._triggers = OpTriggers(directive)

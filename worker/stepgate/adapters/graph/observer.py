@@ -42,11 +42,10 @@ class GraphObserver:
         kind: RunKind | None = run.plan.notes
         if agent.active and (kind is None or not kind.listed):
             kind = self._new_kind(run)
-        if kind is None or not agent.active:
+        if kind is None or not agent.active or (frame := self._new_frame(run, kind)) is None:
             run.compute()
             run.update()
             return
-        frame = GraphFrame(run, kind, self._step, self._with_stacks)
         run.record()
         THIS_RUN.progress = None
         run.on_collective = self._on_collective
@@ -84,6 +83,13 @@ class GraphObserver:
     def _new_kind(self, run: Run) -> RunKind | None:
         try:
             return kind_of(run)
+        except Exception as error:
+            self.agent.fail(error)
+            return None
+
+    def _new_frame(self, run: Run, kind: RunKind) -> GraphFrame | None:
+        try:
+            return GraphFrame(run, kind, self._step, self._with_stacks)
         except Exception as error:
             self.agent.fail(error)
             return None
