@@ -17,6 +17,7 @@ from stepgate_client._results import Notice, Result
 from stepgate_protos.address import parse_address
 from stepgate_protos.channels import open_channel
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.refusals import explain_refusal
 from stepgate_protos.v1 import console_pb2, console_pb2_grpc
 from stepgate_protos.v1.inspect_pb2 import ReadQuery
 
@@ -38,9 +39,10 @@ class Connection:
         self._stub = console_pb2_grpc.ConsoleServiceStub(self._channel)
         self._lock = threading.Lock()
         self._context = console_pb2.Context()
-        self._closed = False
+        self._closed = self._reached = False
         try:
             self.complete("", CONNECT_SECONDS)
+            self._reached = True
         except StepgateError:
             self.close()
             raise
@@ -169,6 +171,8 @@ class Connection:
         """The error to raise for a call that ended with this status."""
         if self._closed:
             return ServerError("The connection was closed before the answer came.")
+        if reason := explain_refusal(self.address, code, details, reached=self._reached):
+            return ServerError(f"Cannot use the server at {self.address}. {reason}")
         match code:
             case grpc.StatusCode.FAILED_PRECONDITION | grpc.StatusCode.INVALID_ARGUMENT:
                 return CommandError(details)

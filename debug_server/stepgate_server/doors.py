@@ -10,6 +10,7 @@ import grpc
 
 from stepgate_protos.access import Credentials, Tls, find_tls, new_token
 from stepgate_protos.address import Address
+from stepgate_protos.channels import quieten_handshakes
 from stepgate_server.access import TokenFiles, console_token, make_token_files
 
 SHORT_TOKEN = 16
@@ -37,6 +38,8 @@ class Doors:
     ) -> "Doors":
         """A token that is given is always required. One that is needed and not given is made."""
         tls, token = find_tls(*tls_files, serving=True), console_token(token_file)
+        if tls:
+            quieten_handshakes()
         if token is None and needs_token:
             files = make_token_files()
             return cls(Credentials(files.read(), tls), files)

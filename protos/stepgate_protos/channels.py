@@ -1,5 +1,6 @@
 """The gRPC settings on which the server and those who dial it must agree."""
 
+import os
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,6 +48,11 @@ def credentials_for(address: Address) -> Credentials:
     return Credentials(access.find_token(), access.find_tls())
 
 
+def quieten_handshakes() -> None:
+    """Keep gRPC from printing a line at each failed handshake. It reads this at its first use."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
 def open_channel(address: Address, *, as_worker: bool = False) -> grpc.Channel:
     """Return a channel that dials on first use, and redials for as long as it is open.
 
@@ -71,6 +77,7 @@ def open_channel(address: Address, *, as_worker: bool = False) -> grpc.Channel:
     if (tls := credentials.tls) is None:
         channel = grpc.insecure_channel(via or target, options)
     else:
+        quieten_handshakes()
         proof = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
         channel = grpc.secure_channel(via or target, proof, options)
     if (token := credentials.token) is None:

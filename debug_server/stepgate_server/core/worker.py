@@ -53,7 +53,11 @@ class Worker:
     """One incarnation of a rank."""
 
     def __init__(self, hello: pb.Hello) -> None:
-        self.hello = hello
+        # A part of a message keeps the whole of it alive, so only a bare copy is kept.
+        bare = pb.Hello.FromString(hello.SerializeToString())
+        bare.ClearField("directive")
+        bare.DiscardUnknownFields()
+        self.hello = pb.Hello.FromString(bare.SerializeToString())
         self.rank = hello.rank
         self.port: Port | None = None
         self.status = pb.Status()
