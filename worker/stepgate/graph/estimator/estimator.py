@@ -201,9 +201,10 @@ class Estimator:
             shown = {"loss": spec.loss, "step": get_global_step()}
             hooks.append(LoggingTensorHook(shown, config.log_step_count_steps))
         savers = [hook for hook in given if isinstance(hook, CheckpointSaverHook)]
-        every: Any = (config.save_checkpoints_secs or None, config.save_checkpoints_steps or None)
-        if not savers and any(every):
-            savers = [CheckpointSaverHook(self.model_dir, *every, scaffold=spec.scaffold)]
+        seconds = config.save_checkpoints_secs or None
+        steps: Any = config.save_checkpoints_steps or None
+        if not savers and (seconds or steps):
+            savers = [CheckpointSaverHook(self.model_dir, seconds, steps, scaffold=spec.scaffold)]
             hooks += savers
         if listeners and not savers:
             raise ValueError("saving_listeners need checkpoints, which the RunConfig turns off.")
