@@ -94,6 +94,8 @@ class TorchFrame(LiveFrame):
         gradients = self._gradients(recording)
         if self.update_kind and not self.at_op:
             gradients.append(self.update_node([node.name for node in gradients]))
+        hidden = self.compiled or (self.replayed and not self.replay().complete)
+        self.info.partial = self.at_op or hidden or not self.has_gradients
         self.info.loss = recording.losses[-1] if recording.losses else ""
         self.info.feeds = [node.name for node in nodes if node.role is Role.INPUT]
         self.info.fetches = recording.losses or recording.model_outputs

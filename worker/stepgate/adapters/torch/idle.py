@@ -44,15 +44,23 @@ _NO_STEP = (
 
 @dataclass(slots=True)
 class _Suspect:
+    name: str
     weight: Tensor
     since: int
     checksum: tuple[int, int]
     reached: bool = False
     has_rate: bool = False
+    cause: tuple[str, str] | None = None
+    """Why it stands still, if that looks like a fault."""
+    sure: bool = False
+    """False if a schedule might yet explain it."""
 
 
 class IdleWeights:
-    """Keeps a checksum of each weight until it changes, which most do in the first step."""
+    """Keeps a checksum of each weight until it changes, which most do in the first step.
+
+    Causes are worked out as the job runs, since its models may be gone by the time that it ends.
+    """
 
     def __init__(self, names: Names) -> None:
         self._names = names
@@ -64,98 +72,90 @@ class IdleWeights:
     def due(step: int) -> bool:
         return step < 4 or not step % (8 if step < 256 else 256)
 
-    def review(self, step: int, optimizers: Sequence[Any]) -> None:
-        """Take in new weights, and let go of those that have changed."""
-        weights, rates = self._names.weights(), _rates(optimizers)
-        suspects = {}
+    def review(self, step: int, optimizers: Sequence[Any], expects_unused: bool) -> None:
+        """Take in new weights, let go of those that have changed, and explain the rest."""
+        weights, known, self._suspects = self._names.weights(), self._suspects, {}
         for name, weight in weights.items():
             key = id(weight)
             if key in self._settled or not weight.requires_grad or not is_whole(weight):
                 continue
             present = checksum(weight)
-            suspect = self._suspects.get(key) or _Suspect(weight, step, present)
+            suspect = known.get(key) or _Suspect(name, weight, step, present)
             if suspect.checksum == present:
-                suspect.has_rate |= bool(rates.get(key))
-                suspects[key] = suspect
+                self._suspects[key] = suspect
             else:
                 self._settled.add(key)
                 self._moved.add(name)
-        self._suspects = suspects
+        if self._suspects and step:
+            self._explain(weights, _rates(optimizers), expects_unused)
 
     def note_gradients(self) -> None:
         """Call it just before an update."""
         for suspect in self._suspects.values():
             if not suspect.reached and suspect.weight.grad is not None:
-                suspect.reached = True
+                suspect.reached, suspect.cause = True, None
 
-    def verdicts(
-        self, step: int, optimizers: Sequence[Any], *, final: bool, expects_unused: bool
-    ) -> Iterator[Observation]:
+    def verdicts(self, step: int, *, final: bool) -> Iterator[Observation]:
         """Yield one observation for each cause, and each only once."""
-        patience = MIN_STEPS if final else PATIENCE
-        ripe = {key: each for key, each in self._suspects.items() if step - each.since >= patience}
-        if not ripe:
-            return
-        rates, modules = _rates(optimizers), dict(self._names.modules())
-        weights = self._names.weights()
-        stuck = not any(key in self._settled for key in rates) if rates else not self._moved
-        trains_model = any(id(p) in rates for m in modules.values() for p in m._parameters.values())
+        suspects = list(self._suspects.values())
+        woke = final and any(checksum(each.weight) != each.checksum for each in suspects)
         found: dict[tuple[str, str], list[str]] = {}
-        for name, weight in weights.items():
-            if (suspect := ripe.get(id(weight))) is None:
-                continue
-            owners = _owners(name, modules)
-            if id(weight) not in rates:
-                deliberate = (
-                    (not trains_model and not stuck)  # Such as an input being optimised.
-                    or (not stuck and any(not owner.training for owner in owners))
-                    or (not stuck and self._is_copy(name, weights))
-                )
-                cause = _ORPHANED if suspect.reached and rates and not deliberate else None
-            elif not suspect.reached:
-                sure = final and not expects_unused and not self._is_spare(name, owners, weights)
-                cause = _UNREACHED if stuck or sure else None
-            elif not suspect.has_rate:
-                cause = _NO_RATE if final else None
-            else:
-                cause = _NO_STEP if stuck else None
-            if cause is not None:
-                found.setdefault(cause, []).append(name)
-                self._settled.add(id(weight))
-                del self._suspects[id(weight)]
+        for each in suspects:
+            ripe = step - each.since >= (MIN_STEPS if final else PATIENCE)
+            if each.cause and ripe and (each.sure or final) and not woke:
+                found.setdefault(each.cause, []).append(each.name)
+                self._settled.add(id(each.weight))
+                del self._suspects[id(each.weight)]
         if _ORPHANED in found:  # The optimizer holds what these replaced.
             found.pop(_UNREACHED, None)
         for cause, names in found.items():
             yield _observation(names, *cause)
 
-    def _is_copy(self, name: str, weights: dict[str, Tensor]) -> bool:
-        """Whether a weight's whole module mirrors one that trains, as a target network does."""
-        head, _, rest = name.partition(".")
-        shapes = {
-            n[len(head) + 1 :]: w.shape for n, w in weights.items() if n.startswith(f"{head}.")
-        }
-        if not rest or any(f"{head}.{each}" in self._moved for each in shapes):
-            return False
-        if not any("." in each for each in shapes) and "" in dict(self._names.modules()):
-            # One layer shaped like another is common. A copy is a model of its own.
-            return head not in dict(self._names.modules())[""]._modules and self._mirrors(
-                "", shapes, weights
-            )
-        heads = {"", *(f"{moved.partition('.')[0]}." for moved in self._moved)}
-        return any(self._mirrors(other, shapes, weights) for other in heads)
+    def _explain(
+        self, weights: dict[str, Tensor], rates: dict[int, bool], expects_unused: bool
+    ) -> None:
+        modules = dict(self._names.modules())
+        stuck = not any(key in self._settled for key in rates) if rates else not self._moved
+        trains_model = any(id(p) in rates for m in modules.values() for p in m._parameters.values())
+        spare: dict[str, bool] = {}
+        for key, each in self._suspects.items():
+            owners, head = _owners(each.name, modules), each.name.partition(".")[0]
+            if head not in spare:
+                spare[head] = self._is_copy(head, weights, modules)
+            each.has_rate |= rates.get(key, False)
+            each.cause, each.sure = None, stuck
+            if key not in rates:
+                # An input may be what is optimised, or the module a teacher or a target copy.
+                in_use = trains_model and all(owner.training for owner in owners)
+                if each.reached and rates and (stuck or (in_use and not spare[head])):
+                    each.cause, each.sure = _ORPHANED, True
+            elif not each.reached:
+                if stuck or not (expects_unused or spare[head] or _may_be_unused(owners)):
+                    each.cause = _UNREACHED
+            elif not each.has_rate:
+                each.cause, each.sure = _NO_RATE, False
+            elif stuck:
+                each.cause = _NO_STEP
 
-    def _mirrors(self, prefix: str, shapes: dict[str, Any], weights: dict[str, Tensor]) -> bool:
-        return any(prefix + each in self._moved for each in shapes) and all(
-            prefix + each in weights and weights[prefix + each].shape == shape
-            for each, shape in shapes.items()
+    def _is_copy(self, head: str, weights: dict[str, Tensor], modules: dict[str, Any]) -> bool:
+        """Whether the module at `head` mirrors one that trains, as a target network does."""
+        start = f"{head}."
+        shapes = {n.removeprefix(start): w.shape for n, w in weights.items() if n.startswith(start)}
+        if any(start + name in self._moved for name in shapes):
+            return False
+        # Two single layers of one model are often shaped alike, and neither is a copy.
+        if hasattr(modules.get(""), head) and not any("." in name for name in shapes):
+            return False
+        return any(
+            any(other + name in self._moved for name in shapes)
+            and all(getattr(weights.get(other + n), "shape", 0) == s for n, s in shapes.items())
+            for other in {"", *(f"{moved.partition('.')[0]}." for moved in self._moved)}
         )
 
-    def _is_spare(self, name: str, owners: list[nn.Module], weights: dict[str, Tensor]) -> bool:
-        """Whether it is normal for no gradient to reach a weight."""
-        alternatives = any(isinstance(each, nn.ModuleList | nn.ModuleDict) for each in owners)
-        # A library's model has parts that not every task uses, such as a pooler.
-        foreign = any(map(_is_foreign, owners))
-        return alternatives or foreign or self._is_copy(name, weights)
+
+def _may_be_unused(owners: list[nn.Module]) -> bool:
+    """One of several alternatives, or a part of a library's model that not every task uses."""
+    return any(isinstance(m, nn.ModuleList | nn.ModuleDict) or _is_foreign(m) for m in owners)
 
 
 def _is_foreign(module: nn.Module) -> bool:

@@ -1,7 +1,9 @@
 """Find the steps of a job that has no optimizer, and changes its weights by itself."""
 
+from __future__ import annotations
+
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -9,7 +11,9 @@ from stepgate.adapters.torch.modes import site_of
 from stepgate.adapters.torch.replay import leaves_of
 from stepgate.adapters.torch.steps import Steps
 from stepgate.adapters.torch.tensors import storage_of, tensors_in
-from stepgate.agent.agent import Agent
+
+if TYPE_CHECKING:  # A process that never trains does not import gRPC.
+    from stepgate.agent.agent import Agent
 
 
 class ManualUpdates:

@@ -40,8 +40,8 @@ class Mode(TorchFunctionMode):  # type: ignore[misc]
             return
         modes = _pop_all()
         if self not in modes:
-            # The default device insists on the bottom of the stack.
-            modes.insert(int(type(modes[0]).__name__ == "DeviceContext"), self)
+            # The mode of `set_default_device` insists on the bottom of the stack.
+            modes.insert(int(hasattr(modes[0], "old_device")), self)
         for mode in modes:
             _push(mode)
 

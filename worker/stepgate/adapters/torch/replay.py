@@ -74,9 +74,6 @@ class Replay:
                     else:
                         continue  # The script caught it, and went on.
                     break
-                finally:
-                    recording.off()
-                    recording.scope.clear()
             for name, weight in recording.variables.items():
                 if recording.gradient_parts.get(id(weight)) and weight in self.gradients:
                     recording.gradient(name, weight, self.gradients[weight])
@@ -142,7 +139,10 @@ class Replay:
                     return args[0].detach().requires_grad_(args[0].requires_grad)
                 return args[0]  # The tensor is from outside the tape, so it has this change.
         recording.on()
-        return target(*args, **kwargs)
+        try:
+            return target(*args, **kwargs)
+        finally:
+            recording.off()
 
     def _backward(self, roots: Any, seeds: Any) -> None:
         self._preparing = True

@@ -3,11 +3,13 @@
 The hooks call it on the training thread, with the tape's mode off.
 """
 
+from __future__ import annotations
+
 import atexit
 import multiprocessing.util
 import sys
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +26,11 @@ from stepgate.adapters.torch.steps import Steps
 from stepgate.adapters.torch.tape import Entry, Kind, Tape, random_state
 from stepgate.adapters.torch.tensors import rebuilt, tensors_in
 from stepgate.adapters.torch.updates import weights_of
-from stepgate.agent.agent import Agent
 from stepgate.agent.log import warn
 from stepgate_protos.frame import Node
+
+if TYPE_CHECKING:  # A process that never trains does not import gRPC.
+    from stepgate.agent.agent import Agent
 
 TRIAL_CALLS = 8
 """With no optimizer in sight, this many model calls are taped in case a backward pass follows."""
@@ -339,7 +343,8 @@ class Session:
         self.in_backward = False
         if self.agent is not None:
             self.agent.collective_done()
-        if entry is not None:
+        if entry is not None and self.agent is not None:
+            self.steps.after_backward(self.agent)
             entry.made = []
             self.frame.has_gradients = self.awaits_update = True
             self.listening = not self._modular or not self.steps.updates.known

@@ -1,6 +1,8 @@
 """Report updates to the agent: the sentinels before each, and the gate after a step's last."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -14,8 +16,10 @@ from stepgate.adapters.torch.sentinels import judge
 from stepgate.adapters.torch.stale import StaleGradients
 from stepgate.adapters.torch.tensors import is_whole
 from stepgate.adapters.torch.updates import Updates, weights_of
-from stepgate.agent.agent import Agent
 from stepgate.agent.seam import Observation, Verdict
+
+if TYPE_CHECKING:  # A process that never trains does not import gRPC.
+    from stepgate.agent.agent import Agent
 
 MAX_COPIED_BYTES = 2**29
 """Before a stop at a gate, this much of the weights is copied so that a replay is exact."""
@@ -59,9 +63,14 @@ class Steps:
 
     def before_backward(self, agent: Agent) -> None:
         self.stale.before_backward()
-        if not agent.step and self._idle.due(self.backwards):  # The script may never step.
-            self._review(agent, self.backwards if self.backwards > 64 else 0)
+        if not self.backwards:
+            self._review(agent, 0)
         self.backwards += 1
+
+    def after_backward(self, agent: Agent) -> None:
+        if not agent.step and self.backwards > 1 and self._idle.due(self.backwards):
+            self._idle.note_gradients()  # The script may never step.
+            self._review(agent, 1)
 
     def before_update(
         self, agent: Agent, owner: Any, weights: list[Tensor], site: Site, scaled: bool = False
@@ -117,15 +126,14 @@ class Steps:
 
     def finish(self, agent: Agent) -> None:
         """The job has ended well."""
-        self._review(agent, agent.step or self.backwards, final=True)
+        for found in self._idle.verdicts(agent.step or self.backwards, final=True):
+            agent.report(self.frame, found)
 
-    def _review(self, agent: Agent, step: int, *, final: bool = False) -> None:
-        optimizers = list(self.updates.known)
-        if not agent.step and step > 1:
-            self._idle.note_gradients()
-        self._idle.review(step, optimizers)
+    def _review(self, agent: Agent, step: int) -> None:
         unused = any(each.find_unused_parameters for each in self.replicas.wrappers)
-        for found in self._idle.verdicts(step, optimizers, final=final, expects_unused=unused):
+        self._idle.review(step, list(self.updates.known), unused)
+        # Gradients may be accumulated over very many passes, so those are judged only at the end.
+        for found in self._idle.verdicts(agent.step, final=False):
             agent.report(self.frame, found)
 
     def _copy(self, weights: list[Tensor]) -> None:
