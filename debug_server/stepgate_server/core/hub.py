@@ -212,9 +212,8 @@ class Hub:
         key = (hello.job, hello.launch, hello.world_size)
         for job in reversed(self.jobs.values()):
             seated = job.workers.get(hello.rank)
-            # A rank that fails at once may be gone before its peers have come.
-            awaited = not seated and time.monotonic() - (job.ended_at or 0) < LATECOMER_SECONDS
-            if job.key == key and (awaited or (job.live() and not (seated and seated.live))):
+            vacant = not (seated and seated.live)
+            if job.key == key and vacant and (job.live() or (not seated and _has_just_failed(job))):
                 return job
         ended = [job for job in self.jobs.values() if job.ended]
         if len(self.jobs) - len(ended) >= MAX_LIVE_JOBS:
@@ -257,6 +256,12 @@ class Hub:
 
 def _finding_key(finding: Finding) -> tuple[str, int, int, str]:
     return finding.kind, finding.rank, finding.step, finding.subject
+
+
+def _has_just_failed(job: Job) -> bool:
+    """A rank that fails at once may be gone before its peers have come."""
+    since = time.monotonic() - LATECOMER_SECONDS
+    return any(worker.reports and worker.heard_at > since for worker in job.workers.values())
 
 
 def _gate_view(status: pb.Status) -> tuple[object, ...]:
