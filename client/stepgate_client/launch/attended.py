@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import signal
 import socket
 import sys
 import time
@@ -51,7 +52,10 @@ def run_job(command: Sequence[str], *serve_arguments: str) -> int:
 def _prompt(address: str, job: JobProcess) -> None:
     from stepgate_client.console.interactive import interactive_console
 
-    with interactive_console(address) as console, job.receiving_signals(console.close):
+    with (
+        interactive_console(address) as console,
+        job.receiving_signals(console.close, but=signal.SIGINT),
+    ):
         job.on_exit(console.close)
         console.execute("wait")
         if not console.closed:

@@ -22,7 +22,7 @@ from stepgate_client._signals import TERMINATING, handling
 from stepgate_protos.errors import StepgateError, quoted
 
 ENDING = (signal.SIGINT, signal.SIGQUIT, *TERMINATING)
-_FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = {*ENDING, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _CENSUS_SECONDS = 1.0
 
@@ -107,7 +107,9 @@ class JobProcess:
         threading.Thread(target=wait, daemon=True).start()
 
     @contextmanager
-    def receiving_signals(self, after: Callable[[], object]) -> Iterator[None]:
+    def receiving_signals(
+        self, after: Callable[[], object], *, but: signal.Signals | None = None
+    ) -> Iterator[None]:
         """Passes this process's signals on to the job, and calls `after` for those that end one."""
 
         def forward(number: signal.Signals) -> None:
@@ -120,7 +122,7 @@ class JobProcess:
                 after()
 
         with ExitStack() as stack:
-            for number in _FORWARDED:
+            for number in _FORWARDED - {but}:
                 stack.enter_context(handling([number], partial(forward, number)))
             yield
 

@@ -1,0 +1,97 @@
+"""`stepgate check`, on real processes."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.client.programs import survivors
+from tests.support.processes import BIN, STEPGATE, eventually
+
+HERE = Path(__file__).parent
+JOB = [sys.executable, HERE / "job.py"]
+
+
+@pytest.fixture
+def report(tmp_path):
+    return tmp_path / "report.json"
+
+
+@pytest.fixture
+def check(lab, report):
+    return lambda *command: lab.start(
+        STEPGATE, "check", "--report", report, "--hang-after", "1", "--", *command
+    )
+
+
+def findings(report):
+    return json.loads(report.read_text())["findings"]
+
+
+def test_an_error_that_the_script_catches_holds_nothing_and_is_no_finding(check, report):
+    process = check(*JOB, "caught")
+    assert process.finish().endswith("trained\n")
+    assert findings(report) == []
+    assert "no findings in 8 steps" in process.stderr
+
+
+def test_a_nan_ends_the_job_and_the_report_keeps_its_form(check, report):
+    process = check(*JOB, "nan")
+    assert process.wait() == 1
+    assert "non_finite" in process.stdout
+    written, kept = (json.loads(file.read_text()) for file in (report, HERE / "report-v1.json"))
+    [finding], [expected] = written["findings"], kept["findings"]
+    assert written["version"] == kept["version"] and finding.keys() >= expected.keys()
+    for key in ("kind", "rank", "step", "phase", "source", "consequences"):
+        assert finding[key] == expected[key]
+
+
+def test_a_hang_under_mpiexec_is_named_and_nothing_is_left_running(check, report):
+    process = check(BIN / "mpiexec", "-n", 2, *JOB, "hang")
+    eventually(lambda: process.stdout.count("at step 3") == 2)
+    family = psutil.Process(process.popen.pid).children(recursive=True)
+    assert process.wait() == 1
+    [finding] = findings(report)
+    assert (finding["kind"], finding["rank"], finding["step"]) == ("hang", 1, 3)
+    assert finding["source"] == "threading.Event().wait()"
+    assert survivors(family) == []
+
+
+def test_findings_of_several_jobs_in_turn(check, report):
+    script = '"$0" "$1" raise; "$0" "$1"'
+    assert check("sh", "-c", script, *JOB).wait() == 1
+    assert [(each["kind"], each["step"]) for each in findings(report)] == [("exception", 3)]
+
+
+def test_a_failure_with_no_finding_and_no_worker(check, report):
+    process = check(sys.executable, "-c", "raise SystemExit(5)")
+    assert process.wait() == 2
+    assert findings(report) == []
+    assert "no worker attached" in process.stderr and "status 5" in process.stderr
+
+
+def test_an_interrupted_check_reports_and_ends_the_job(check, report):
+    process = check(*JOB, "endless")
+    eventually(lambda: "at step 3" in process.stdout)
+    family = psutil.Process(process.popen.pid).children(recursive=True)
+    process.popen.send_signal(signal.SIGINT)
+    assert process.wait() == 128 + signal.SIGINT
+    assert findings(report) == []
+    assert survivors(family) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--report", "no/such/folder/report.json", "--", "echo", "ran"], "Cannot write"),
+        (["--hang-after", "nan", "--", "echo", "ran"], "seconds above 0"),
+        (["--", "no-such-program"], "Cannot run 'no-such-program'"),
+    ],
+)
+def test_bad_arguments(lab, arguments, words):
+    process = lab.start(STEPGATE, "check", *arguments)
+    assert process.wait() == 2
+    assert words in process.stderr and "Traceback" not in process.stderr and not process.stdout

@@ -1,0 +1,126 @@
+"""A job whose ranks say what a test tells them to, with no network and no waiting."""
+
+import asyncio
+from functools import partial
+
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding, Location
+from stepgate_protos.v1.inspect_pb2 import Answer, Stacks
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import Worker
+from stepgate_server.rules import diagnose
+
+PATIENCE = 10
+CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4410"
+TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 5000ms"
+
+
+class Port:
+    def __init__(self):
+        self.refusals = {}
+        self.line, self.calling = 1, ""
+
+    def direct(self, directive):
+        pass
+
+    async def ask(self, query):
+        at = Location(file="/src/train.py", line=self.line, function="main")
+        return Answer(stacks=Stacks(training=[at], calling=self.calling))
+
+
+class Scene:
+    def __init__(self, runner, size, joined=None):
+        self.now, self.step, self._runner = 1000.0, 0, runner
+        hellos = [
+            pb.Hello(job="job", rank=rank, world_size=size, host=f"node{rank}", pid=100 + rank)
+            for rank in (range(size) if joined is None else joined)
+        ]
+        self.job = Job("job", hellos[0], hold=False, stops_on_faults=False)
+        self.workers = self.job.workers
+        self.frozen = set()
+        for hello in hellos:
+            self.job.attach(Worker(hello), Port(), pb.Directive())
+        self._hear()
+
+    def train(self, steps, weights=None, batch=None, load=None, group=None, seconds=0.1, loss=1.0):
+        """Each function takes the rank and the step. By default the job is healthy."""
+        for step in range(self.step, self.step + steps):
+            for rank, worker in self.workers.items():
+                sample = pb.Sample(
+                    step=step,
+                    replica_group=group(rank) if group else "all",
+                    weights=weights(rank, step) if weights else {"w": step},
+                    batch=batch(rank, step) if batch else step * 10_000 + rank,
+                )
+                summary = pb.Summary(
+                    steps=[step],
+                    seconds=[seconds],
+                    load_seconds=[load(rank, step) if load else 0.002],
+                    losses=[loss],
+                    samples=[sample],
+                )
+                status = pb.Status(seq=worker.status.seq)
+                status.position.step = status.position.run = step + 1
+                status.collective.name, status.collective.count = "all_reduce", step + 1
+                worker.receive(pb.LinkRequest(status=status, summary=summary))
+            self.step = step + 1
+            self._hear()
+            self.findings()
+
+    def enter(self, ranks, name="all_reduce", line=20, calling="torch.Tensor.backward"):
+        for rank in ranks:
+            status = self.workers[rank].status
+            status.collective.name, status.collective.inside = name, True
+            status.collective.count += 1
+            self.stand(rank, line, calling)
+            status.idle_seconds = 0
+
+    def stand(self, rank, line, calling=""):
+        port = self.workers[rank].port
+        port.line, port.calling = line, calling
+
+    def wait(self, seconds, each_second=lambda: None):
+        for _ in range(seconds):
+            self.now += 1
+            for worker in self.job.live():
+                worker.status.idle_seconds += worker.rank not in self.frozen
+            each_second()
+            self._hear()
+            self.findings()
+
+    def report(self, rank, kind, **fields):
+        worker = self.workers[rank]
+        fields = {"step": worker.status.position.step, "time": self.now, **fields}
+        finding = Finding(id=len(worker.reports) + 1, kind=kind, **fields)
+        worker.receive(pb.LinkRequest(findings=[finding]))
+        worker.heard_at = self.now
+
+    def fail(self, rank, message, **fields):
+        self.report(rank, "exception", message=message, subject=message.split(":")[0], **fields)
+        self.workers[rank].status.collective.inside = False
+        self.leave([rank])
+
+    def leave(self, ranks, done=True):
+        for rank in ranks:
+            self.now += 0.01
+            worker = self.workers[rank]
+            worker.status.done, worker.port = done, None
+            worker.heard_at = worker.left_at = self.now
+
+    def findings(self):
+        async def turn():
+            for _ in range(2):
+                self.job.reconcile(partial(diagnose, hang_seconds=PATIENCE))
+                await asyncio.sleep(0)
+            return self.job.findings
+
+        return self._runner.run(turn())
+
+    def verdict(self):
+        """Each finding's kind, rank and step."""
+        return [(f.kind, f.rank if f.HasField("rank") else None, f.step) for f in self.findings()]
+
+    def _hear(self):
+        for worker in self.job.live():
+            if worker.rank not in self.frozen:
+                worker.heard_at = self.now

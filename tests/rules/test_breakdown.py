@@ -1,0 +1,223 @@
+"""Hangs, errors and lost ranks, and which of them is the cause of the others."""
+
+import pytest
+
+from stepgate_protos.v1 import worker_pb2 as pb
+from tests.rules.scene import CLOSED, PATIENCE, TIMED_OUT
+
+
+@pytest.fixture
+def three(scene):
+    job = scene(3)
+    job.train(5)
+    return job
+
+
+def test_a_rank_in_another_collective_is_named_with_its_line(three):
+    three.enter([0, 1])
+    three.enter([2], "barrier", line=30)
+    three.wait(PATIENCE - 1)
+    assert three.verdict() == [] and not three.job.hung
+    three.wait(1)
+    assert three.verdict() == [("hang", 2, 5)] and three.job.hung
+    [finding] = three.findings()
+    assert finding.location.line == 30
+    assert finding.message == (
+        "Rank 2 did not arrive at all_reduce (train.py:20): it is in barrier instead."
+    )
+    assert finding.consequences == ["ranks 0-1 wait in all_reduce"]
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+@pytest.mark.parametrize("name", ["barrier", "all_reduce"])
+def test_of_two_ranks_the_one_that_left_off_training_is_blamed(scene, odd, name):
+    job = scene(2)
+    job.train(3)
+    job.enter([1 - odd])
+    job.enter([odd], name, line=31, calling=f"torch.distributed.{name}")
+    job.wait(PATIENCE)
+    assert job.verdict() == [("hang", odd, 3)]
+    assert job.findings()[0].location.line == 31
+
+
+def test_a_rank_outside_any_collective_gets_twice_the_time(three):
+    three.enter([0, 2])
+    three.stand(1, 12, "queue.Queue.get")
+    three.wait(2 * PATIENCE - 1)
+    assert three.verdict() == []
+    three.wait(1)
+    assert three.verdict() == [("hang", 1, 5)]
+    assert "stuck in queue.Queue.get" in three.findings()[0].message
+
+
+def test_a_rank_that_keeps_moving_gets_four_times(three):
+    three.enter([1, 2], "barrier")
+    three.wait(4 * PATIENCE - 1, lambda: three.stand(0, 40 + int(three.now) % 3))
+    assert three.verdict() == []
+    three.wait(1)
+    assert three.verdict() == [("hang", 0, 5)]
+
+
+def test_a_hang_that_ends_leaves_no_finding(three):
+    three.enter([1, 2], "barrier")
+    three.wait(5 * PATIENCE)
+    assert three.job.hung
+    three.train(1)
+    assert three.verdict() == [] and not three.job.hung and not three.job.stopped
+
+
+def test_evaluation_on_one_rank_is_progress(three):
+    def evaluate():
+        status = three.workers[0].status
+        status.position.run, status.idle_seconds = status.position.run + 1, 0
+
+    three.enter([1, 2], "barrier")
+    three.wait(10 * PATIENCE, evaluate)
+    assert three.verdict() == []
+
+
+@pytest.mark.parametrize("waiting", [[], [0, 1, 2]])
+def test_a_long_step_on_every_rank_is_no_hang(three, waiting):
+    three.enter(waiting)
+    three.wait(10 * PATIENCE)
+    assert three.verdict() == []
+
+
+def test_a_job_of_long_steps_may_wait_longer(scene):
+    job = scene(2)
+    job.train(3, seconds=3 * PATIENCE)
+    job.enter([0])
+    job.wait(6 * PATIENCE - 1)
+    assert job.verdict() == []
+    job.wait(1)
+    assert job.verdict() == [("hang", 1, 3)]
+
+
+def test_the_rule_sleeps_during_a_hold_and_starts_afresh_after_it(three):
+    three.enter([0, 1])
+    three.workers[2].status.stop.CopyFrom(pb.Stop(number=1, place=pb.PLACE_OP))
+    three.wait(10 * PATIENCE)
+    three.workers[2].status.ClearField("stop")
+    three.wait(2 * PATIENCE - 1)
+    assert three.verdict() == []
+
+
+def test_a_frozen_rank_is_not_believed(scene):
+    job = scene(2)
+    job.train(3)
+    job.enter([0, 1])
+    job.frozen.add(0)
+    job.wait(4 * PATIENCE)
+    assert job.verdict() == [("hang", 0, 3)]
+
+
+def test_a_rank_that_never_began_is_named_late(scene):
+    job = scene(2, joined=[0])
+    job.enter([0])
+    job.wait(4 * PATIENCE - 1)
+    assert job.verdict() == []
+    job.wait(1)
+    assert job.verdict() == [("hang", 1, 0)]
+
+
+def test_a_hang_outlives_the_end_of_the_job(three):
+    three.enter([0, 1])
+    three.enter([2], "barrier", line=30)
+    three.wait(PATIENCE)
+    for rank in range(3):
+        three.leave([rank], done=False)
+        three.wait(1)
+    assert three.verdict() == [("hang", 2, 5)] and not three.job.hung
+
+
+def test_a_rank_that_exited_early(three):
+    three.leave([1])
+    three.enter([0, 2])
+    three.wait(PATIENCE)
+    assert three.verdict() == [("hang", 1, 5)]
+    assert "exited after 5 steps" in three.findings()[0].message
+
+
+def test_an_early_exit_is_the_cause_of_broken_connections(three):
+    three.enter([0, 2])
+    three.fail(0, CLOSED)
+    assert three.verdict() == []
+    three.leave([1])
+    three.leave([2], done=False)
+    assert three.verdict() == [("hang", 1, 5)]
+
+
+def test_timeouts_are_consequences_of_the_hang(three):
+    three.enter([0, 1])
+    three.stand(2, 12)
+    three.wait(3)
+    three.fail(0, TIMED_OUT)
+    three.fail(1, TIMED_OUT)
+    three.leave([2], done=False)
+    assert three.verdict() == [("hang", 2, 5)]
+    [finding] = three.findings()
+    assert finding.location.line == 12
+    assert "the collective then failed on ranks 0-1" in finding.consequences
+
+
+def test_the_first_error_wins_though_a_peer_spoke_sooner(three):
+    three.enter([0, 2])
+    three.fail(0, CLOSED)
+    three.fail(1, "ValueError: bad shape")
+    three.leave([2], done=False)
+    assert three.verdict() == [("exception", 1, 5)]
+    assert three.findings()[0].consequences == [
+        "the collective then failed on rank 0",
+        "rank 2 was then ended",
+    ]
+
+
+def test_a_scripts_own_timeout_is_its_own_error(three):
+    three.fail(1, "TimeoutError: Connection reset by peer while reading s3://data")
+    assert three.verdict() == [("exception", 1, 5)]
+
+
+def test_peers_that_wait_for_a_crashed_rank_hang_but_add_no_finding(three):
+    three.fail(1, "KeyError: 'label'")
+    three.enter([0, 2])
+    three.wait(3)
+    assert three.verdict() == [("exception", 1, 5)] and three.job.hung
+
+
+def test_an_error_that_may_yet_be_caught_is_no_finding(three):
+    three.report(1, "exception", message="OpError: end of input")
+    assert three.verdict() == []
+    three.workers[1].reports[1].handled = True
+    three.leave([0, 1, 2])
+    assert three.verdict() == []
+
+
+def test_broken_collectives_with_no_culprit_are_still_reported(three):
+    three.enter([0, 1, 2])
+    for rank in (2, 0, 1):
+        three.fail(rank, TIMED_OUT)
+    assert three.verdict() == [("exception", 2, 5)]
+
+
+def test_a_killed_rank_is_named_with_its_host(three):
+    three.enter([0, 2])
+    three.leave([1], done=False)
+    three.fail(0, CLOSED)
+    three.leave([2], done=False)
+    assert three.verdict() == [("lost_worker", 1, 5)]
+    assert "Rank 1 on node1 (pid 101)" in three.findings()[0].message
+
+
+def test_a_lost_rank_that_peers_wait_for(three):
+    three.leave([1], done=False)
+    three.enter([0, 2])
+    three.wait(PATIENCE)
+    assert three.verdict() == [("lost_worker", 1, 5)] and three.job.hung
+
+
+def test_ranks_that_leave_unneeded_or_together_are_no_finding(three):
+    three.leave([1], done=False)
+    three.wait(10 * PATIENCE)
+    three.enter([0])
+    three.leave([0, 2], done=False)
+    assert three.verdict() == []
