@@ -49,5 +49,5 @@ def _explains(job: Job, cause: Finding, effect: Finding) -> bool:
 
 
 def _loss_is_spoiled(job: Job, rank: int) -> bool:
-    losses = job.workers[rank].history.losses if rank in job.workers else ()
-    return bool(losses) and not math.isfinite(losses[-1])
+    worker = job.workers.get(rank)
+    return worker is not None and not all(map(math.isfinite, worker.history.losses[-1:]))

@@ -68,9 +68,9 @@ class Stragglers:
             return
         usual = statistics.median_low(map(statistics.fmean, loads.values()))
         for worker in workers:
-            if (load := loads.get(worker.rank)) is None:
+            if worker.rank not in loads:
                 continue
-            spell = self._spells.get(worker.rank)
+            load, spell = loads[worker.rank], self._spells.get(worker.rank)
             if not _is_slow(worker, load, usual):
                 if spell:
                     spell.going_on = False

@@ -31,10 +31,11 @@ def describe_stack(thread: int, query: StacksQuery, crash: BaseException | None 
                 mine.append(frame)
                 at = Location(code.co_filename, line or 0, code.co_name)
                 stacks.training.append(with_text(at))
-        elif not mine and not (module := frame.f_globals.get("__name__", "")).startswith(
-            "stepgate"
-        ):
-            stacks.calling = f"{module}.{code.co_qualname}"
+        elif not mine:
+            module = str(frame.f_globals.get("__name__", ""))
+            # A decorator's wrapper says less than the function that it wraps.
+            if not module.startswith("stepgate") and "<locals>" not in code.co_qualname:
+                stacks.calling = f"{module}.{code.co_qualname}"
     if query.HasField("locals_of"):
         if query.locals_of >= len(mine):
             raise StepgateError(f"This stack has {len(mine)} frames, numbered from 0.")
