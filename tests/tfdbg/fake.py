@@ -89,7 +89,20 @@ def sources():
 class FakeWorker:
     """Trains on a thread, one run for each input, and records all that a test may ask about."""
 
-    def __init__(self, address, inputs, path="", *, gated=True, extra_ops=0, graph=True, states=()):
+    def __init__(
+        self,
+        address,
+        inputs,
+        path="",
+        *,
+        gated=True,
+        deaf=False,
+        extra_ops=0,
+        graph=True,
+        states=(),
+    ):
+        """A `deaf` worker ignores states, as TensorFlow does under an address with a path."""
+        self._deaf = deaf
         self.states = dict(states)
         self.sent = []
         """The nodes whose tensors were sent, a list for each run."""
@@ -152,7 +165,7 @@ class FakeWorker:
             self.ran.append(name)
             if value is not None and (name in self.states or not self._gated):
                 self.sent[-1].append(name)
-                waits = self._gated and self.states[name] == READ_WRITE
+                waits = self.states.get(name) == READ_WRITE
                 send(*tensor_events(name, value), wait=waits)
         self.updates += 1
         events.put(None)
@@ -162,6 +175,8 @@ class FakeWorker:
 
     def _apply(self, reply):
         for change in parse("Reply", reply).changes:
+            if self._deaf:
+                continue
             if change.state != DISABLED:
                 self.states[change.node] = change.state
             elif self.states.pop(change.node, None) is None:

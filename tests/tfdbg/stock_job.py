@@ -1,4 +1,4 @@
-"""Programs that use nothing but TensorFlow: `stock_job.py ADDRESS PROGRAM [FILE]`."""
+"""Programs that use nothing but TensorFlow: `stock_job.py ADDRESS PROGRAM FILE_OR_RANK`."""
 
 import sys
 
@@ -53,20 +53,26 @@ def nan(address, file):
     print(tfprof_logger.merge_default_with_oplog(session.graph).ByteSize())
 
 
-def hook(address):
-    """Trains under the hook, and prints whether the weights equal those of a plain session."""
+def hooks(address, rank):
+    """Trains under each hook, and prints whether the weights equal those of a plain session."""
     x, weights, _, loss, train = classifier()
-    scale = 1 + int(address[-1])
 
-    def trained(hooks):
+    def trained(*hooks):
         with tf.train.MonitoredSession(hooks=hooks) as session:
             for step in range(STEPS):
-                session.run([loss, train], {x: batch(step, scale)})
+                session.run([loss, train], {x: batch(step, 1 + int(rank))})
             return session.run(weights)
 
-    ours = debug.TensorBoardDebugHook(address, send_traceback_and_source_code=False)
-    print(np.array_equal(trained([ours]), trained([])))
+    plain = trained()
+    for hook in (
+        debug.TensorBoardDebugHook(address),
+        debug.GrpcDebugHook(f"{address}/ungated/w{rank}-of-2", lambda *_: debug.WatchOptions()),
+        debug.TensorBoardDebugHook(
+            f"{address}/gated/w{rank}-of-2", send_traceback_and_source_code=False
+        ),
+    ):
+        print(np.array_equal(trained(hook), plain))
 
 
 if __name__ == "__main__":
-    {"nan": nan, "hook": hook}[sys.argv[2]](sys.argv[1], *sys.argv[3:])
+    {"nan": nan, "hooks": hooks}[sys.argv[2]](sys.argv[1], *sys.argv[3:])

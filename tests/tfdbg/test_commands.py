@@ -74,8 +74,26 @@ def test_a_watch_on_a_variable_is_plotted(fake, console):
     assert "4" in repr(console("plot w"))
 
 
-def test_an_ungated_worker_is_held_at_the_end_of_the_run(fake, console):
+def test_an_ungated_worker_is_held_at_the_op(fake, console):
     worker = fake([1, 1], gated=False)
+    console("break h")
+    assert console("continue")["stop"]["op"] == worker.ran[-1] == "h"
+    assert console("stepi")["stop"]["op"] == "loss"
+    console("step")
+    assert worker.spare == 0
+
+
+@pytest.mark.parametrize("move", ["run -f has_inf_or_nan", "until h", "continue"])
+def test_a_search_that_gets_no_tensors_stops_and_says_why(fake, console, move):
+    fake([1, 1, 1], "/w0", deaf=True)
+    console("break loss if nan")
+    assert "Drop the path" in console(move)["stop"]["detail"]
+    with pytest.raises(CommandError, match="Drop the path"):
+        console.tensor("h")
+
+
+def test_an_ungated_worker_with_a_path_is_held_at_the_end_of_the_run(fake, console):
+    worker = fake([1, 1], "/w0", gated=False, deaf=True)
     console("break h")
     stop = console("continue")["stop"]
     assert (stop["op"], stop["step"]) == ("h", 1)

@@ -10,7 +10,6 @@ import pytest
 
 from stepgate_protos.address import Address
 from stepgate_server.server import DebugServer, Settings
-from stepgate_server.tfdbg import roster
 from stepgate_server.tfdbg.limits import Allowance
 from stepgate_server.tfdbg.messages import make
 from tests.support.processes import DEADLINE, Console
@@ -24,9 +23,8 @@ CYCLE = [("a", "Neg", ["b"], "float32", 0), ("b", "Neg", ["a"], "float32", 0)]
 
 
 @pytest.fixture
-def send(caplog, monkeypatch):
+def send(caplog):
     """Sends events to a server that holds nothing, and returns the call's status."""
-    monkeypatch.setattr(roster, "process_at", lambda port: None)  # It is slow, and finds nothing.
     with DebugServer(Settings(listen=Address("127.0.0.1", 0), hold=False)) as server:
         with grpc.insecure_channel(str(server.address), [("grpc.enable_http_proxy", 0)]) as channel:
 

@@ -6,9 +6,10 @@ import pytest
 from stepgate_protos.address import Address
 from stepgate_server.server import DebugServer, Settings
 from stepgate_server.tfdbg import conversation
+from stepgate_server.tfdbg.messages import parse
 from stepgate_server.tfdbg.switches import READ_ONLY, READ_WRITE
-from tests.support.processes import Console, eventually
-from tests.tfdbg.fake import FakeWorker
+from tests.support.processes import DEADLINE, Console, eventually
+from tests.tfdbg.fake import FakeWorker, graph_def, graph_events, metadata_event
 
 
 def test_no_spare_reply_releases_a_breakpoint(fake, console):
@@ -66,6 +67,22 @@ def test_a_clean_shutdown_switches_every_watch_off(lab, move):
             console(move)
     worker.finish()
     assert (worker.updates, worker.states) == (1, {})
+
+
+def test_runs_that_share_a_stream_each_get_a_reply_and_end_the_asking(address, console):
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = channel.stream_stream("/tensorflow.EventListener/SendEvents")
+        events = [*graph_events(graph_def()), metadata_event(0), metadata_event(1)]
+        replies = call(iter(events), timeout=DEADLINE)
+        console("wait")
+        assert console("step")["stop"]["step"] == 2
+        console("step -b")
+        # The graph, the two runs, and the watches of the first switched off.
+        assert [bool(reply) for reply in replies] == [False, True, False, True]
+        replies = call(iter([metadata_event(2)]), timeout=DEADLINE)
+        assert not parse("Reply", next(replies)).changes
+        console("wait")
+        assert "thread_name_filter" in repr(console("lt"))
 
 
 def test_a_server_that_wants_a_token_does_not_speak_the_protocol(lab):

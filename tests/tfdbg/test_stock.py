@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.processes import eventually
 from tests.tfdbg.test_workers import all_held
 
 pytestmark = pytest.mark.frameworks
@@ -54,16 +55,33 @@ def test_the_wrapper_gets_the_whole_console(lab, tmp_path):
 def test_two_hooks_are_told_apart_and_released(lab):
     server = lab.server()
     console = lab.console(server)
-    jobs = [lab.python(JOB, f"{server.address}/w{rank}", "hook") for rank in range(2)]
-    console("wait")
-    assert [row["pid"] for row in all_held(console, 2)] == [job.popen.pid for job in jobs]
-    console("step 2")
-    np.testing.assert_allclose(console.tensor("x", 1), 2 * console.tensor("x", 0))
-    assert not console("diff weights")["diff"]["same"]
+    jobs = [lab.python(JOB, server.address, "hooks", rank) for rank in range(2)]
+    pids = [job.popen.pid for job in jobs]
 
-    console("until odds")
+    def failed():
+        return [job.stderr for job in jobs if job.popen.poll()]
+
+    def two_steps_in(name):
+        eventually(lambda: name in [row["job"] for row in console("jobs")["jobs"]] or failed())
+        assert not failed(), failed()
+        console(f"focus {name}")
+        ranks = {row["pid"]: row["rank"] for row in all_held(console, 2)}
+        assert console("step 2")["stop"]["workers"] == {"held": 2}
+        return [ranks[pid] for pid in pids]
+
+    for name in ("tensorflow", "ungated"):  # Told apart by their processes, and then by paths.
+        first, second = two_steps_in(name)
+        np.testing.assert_allclose(console.tensor("x", second), 2 * console.tensor("x", first))
+        assert not console("diff weights")["diff"]["same"]
+        assert not console("findings")["findings"]
+        stop = console("until Log")["stop"]
+        assert (stop["op"], stop["line"]) == ("Log", BAD_LINE if name == "tensorflow" else None)
+        console("detach")
+
+    assert two_steps_in("gated") == [0, 1]
+    assert "Drop the path" in console("run -f has_inf_or_nan")["stop"]["detail"]
     console("detach")
-    assert [job.finish() for job in jobs] == ["True\n"] * 2
+    assert [job.finish() for job in jobs] == ["True\n" * 3] * 2
     assert not any("debug_io_utils" in job.stderr for job in jobs)
 
 
@@ -77,7 +95,7 @@ def test_a_clean_shutdown_lets_a_held_run_finish(lab):
         "tf.disable_eager_execution()\n"
         "x = tf.placeholder(tf.float32)\n"
         f"session = debug.TensorBoardDebugWrapperSession(tf.Session(), {server.address!r})\n"
-        "print(session.run(tf.square(tf.negative(x, name='first')) + 1, {x: 3}))\n"
+        "print(session.run(tf.reduce_sum(tf.cumsum(x, name='first')), {x: [3, 4]}))\n"
     )
     job, console = lab.python("-c", script), lab.console(server)
     console("wait")

@@ -13,6 +13,7 @@ from stepgate_server.core.hub import Hub
 from stepgate_server.tfdbg.code import Code, read_sources
 from stepgate_server.tfdbg.conversation import Conversation
 from stepgate_server.tfdbg.messages import ProtocolError
+from stepgate_server.tfdbg.process import process_at
 from stepgate_server.tfdbg.roster import Roster
 
 MAX_STREAMS = 1024
@@ -51,7 +52,9 @@ class EventListener:
             code = await asyncio.to_thread(Code, request)
         except ProtocolError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        self._roster.deliveries.add(_peer(context).host, code, len(request))
+        peer = _peer(context)
+        process = await asyncio.to_thread(process_at, peer)
+        self._roster.deliveries.add(peer.host, process, code, len(request))
         return b""
 
     async def SendSourceFiles(self, request: bytes, context: Context) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from stepgate_protos.frame import Location
 from stepgate_server.tfdbg.limits import MAX_OPS, Allowance
 from stepgate_server.tfdbg.messages import Message, ProtocolError, parse
+from stepgate_server.tfdbg.process import LocalProcess
 
 MAX_FRAMES = 32
 MAX_SOURCE_BYTES = 16 << 20
@@ -62,33 +63,37 @@ class _StackReader:
 
 
 class Deliveries:
-    """Tracebacks and sources come on connections of their own, known only by their IP address."""
+    """Tracebacks and sources come on connections of their own, before the run that they are for."""
 
     def __init__(self, allowance: Allowance) -> None:
         self._allowance = allowance
-        self._unclaimed: deque[tuple[str, Code]] = deque(maxlen=MAX_UNCLAIMED)
+        self._unclaimed: deque[tuple[str, LocalProcess | None, Code]] = deque(maxlen=MAX_UNCLAIMED)
 
-    def add(self, host: str, code: Code, size: int) -> None:
+    def add(self, host: str, process: LocalProcess | None, code: Code, size: int) -> None:
         """Keep tracebacks for the next run from `host`. With no room, it has no source lines."""
         if code.stacks and self._allowance.take(code, 4 * size):
-            self._unclaimed.append((host, code))
+            self._unclaimed.append((host, process, code))
 
     def add_sources(self, host: str, files: Mapping[str, Sequence[str]]) -> None:
         for path, lines in files.items():
             size = sum(map(len, lines)) + _LINE_OVERHEAD * len(lines)
-            for sender, code in self._unclaimed:
+            for sender, _, code in self._unclaimed:
                 wanted = sender == host and path in code.files and path not in code.sources
                 if wanted and size <= MAX_SOURCE_BYTES and self._allowance.take(code, size):
                     code.sources[path] = lines
 
-    def claim(self, host: str, ops: Sequence[str]) -> Code | None:
-        """Take the tracebacks from `host` that know most of these ops; of equals, the newest."""
-        offers = [entry for entry in reversed(self._unclaimed) if entry[0] == host]
-        best = max(offers, key=lambda entry: sum(op in entry[1].stacks for op in ops), default=None)
+    def claim(self, host: str, process: LocalProcess | None, ops: Sequence[str]) -> Code | None:
+        """Take this sender's tracebacks that know most of these ops; of equals, the newest."""
+        offers = [
+            entry
+            for entry in reversed(self._unclaimed)
+            if entry[0] == host and (process is None or entry[1] in (None, process))
+        ]
+        best = max(offers, key=lambda entry: sum(op in entry[2].stacks for op in ops), default=None)
         if best is None:
             return None
         self._unclaimed.remove(best)
-        return best[1]
+        return best[2]
 
 
 def read_sources(data: bytes) -> dict[str, Sequence[str]]:

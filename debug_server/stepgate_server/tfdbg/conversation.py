@@ -17,6 +17,16 @@ from stepgate_server.tfdbg.switches import Switches
 RESCUE_SECONDS = 2.0
 """A worker that is silent for this long after a tensor that nobody asked for is released."""
 MAX_RESCUE_REPLIES = 256
+# TensorFlow files the states under the address without its path, and looks them up with it.
+_PATH = (
+    "TensorFlow's TensorBoard wrapper and hook send no tensors to an address with a path. "
+    "Drop the path, or use debug.GrpcDebugWrapperSession."
+)
+# Threads share a stream, and the first run to end closes it under the others.
+_THREADS = (
+    "This worker makes runs from several threads at once, and TensorFlow can crash if it is then "
+    'asked for tensors. Pass thread_name_filter="MainThread" to its wrapper.'
+)
 
 
 class Conversation:
@@ -86,19 +96,24 @@ class Conversation:
         known = None if fresh else self._roster.program(seat, metadata.request)
         program = known or await self._learn(seat, metadata, partitions or Partitions())
         run = Run(program, seat.code, seat.port.gate.step, self._roster.tensor_room)
+        first = self._run is None
+        seat.threaded |= not first
+        run.obstacle = _THREADS if seat.threaded else _PATH if metadata.path else ""
         if seat.has_twin:
             run.remarks = [f"{ALIKE.format(seat.name)} {NAME_THEM}"]
-        # Threads share a stream, and tensors name no run: a run that trains is the one to follow.
+        # Tensors name no run, so of several at once, one that trains is the one to follow.
         if self._run is None or program.info.training or not self._run.info.training:
             self._run = run
+        self._run.obstacle = run.obstacle
         self._steps += program.info.training
         await seat.stand_in.begin(self._run)
-        await self._release(seat, self._run, ask=True)
+        await self._release(seat, self._run, ask=True, first=first)
 
     async def _learn(self, seat: Seat, metadata: Metadata, partitions: Partitions) -> Program:
         request, roster = metadata.request, self._roster
         if partitions.nodes and not metadata.path:  # An address with a path carries no tracebacks.
-            seat.code = roster.deliveries.claim(self._peer.host, [*partitions.nodes]) or seat.code
+            sent = roster.deliveries.claim(self._peer.host, seat.process, [*partitions.nodes])
+            seat.code = sent or seat.code
         program = await asyncio.to_thread(Program, request, partitions, seat.code)
         names = sum(len(name) + 64 for names in request for name in names)
         if not roster.code_room.take(program, program.size + names):
@@ -120,12 +135,20 @@ class Conversation:
         if waits and seat and run:
             await self._release(seat, run, ask=held)
 
-    async def _release(self, seat: Seat, run: Run, *, ask: bool) -> None:
+    async def _release(self, seat: Seat, run: Run, *, ask: bool, first: bool = False) -> None:
         """Send the one reply that the worker is waiting for."""
         wanted = await seat.stand_in.needs(run) if ask and self._switches.exact else {}
         if seat.stand_in.free:
             self._switches.reply_all_off()
             return
         run.ask_for(wanted)
-        watches = ((run.program.watches[name], waits) for name, waits in wanted.items())
-        self._switches.reply({watch.name: waits for watch, waits in watches if watch.gated})
+        watches = run.program.watches
+        states = {
+            watches[name].name: waits for name, waits in wanted.items() if watches[name].gated
+        }
+        # An ungated op sends anyway, so it can safely be told to wait only before the run. Under
+        # an address with a path, TensorFlow would not obey.
+        if first and not run.obstacle and any(wanted.values()):
+            carried = (watches[name] for name in run.program.carried)
+            states.update({watch.name: True for watch in carried if not watch.gated})
+        self._switches.reply(None if seat.threaded else states)

@@ -24,7 +24,7 @@ class Watch(NamedTuple):
     name: str
     """NODE:SLOT in the optimized graph, which is how events and replies name it."""
     gated: bool
-    """False if it is sent in every run, and cannot hold the worker."""
+    """False if it is sent in every run, asked for or not."""
 
 
 @dataclass

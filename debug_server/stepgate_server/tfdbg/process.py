@@ -1,9 +1,14 @@
-"""Find the Python process behind a loopback connection: the protocol never says that one ended."""
+"""Find the Python process behind a loopback connection.
+
+The protocol names no process, and never says that one has ended.
+"""
 
 import os
 from dataclasses import dataclass
 
 import psutil
+
+from stepgate_protos.address import Address
 
 
 @dataclass(frozen=True)
@@ -19,8 +24,11 @@ class LocalProcess:
             return False
 
 
-def process_at(port: int) -> LocalProcess | None:
+def process_at(peer: Address) -> LocalProcess | None:
     """Return None where the system does not tell, or where a tunnel or a proxy is in between."""
+    if not peer.is_loopback:
+        return None
+    port = peer.port
     try:
         owners = {
             each.pid

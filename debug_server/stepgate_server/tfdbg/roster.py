@@ -1,7 +1,8 @@
 """Tell stock workers apart, seat them in jobs, and notice when they have gone.
 
 Each run comes on a new connection, with only an IP address, a path and a count of the process's
-runs. Workers that share the first two are followed by the third, as far as that goes.
+runs. Workers that share the first two are told apart by their process if it is on this machine,
+and are otherwise followed by the count, as far as that goes.
 """
 
 import asyncio
@@ -34,8 +35,9 @@ QUIET_SECONDS = 15.0
 DEFAULT_JOB = "tensorflow"
 ALIKE = "Several TensorFlow workers at {} cannot be told apart by their address."
 NAME_THEM = (
-    'Give each a path of its own in the address, as in "HOST:PORT/w0" and "HOST:PORT/w1", with '
-    "send_traceback_and_source_code=False."
+    'Give each a path of its own, as in debug.GrpcDebugWrapperSession(sess, "HOST:PORT/w0"). The '
+    "TensorBoard wrapper takes a path too, with send_traceback_and_source_code=False, but then "
+    "sends no tensors."
 )
 _NUMBERED = re.compile(r".*?(\d{1,6})(?:[-_]of[-_](\d{1,6}))?", re.IGNORECASE)
 
@@ -71,6 +73,8 @@ class Seat:
         self.run_index = -1
         self.busy = False
         self.has_twin = False
+        self.threaded = False
+        """Whether it has been seen to make runs from several threads at once."""
         self.longest_gap = 0.0
         hello = Hello(
             incarnation=secrets.token_hex(16),
@@ -119,8 +123,8 @@ class Roster:
         name, process = peer.host + metadata.path.rstrip("/"), None
         # The look-up is slow, so it is made only where it can change the answer.
         rivals = [seat for seat in self._named(name) if seat.process and seat.port.job]
-        if peer.is_loopback and (fresh or len(rivals) > 1):
-            process = await asyncio.to_thread(process_at, peer.port)
+        if fresh or len(rivals) > 1:
+            process = await asyncio.to_thread(process_at, peer)
         seat = self._recognise(name, metadata.run_index, process, fresh)
         if seat is None:
             self._retire(name, process)
@@ -195,7 +199,8 @@ class Roster:
             job.world_size = len(job.workers)
         if seat not in self._seats:
             self._seats.append(seat)
-        if twins := [other for other in present if other.name == seat.name]:
+        twins = [other for other in present if other.name == seat.name]
+        if twins and not all(each.process for each in (seat, *twins)):
             if not any(twin.has_twin for twin in twins):
                 message = ALIKE.format(hello.host)
                 finding = Finding(kind="workers_alike", message=message, fix=NAME_THEM)

@@ -30,6 +30,8 @@ class Run(Frame):
         self.bad: list[str] = []
         """The sentinels that have tripped."""
         self.judged = False
+        self.obstacle = ""
+        """Why tensors that are asked for may not come, and what to do about it."""
         self.remarks: Sequence[str] = ()
         self._asked: set[str] = set()
         self._asked_late: set[str] = set()
@@ -61,6 +63,11 @@ class Run(Frame):
         self._arrivals[variable.name] = 1
         self._values[variable.outputs[0].name] = self._values[tensor]
         return [variable, *[node] * done]
+
+    @property
+    def muted(self) -> bool:
+        """Whether the obstacle kept back every tensor."""
+        return bool(self.obstacle and self.finished and self._asked and not self._arrivals)
 
     def has(self, tensor: str) -> bool:
         return not isinstance(self._values.get(tensor, ""), str)
@@ -106,6 +113,8 @@ class Run(Frame):
                 "This run's graph is unknown: it went to an earlier server, or is past this "
                 "one's limits. TensorFlow sends a graph once, so restart the worker."
             )
+        elif self.muted:
+            notes.append(self.obstacle)
         elif not self._values:
             notes.append("No tensor has been fetched from this run. `run` or `step` fetches them.")
         elif self.info.training:
@@ -138,6 +147,8 @@ class Run(Frame):
         return dataclasses.replace(node, outputs=outputs, why_not=why_not, run_count=count)
 
     def _why_not(self, node: Node) -> str:
+        if self.muted:
+            return f"not sent. {self.obstacle}"
         program = self.program
         carriers = program.carriers(node)
         if node.outputs and not carriers:

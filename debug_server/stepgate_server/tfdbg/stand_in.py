@@ -84,7 +84,13 @@ class StandIn:
         run.finished = True
         now = self.port.moved_at = time.monotonic()
         stop, self._late = await self._judge(run) or self._late, None
-        if progress := self._progress:
+        progress = self._progress
+        searching = progress is not None and (progress.wants_ops or progress.hunting)
+        if run.muted and (
+            searching or any(map(self._triggers.conditions, run.program.nodes.values()))
+        ):
+            stop = pb.Stop(reason=pb.REASON_GOAL, detail=f"nothing can be tested: {run.obstacle}")
+        if progress:
             if steps:
                 progress.after_step()
             if (reached := progress.after_run()) is not None:
