@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import grpc
 
@@ -145,12 +145,15 @@ class Connection:
         expression, rank = wanted.get("expression"), wanted.get("rank")
         if expression is None:
             content = self.read(ReadQuery(reproduction=True), rank).tobytes()
-            with replacing(path) as file:
+            with self._open_for_writing(path) as file:
                 file.write(content)
         else:
             array = self.read(ReadQuery(expression=str(expression)), rank)
-            with replacing(path) as file:
+            with self._open_for_writing(path) as file:
                 save_npy(file, array)
+
+    def _open_for_writing(self, path: str) -> AbstractContextManager[BinaryIO]:
+        return replacing(path)
 
     @contextmanager
     def _calling(self, *, silence_means_absent: bool = False) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client._signals import TERMINATING, handling
-from stepgate_client.cli import attach, check, demo, local, recording, replay, run, serve
+from stepgate_client.cli import attach, check, demo, local, recording, replay, run, serve, web
 from stepgate_protos.errors import StepgateError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ app.command()(serve.serve)
 app.command()(attach.attach)
 app.command("token")(serve.make_tokens)
 app.command("open")(recording.open_recording)
+app.command()(web.web)
 app.command()(replay.replay)
 app.command(hidden=True)(local.local)
 

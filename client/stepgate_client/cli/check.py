@@ -15,7 +15,8 @@ from stepgate_protos.errors import StepgateError
 def check(
     command: JobCommand,
     report: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the findings here, as JSON.")
+        str | None,
+        typer.Option(metavar="FILE", help="Write the findings here: a page if .html, else JSON."),
     ] = None,
     hang_after: HangAfter = None,
     folder: Folder = None,

@@ -24,6 +24,7 @@ from stepgate_client.launch.watch import (
     findings_text,
     remark,
 )
+from stepgate_client.render.findings_page import findings_page
 from stepgate_protos.errors import StepgateError
 
 CLEAN, FOUND, FAILED = 0, 1, 2
@@ -48,11 +49,11 @@ def check_job(command: Sequence[str], report: str | None, *serve_arguments: str)
                 by_itself = _follow(job, watch, signals)
                 # The findings are final here: what ending the job does to its ranks is our doing.
                 if report is not None:
-                    write_report(report, watch.findings)
+                    write_report(report, watch.findings, command)
                     report = None
         finally:
             if report is not None:
-                write_report(report, watch.findings)
+                write_report(report, watch.findings, command)
             if watch.findings:
                 print(findings_text(watch.findings, sys.stdout), flush=True)
         if signals:
@@ -61,10 +62,13 @@ def check_job(command: Sequence[str], report: str | None, *serve_arguments: str)
         return _verdict(watch, job.status if by_itself else None)
 
 
-def write_report(path: str, findings: list[Row]) -> None:
-    """Writes the report whole, or leaves the file as it was."""
-    with replacing(path) as file:
+def write_report(path: str, findings: list[Row], command: Sequence[str]) -> None:
+    """Writes the report whole, or leaves the file as it was. Its name chooses HTML or JSON."""
+    if path.lower().endswith((".html", ".htm")):
+        text = findings_page(findings, command)
+    else:
         text = json.dumps({"version": REPORT_VERSION, "findings": findings}, indent=2)
+    with replacing(path) as file:
         file.write(f"{text}\n".encode())
 
 

@@ -1,116 +1,107 @@
-"""Blocks as HTML for a notebook. Every string from the server passes through `escape`."""
+"""Blocks as HTML: for a notebook, and for the browser view's console and the report."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from html import escape
+from functools import cache
+from importlib.resources import files
+from typing import Any
 
 from stepgate_client._blocks import Block
-from stepgate_client.render.charts import finite_points, non_finite_note
+from stepgate_client.render import svg
+from stepgate_client.render.markup import Content, Html, classes, join, tag
+from stepgate_client.render.reports import finding_headline
 from stepgate_client.render.terminal import render
-from stepgate_client.render.values import MALFORMED, cell, heading, one_line, shown_keys
-
-_COLORS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#9467bd", "#8c564b", "#17becf")
-_BAD = ' style="color:#d62728;font-weight:bold"'
-# The plotting area of a chart, and the margins that hold its labels, in pixels.
-_WIDTH, _HEIGHT, _LEFT, _MARGIN = 480, 180, 80, 20
+from stepgate_client.render.values import MALFORMED, cell, heading, shown_keys
 
 
-def render_html(blocks: Iterable[Block]) -> str:
-    # These classes keep a notebook from reading "$" in a name as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_block, blocks))}</div>'
+@cache
+def stylesheet() -> Html:
+    """The rules for what this module makes, inside an element of the class `stepgate`."""
+    return Html((files(__package__) / "blocks.css").read_text(encoding="utf-8"))
 
 
-def _block(block: Block) -> str:
-    title = f"<p><b>{escape(one_line(block.title))}</b></p>" if block.title else ""
+def render_html(blocks: Iterable[Block]) -> Html:
+    """A fragment that brings its own styles."""
+    # The "ignore" classes keep a notebook from reading "$" in a name as mathematics.
+    style = tag("style", stylesheet())
+    return tag("div.stepgate.tex2jax_ignore.mathjax_ignore", style, blocks_html(blocks))
+
+
+def blocks_html(blocks: Iterable[Block]) -> Html:
+    return join(map(_block, blocks))
+
+
+def _block(block: Block) -> Html:
     try:
-        return title + _LAYOUTS.get(block.kind, _preformatted)(block)
+        body = _LAYOUTS.get(block.kind, _preformatted)(block)
     except MALFORMED:
-        return title + _preformatted(block)
+        body = _preformatted(block)
+    return join(tag("p.title", block.title) if block.title else None, body)
 
 
-def _preformatted(block: Block) -> str:
-    return f"<pre>{escape(render([replace(block, title='')]))}</pre>"
+def _preformatted(block: Block) -> Html:
+    return tag("pre", render([replace(block, title="")]))
 
 
-def _table(block: Block) -> str:
+def _table(block: Block) -> Content:
     keys = shown_keys(block.columns, block.data)
-    head = "".join(f"<th>{escape(heading(key))}</th>" for key in keys)
-    body = "".join(
-        f"<tr{_BAD if row.get('bad') else ''}>"
-        + "".join(f"<td>{escape(cell(key, row.get(key)))}</td>" for key in keys)
-        + "</tr>"
+    numeric = {
+        key: classes(number=any(type(row.get(key)) in (int, float) for row in block.data))
+        for key in keys
+    }
+    head = tag("tr", (tag(f"th{numeric[key]}", heading(key)) for key in keys))
+    rows = [
+        tag(
+            f"tr{classes(bad=row.get('bad'))}",
+            (tag(f"td{numeric[key]}", cell(key, row.get(key))) for key in keys),
+        )
         for row in block.data
-    )
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    ]
+    return tag("table", tag("thead", head), tag("tbody", rows), hidden=None if rows else "")
 
 
-def _record(block: Block) -> str:
-    rows = "".join(
-        f"<tr><th>{escape(heading(key))}</th><td>{escape(cell(key, block.data.get(key)))}</td></tr>"
+def _record(block: Block) -> Content:
+    rows = [
+        tag("tr", tag("th", heading(key)), tag("td", cell(key, block.data.get(key))))
         for key in block.columns
+    ]
+    return tag("table", rows) if rows else None
+
+
+def finding_card(finding: Mapping[str, Any]) -> Html:
+    """One finding: what and where, the line, then the cause, the evidence and the fix."""
+    line = f":{finding['line']}" if finding.get("line") else ""
+    folder, slash, name = (finding.get("file") or "").rpartition("/")
+    place = tag("span.faint", tag("span.folder", folder, slash), name, line)
+    inputs = [f"{each['name']}  {each.get('summary', '')}" for each in finding.get("inputs") or ()]
+    facts: dict[str, list[str]] = {
+        "cause": [finding.get("message") or ""],
+        "input": inputs,
+        "path": [" → ".join(finding["path"])] if len(finding.get("path") or ()) > 1 else [],
+        "then": finding.get("consequences") or [],
+        "fix": [finding.get("fix") or ""],
+    }
+    listed = [
+        tag(f"div.{label}", tag("dt", label), tag("dd", (tag("div", item) for item in items)))
+        for label, items in facts.items()
+        if any(items)
+    ]
+    head = tag(
+        "div.head",
+        tag("span.kind", heading(finding.get("kind") or "finding")),
+        tag("b", finding_headline(finding)),
+        tag("span.faint", heading(finding.get("evidence") or "")),
     )
-    return f"<table>{rows}</table>"
+    code = tag("pre", place, "  ", (finding.get("source") or "").strip())
+    return tag("div.finding", head, code if name else None, tag("dl", listed))
 
 
-def _series(block: Block) -> str:
-    curves = [finite_points(series) for series in block.data]
-    steps = [step for points in curves for step, _ in points]
-    values = [value for points in curves for _, value in points]
-    first, last, low, high = min(steps), max(steps), min(values), max(values)
-    shapes = legend = ""
-    for index, (series, points) in enumerate(zip(block.data, curves, strict=True)):
-        color = _COLORS[index % len(_COLORS)]
-        # The first point is given twice, so that a lone one still shows as a dot.
-        path = " ".join(
-            f"{_WIDTH * _share(step, first, last):.1f},"
-            f"{_HEIGHT * (1 - _share(value, low, high)):.1f}"
-            for step, value in points[:1] + points
-        )
-        shapes += (
-            f'<polyline points="{path}" fill="none" stroke="{color}" stroke-width="2"'
-            ' stroke-linecap="round"/>'
-        )
-        legend += (
-            f'<div><span style="color:{color}">■</span> {escape(one_line(series["name"]))}'
-            f" <span{_BAD}>{escape(non_finite_note(series))}</span></div>"
-        )
-    return _chart(shapes, f"step {first:.0f}", f"step {last:.0f}", low, high) + legend
-
-
-def _share(value: float, low: float, high: float) -> float:
-    return (value - low) / (high - low) if high > low else 0.5
-
-
-def _histogram(block: Block) -> str:
-    counts, edges = block.data["counts"], [float(edge) for edge in block.data["edges"]]
-    most, width = max(counts), _WIDTH / len(counts)
-    bars = "".join(
-        f'<rect x="{index * width:.1f}" y="{_HEIGHT * (1 - count / most):.1f}"'
-        f' width="{width * 0.95:.1f}" height="{_HEIGHT * count / most:.1f}" fill="{_COLORS[0]}"/>'
-        for index, count in enumerate(counts)
-    )
-    name = f"<div>{escape(one_line(block.data['name']))}</div>"
-    return _chart(bars, f"{edges[0]:.4g}", f"{edges[-1]:.4g}", 0, most) + name
-
-
-def _chart(shapes: str, left: str, right: str, low: float, high: float) -> str:
-    below = _HEIGHT + _MARGIN - 5
-    return (
-        f'<svg width="{_LEFT + _WIDTH + _MARGIN}" height="{_HEIGHT + 2 * _MARGIN}" role="img"'
-        f' font-size="11" fill="currentColor"><g transform="translate({_LEFT},{_MARGIN})">'
-        f'<path d="M0 0V{_HEIGHT}H{_WIDTH}" fill="none" stroke="gray"/>{shapes}'
-        f'<text x="-5" y="8" text-anchor="end">{high:.4g}</text>'
-        f'<text x="-5" y="{_HEIGHT}" text-anchor="end">{low:.4g}</text>'
-        f'<text y="{below}">{left}</text>'
-        f'<text x="{_WIDTH}" y="{below}" text-anchor="end">{right}</text></g></svg>'
-    )
-
-
-_LAYOUTS: dict[str, Callable[[Block], str]] = {
+_LAYOUTS: dict[str, Callable[[Block], Content]] = {
     "table": _table,
     "record": _record,
-    "series": _series,
-    "histogram": _histogram,
+    "series": svg.series,
+    "histogram": svg.histogram,
+    "findings": lambda block: [finding_card(finding) for finding in block.data],
 }

@@ -60,14 +60,19 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
     yield from _listed("fix", lines(finding["fix"]) if finding.get("fix") else [], None)
 
 
-def _headline(finding: Mapping[str, Any]) -> Text:
+def finding_headline(finding: Mapping[str, Any]) -> str:
+    """Where a finding is, as in `rank 2 · step 37 · forward · loss/Log:0`."""
     parts = [f"{key} {finding[key]}" for key in ("rank", "step") if finding.get(key) is not None]
     subject, op = finding.get("subject"), finding.get("op")
     parts.append(finding.get("phase") or "")
     parts.append(subject or "")
     if op and not (subject or "").startswith(op):
         parts.append(f"op {op}")
-    headline = Text.assemble((one_line(" · ".join(filter(None, parts))), "bold"))
+    return one_line(" · ".join(filter(None, parts)))
+
+
+def _headline(finding: Mapping[str, Any]) -> Text:
+    headline = Text.assemble((finding_headline(finding), "bold"))
     if finding.get("evidence"):
         headline.append(f"  [{one_line(finding['evidence']).replace('_', ' ')}]", FAINT)
     return headline

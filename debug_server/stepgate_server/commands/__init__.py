@@ -13,7 +13,7 @@ from stepgate_server.core.hub import Hub
 
 # Help lists the commands in this order.
 _HANDLERS = (
-    "moving revisiting breaking listing values graph source profiling "
+    "moving revisiting breaking listing values graph outline source profiling "
     "series explaining jobs comparing "
     "changing console"
 )

@@ -1,6 +1,9 @@
 """Commands that draw: `plot` and `hist`."""
 
 import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.explain import count_bad
@@ -8,7 +11,7 @@ from stepgate_protos.patterns import compile_glob
 from stepgate_protos.trace import is_bad
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_HISTOGRAM, BLOCK_KIND_SERIES
 from stepgate_server.commands import views
-from stepgate_server.commands.blocks import Block, Row, block, some_of, text
+from stepgate_server.commands.blocks import Block, Row, block, record, some_of, text
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.table import RANK, Option, command, positive
 from stepgate_server.core.history import STATISTICS
@@ -17,6 +20,11 @@ from stepgate_server.core.worker import Worker
 MAX_SERIES = 8
 MAX_BINS = 200
 _DEFAULT_BINS = 15
+_SPREAD: dict[str, Callable[[list[float]], float]] = {
+    "lowest": min,
+    "median": statistics.median,
+    "highest": max,
+}
 
 
 @command(
@@ -26,9 +34,10 @@ _DEFAULT_BINS = 15
     options=[
         Option("-s --stat", "Which statistic of a tensor.", choices=STATISTICS, default="mean"),
         Option("--ranks", "Draw a line for each rank: the one in focus and the first others."),
+        Option("--spread", "Add the lowest, the median and the highest of all ranks."),
         RANK,
     ],
-    examples=["plot", "plot --ranks", "plot dense/kernel -s norm"],
+    examples=["plot", "plot --ranks", "plot --spread", "plot dense/kernel -s norm"],
     words=(0, 1),
     completes="op",
 )
@@ -46,14 +55,39 @@ async def plot(call: Call) -> list[Block]:
         for row in _series(worker, name, call.options["stat"]):
             suffix = f", rank {worker.rank}" * (len(workers) > 1)
             series.append({**row, "name": row["name"] + suffix, "rank": worker.rank})
+    recorded = {"names": ["loss", "step_time", *focused.history.watched]}
     if not series:
         if name.lower() in ("loss", "step_time"):
             raise StepgateError(f"No {name} has been recorded yet. `step` a few times first.")
-        watched = some_of(["loss", "step_time", *focused.history.watched])
+        watched = some_of(recorded["names"])
         raise StepgateError(
             f"Nothing is recorded for {name!r}: `watch {name}`, then `step`. Recorded: {watched}."
         )
-    return [block(BLOCK_KIND_SERIES, "series", series[:MAX_SERIES])]
+    spread = (
+        _spread(job.workers.values(), name, call.options["stat"]) if call.options["spread"] else []
+    )
+    return [
+        block(BLOCK_KIND_SERIES, "series", series[: MAX_SERIES - len(spread)] + spread),
+        record("recorded", recorded, hidden=list(recorded)),
+    ]
+
+
+def _spread(workers: Iterable[Worker], name: str, statistic: str) -> list[Row]:
+    """Sum up the finite values that the ranks had at each step."""
+    by_step: dict[int, list[float]] = defaultdict(list)
+    for worker in workers:
+        rows = _series(worker, name, statistic)
+        if len(rows) > 1:
+            raise StepgateError(f"--spread draws one tensor, and {name!r} matches {len(rows)}.")
+        for row in rows:
+            for step, value in zip(row["steps"], row["values"], strict=True):
+                if math.isfinite(value):
+                    by_step[step].append(value)
+    steps = sorted(by_step)
+    return [
+        {"name": word, "steps": steps, "values": [pick(by_step[n]) for n in steps], "rank": None}
+        for word, pick in _SPREAD.items()
+    ]
 
 
 def _series(worker: Worker, name: str, statistic: str) -> list[Row]:

@@ -1,0 +1,44 @@
+"""The findings as one page that needs no other file, no network and no script."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from importlib.metadata import version
+from typing import Any
+
+from stepgate_client.render.markup import Html, join, tag
+from stepgate_client.render.notebook import finding_card, stylesheet
+
+_HEAD = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_STYLE = Html("""
+:root { color-scheme: light dark; }
+body { max-width: 860px; margin: 40px auto; padding: 0 20px; font: 14px/1.5 system-ui, sans-serif; }
+h1 { margin: 0 0 4px; font-size: 24px; }
+h2 { margin: 28px 0 8px; font-size: 15px; }
+footer { margin-top: 32px; font-size: 12px; }
+""")
+
+
+def findings_page(findings: Sequence[Mapping[str, Any]], command: Sequence[str]) -> str:
+    """`findings` are in the server's order, root cause first."""
+    count = f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)}"
+    cards = [finding_card(finding) for finding in findings]
+    made = f"Stepgate {version('stepgate')} · {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"
+    body = tag(
+        "body.stepgate",
+        tag("h1", count),
+        tag("pre.faint", shlex.join(command)),
+        [tag("h2", "Root cause"), cards[0]] if cards else None,
+        [tag("h2", "Other findings"), cards[1:]] if cards[1:] else None,
+        tag("footer.faint", made),
+    )
+    head = tag(
+        "head", _HEAD, tag("title", f"Stepgate: {count}"), tag("style", stylesheet(), _STYLE)
+    )
+    return join(Html("<!doctype html>"), tag("html", head, body, lang="en"))

@@ -1,0 +1,1 @@
+"""The browser view: one more client of the console service."""

@@ -1,0 +1,55 @@
+"""A page's connection to the debug server."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+from typing import BinaryIO
+
+from stepgate_client._blocks import Block
+from stepgate_client._connection import Connection
+from stepgate_client._errors import CommandError
+from stepgate_client._results import Result
+
+LOOK_SECONDS = 120.0
+MAX_DOWNLOAD_BYTES = 64 << 20
+_PAGE_ROWS = 1000
+
+
+class Link(Connection):
+    """A console that never writes to this machine's disk: its files go to `deliver`."""
+
+    def __init__(self, address: str, deliver: Callable[[str, bytes], object]) -> None:
+        super().__init__(address)
+        self._deliver = deliver
+
+    def look(self, line: str) -> Result:
+        """Runs one of the page's own commands, wherever the job is. Raises if it fails."""
+        before = self.context
+        pending = self.start(line, rows=_PAGE_ROWS, timeout=LOOK_SECONDS, any_stop=True)
+        with self._calling():
+            response = pending.result()
+        with self._lock:
+            # A command that the user gave meanwhile may have moved the focus, and has the say.
+            if self._context == before:
+                self._context = response.context
+        if response.error:
+            raise CommandError(response.error)
+        return Result(response.command, map(Block.from_proto, response.blocks))
+
+    def offer(self, path: str, content: bytes) -> None:
+        """Hands a file to the browser, under the last part of its path."""
+        if len(content) > MAX_DOWNLOAD_BYTES:
+            raise CommandError(
+                f"The page downloads at most {MAX_DOWNLOAD_BYTES >> 20} MiB. "
+                "Take a slice, or give the command in `stepgate attach`."
+            )
+        self._deliver(PurePath(path).name or "download", content)
+
+    @contextmanager
+    def _open_for_writing(self, path: str) -> Iterator[BinaryIO]:
+        file = io.BytesIO()
+        yield file
+        self.offer(path, file.getvalue())

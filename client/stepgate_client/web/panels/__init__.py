@@ -1,0 +1,1 @@
+"""The parts of the page. Each shows what public commands return."""

@@ -1,0 +1,101 @@
+"""The top of the page: where the job is, the buttons that move it, and its findings."""
+
+from __future__ import annotations
+
+from functools import partial
+from shlex import quote
+
+from nicegui import ui
+
+from stepgate_client.render.markup import Content, classes, tag
+from stepgate_client.render.notebook import finding_card
+from stepgate_client.render.reports import finding_headline
+from stepgate_client.render.values import heading, one_line
+from stepgate_client.web.overview import Overview
+from stepgate_client.web.session import Session
+from stepgate_client.web.widgets import Choice, Markup, box
+
+MAX_FINDINGS = 8
+# Each button's icon, its command, and the states in which it can be pressed.
+_BUTTONS = {
+    "Continue": ("play_arrow", "continue -b", ("held",)),
+    "Step": ("redo", "step", ("held",)),
+    "Pause": ("pause", "pause", ("running",)),
+    "Skip": ("block", "skip", ("held",)),
+}
+_HINTS = {
+    "Continue": "Go on until a breakpoint, a fault or the end",
+    "Step": "Do one update of the weights",
+    "Pause": "Hold every rank at one step",
+    "Skip": "Drop this step's update on every rank",
+}
+
+
+class Header:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._finding: str | None = None
+        with ui.element("header"):
+            Markup().show(tag("h1", "Stepgate"))
+            self._jobs = Choice("Job", lambda job: session.run(f"focus job {quote(job)}"))
+            self._position = Markup("position")
+            self._stops = Choice("Stop", lambda stop: session.run(f"goto {stop}"))
+            with box("buttons") as self._controls:
+                self._buttons = {name: self._button(name) for name in _BUTTONS}
+        self._banner = Markup("banner", self._pick_finding)
+        self.show(session.overview)
+
+    def _button(self, name: str) -> ui.button:
+        icon, command, _ = _BUTTONS[name]
+        button = ui.button(
+            name, on_click=partial(self._session.run, command), icon=icon, color=None
+        )
+        button.props["title"] = _HINTS[name]
+        return button.props("flat dense no-caps").classes(name.lower())
+
+    def _pick_finding(self, number: str) -> None:
+        self._finding = number
+        self.show(self._session.overview)
+
+    def show(self, now: Overview) -> None:
+        self._jobs.offer({job["job"]: one_line(job["job"]) for job in now.jobs}, now.job, least=1)
+        self._position.show(
+            tag(f"span.state{classes(fault=now.fault)}", now.state, data_state=now.state),
+            tag("span.where", now.stop.get("where")),
+            tag("span.faint", now.stop.get("detail")),
+        )
+        stops = {
+            stop["stop"]: f"stop {stop['stop']} · step {stop['step']}" + " · fault" * stop["bad"]
+            for stop in now.stops
+        }
+        self._stops.offer(stops, now.stop_number, least=1)
+        self._controls.set_visibility(not now.stops)
+        for name, (_, _, states) in _BUTTONS.items():
+            self._buttons[name].set_enabled(now.state in states)
+        self._banner.show(self._notice(now), self._findings(now))
+
+    def _notice(self, now: Overview) -> Content:
+        if now.trouble:
+            return tag("div.notice.trouble", now.trouble, " The page keeps trying.")
+        if not now.stop:
+            command = f"stepgate run --debugger {self._session.address} -- python train.py"
+            return tag("div.notice", "Waiting for a job. Start one with ", tag("code", command))
+        return None
+
+    def _findings(self, now: Overview) -> Content:
+        """One finding in full: that of this stop, else the root cause. The others are tabs."""
+        if not now.findings:
+            return None
+        listed = {str(number): each for number, each in enumerate(now.findings[:MAX_FINDINGS])}
+        shown = listed.get(self._finding or "") or now.fault or now.findings[0]
+        tabs = [
+            tag(
+                f"button.chip{classes(chosen=each == shown)}",
+                f"{heading(each['kind'])} · {finding_headline(each)}",
+                data_pick=number,
+            )
+            for number, each in listed.items()
+        ]
+        if rest := len(now.findings) - len(listed):
+            tabs.append(tag("span.faint", f"and {rest} more: `findings` lists them"))
+        return [tag("div.chips", tabs) if len(tabs) > 1 else None, finding_card(shown)]

@@ -1,0 +1,179 @@
+"""One open page: its connection, what it has selected, and the loops that keep it current."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from stepgate_client._connection import Subscription
+from stepgate_client._errors import CommandError, ServerError
+from stepgate_client._lines import split_redirect
+from stepgate_client._results import Result
+from stepgate_client.render.terminal import render
+from stepgate_client.web.link import Link
+from stepgate_client.web.overview import Overview, survey
+from stepgate_protos.errors import StepgateError
+
+POLL_SECONDS = 1.0
+MAX_SEEN_STOPS = 50
+MAX_SEEN_JOBS = 100
+_COLUMNS = 80
+_log = logging.getLogger("stepgate.web")
+
+SeenStops = dict[str, deque[int]]
+"""By job, the steps at which any page saw it stop. The server keeps no such list."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An op that the user picked, and its tensor if it has one."""
+
+    op: str
+    tensor: str | None
+
+
+class Session:
+    """Handlers change its state and `wake` it; only its loops draw, so none draws over another."""
+
+    def __init__(
+        self, address: str, seen: SeenStops, deliver: Callable[[str, bytes], object]
+    ) -> None:
+        self.address, self.seen = address, seen
+        self.overview = Overview()
+        self.selection: Selection | None = None
+        self.edits = 0
+        """How many times this page has changed a value."""
+        self.on_result: Callable[[str, Result], object] = lambda line, result: None
+        self._deliver = deliver
+        self._loop = asyncio.get_running_loop()
+        self._link: Link | None = None
+        self._subscription: Subscription | None = None
+        self._alarms: list[asyncio.Event] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._dialling = threading.Lock()
+        self._closed = False
+
+    @property
+    def link(self) -> Link:
+        if self._link is None:
+            raise ServerError(self.overview.trouble or "The server has not answered yet.")
+        return self._link
+
+    async def look(self, line: str) -> Result:
+        return await asyncio.to_thread(self.link.look, line)
+
+    async def run(self, line: str) -> None:
+        """Runs a command of the user's, typed or clicked, and reports it to `on_result`."""
+        try:
+            result = await self._execute(line)
+        except StepgateError as error:
+            result = Result("", error=str(error))
+        self.edits += result.command == "set"
+        self.on_result(line, result)
+        self.wake()
+
+    async def _execute(self, line: str) -> Result:
+        command, file = split_redirect(line)
+        pending, done = self.link.start(command, columns=_COLUMNS), asyncio.Event()
+        # A move may take hours, and must not hold one of the few threads.
+        pending.add_done_callback(lambda _: self._from_thread(done.set))
+        await done.wait()
+        result = await asyncio.to_thread(self.link.finish, command, pending)
+        if file and not result.error:
+            self.link.offer(file, f"{render(result.blocks)}\n".encode())
+        return result
+
+    def select(self, selection: Selection) -> None:
+        self.selection = selection
+        self.wake()
+
+    def wake(self) -> None:
+        for alarm in self._alarms:
+            alarm.set()
+
+    def keep(self, refresh: Callable[[], Awaitable[None]]) -> None:
+        """Calls `refresh` at each poll and each `wake`, until the session closes."""
+        alarm = asyncio.Event()
+        self._alarms.append(alarm)
+
+        async def repeat() -> None:
+            while True:
+                alarm.clear()
+                started = time.monotonic()
+                try:
+                    await refresh()
+                except Exception:
+                    _log.exception("a part of the page could not be drawn")
+                # A server that is slow to answer is asked less often.
+                rest = max(POLL_SECONDS, 3 * (time.monotonic() - started))
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(alarm.wait(), rest)
+
+        self._tasks.append(asyncio.create_task(repeat()))
+
+    async def poll(self) -> None:
+        """Renews the overview."""
+        last = self.overview
+        try:
+            await asyncio.to_thread(self._dial)
+            now = await asyncio.to_thread(survey, self.link, last)
+        except (ServerError, CommandError) as error:
+            now = replace(last, trouble=str(error))
+        self.overview = now
+        if now.job != last.job or (now.fault and now.fault != last.fault):
+            self.selection = None
+        if now.state == "held":
+            self._note_stop(now.job, now.stop["step"])
+        if now.place != last.place:
+            self.wake()
+
+    def _note_stop(self, job: str, step: int) -> None:
+        steps = self.seen.setdefault(job, deque(maxlen=MAX_SEEN_STOPS))
+        if step not in steps:
+            steps.append(step)
+        if len(self.seen) > MAX_SEEN_JOBS:
+            del self.seen[next(iter(self.seen))]
+
+    def _dial(self) -> None:
+        """Connects if need be. The subscription makes the page count as an attached console."""
+        with self._dialling:
+            if self._closed:
+                return
+            if self._link is None:
+                self._link = Link(self.address, self._deliver_from_thread)
+            if self._subscription is None:
+                self._subscription = self._link.subscribe()
+                threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        with suppress(StepgateError):
+            for notice in self._subscription or ():
+                if notice.event == "stopped" and (stop := notice.get("stop")):
+                    self._from_thread(self._note_stop, notice.job, stop["step"])
+                if notice.event != "resumed":  # A step is over before it could be shown.
+                    self._from_thread(self.wake)
+        self._subscription = None
+
+    def _deliver_from_thread(self, name: str, content: bytes) -> None:
+        self._from_thread(self._deliver, name, content)
+
+    def _from_thread(self, function: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed: the program is ending.
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.to_thread(self._hang_up)
+
+    def _hang_up(self) -> None:
+        self._closed = True
+        with self._dialling:
+            if self._link:
+                self._link.close()

@@ -1,0 +1,155 @@
+"""What the panels are made of."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nicegui import ui
+
+from stepgate_client._errors import CommandError, ServerError
+from stepgate_client.render.markup import Content, join, tag
+from stepgate_client.web.overview import Overview
+from stepgate_client.web.session import Session
+
+INK, FAINT, RULE, BAD, HELD = "#1d2433", "#6b7486", "#e6e9ef", "#d92d20", "#b7791f"
+AXIS: dict[str, Any] = {
+    "axisLine": {"show": False},
+    "axisTick": {"show": False},
+    "axisLabel": {"color": FAINT, "fontSize": 11, "hideOverlap": True},
+    "splitLine": {"lineStyle": {"color": RULE}},
+}
+NUMBER_FORMAT = "v => Number.isFinite(v) ? String(+v.toPrecision(5)) : '-'"
+"""A JavaScript function, for a chart's labels."""
+# A press counts, not a click: live markup may be replaced before the button comes up.
+_PICK = """e => {
+    const picked = e.target.closest('[data-pick]');
+    if (picked && (e.button === 0 || e.key === 'Enter')) emit(picked.dataset.pick);
+}"""
+_WHY_EMPTY = {
+    "waiting": "No job has joined yet.",
+    "running": "The job is running. Pause it to look inside.",
+    "hung": "The job hangs. The command `stacks` shows where each rank is.",
+    "ended": "The job has ended.",
+    "offline": "The server does not answer.",
+}
+
+
+def box(classes: str) -> ui.element:
+    return ui.element().classes(classes)
+
+
+class Markup(ui.html):
+    """HTML from `tag`, so escaped. Pressing an element reports its `data-pick`."""
+
+    def __init__(self, classes: str = "", on_pick: Callable[[str], object] | None = None) -> None:
+        super().__init__(sanitize=False)
+        self.classes(classes)
+        if on_pick:
+            for event in ("mousedown", "keydown"):
+                self.on(event, lambda picked: on_pick(str(picked.args)), js_handler=_PICK)
+
+    def show(self, *parts: Content) -> None:
+        self.set_content(str(join(parts)))
+
+    def reveal(self, selector: str) -> None:
+        """Scrolls a part to the middle, unless it is in sight."""
+        self.client.run_javascript(f"""setTimeout(() => {{
+            const list = getHtmlElement({self.id}), part = list.querySelector('{selector}');
+            if (!part) return;
+            const top = part.getBoundingClientRect().top - list.getBoundingClientRect().top;
+            if (top < 0 || top > list.clientHeight - 60)
+                list.scrollTop += top - list.clientHeight / 2;
+        }}, 50)""")
+
+
+class Choice(ui.select):
+    """A small drop-down list. `on_pick` hears the user's choices, and not the program's."""
+
+    def __init__(self, name: str, on_pick: Callable[[Any], object]) -> None:
+        super().__init__({})
+        self.props("dense borderless options-dense").classes("choice")
+        self.props["aria-label"] = name
+        self._offered: object = None
+        self.on_value_change(lambda e: None if e.value == self._offered else on_pick(e.value))
+
+    def offer(self, labels: Mapping[Any, str], value: object, least: int = 2) -> None:
+        """Shows these choices, if there are at least `least` of them."""
+        self._offered = value if value in labels else None
+        if (labels, self._offered) != (self.options, self.value):
+            self.set_options(dict(labels), value=self._offered)
+        self.set_visibility(len(labels) >= least)
+
+
+class Chart(ui.echart):
+    def __init__(self, classes: str) -> None:
+        super().__init__({})
+        self.classes(classes)
+
+    def show(self, **options: Any) -> None:
+        options["animation"] = False
+        if options != self.options:
+            self.props["options"] = options
+            self.update()
+
+
+class Card:
+    """A titled part of the page."""
+
+    def __init__(self, session: Session, title: str) -> None:
+        self.session = session
+        with ui.element("section").classes(f"card {title.lower()}") as self.card:
+            with box("bar") as self.bar:
+                Markup().show(tag("h2", title))
+            self.body = box("body")
+
+
+class Panel(Card, ABC):
+    """A card that is drawn from the job's data, again whenever its `inputs` change."""
+
+    def __init__(self, session: Session, title: str) -> None:
+        super().__init__(session, title)
+        with self.card:
+            self._message = Markup("empty")
+        self._drawn_from: object = None
+        self._job = ""
+        self._say("")
+
+    def can_draw(self, now: Overview) -> bool:
+        return now.readable
+
+    @abstractmethod
+    def inputs(self, now: Overview) -> object:
+        """Whatever the drawing depends on."""
+
+    @abstractmethod
+    async def draw(self, now: Overview) -> None:
+        """Fetches and draws. A CommandError's words are shown in place of the drawing."""
+
+    async def refresh(self) -> None:
+        now = self.session.overview
+        if not self.can_draw(now):
+            self._drawn_from = None
+            if now.job == self._job and now.state in ("running", "offline") and self.body.visible:
+                self.card.classes(add="stale")  # The last stop stays, so nothing jumps about.
+            else:
+                self._say(_WHY_EMPTY[now.state])
+            return
+        if (inputs := self.inputs(now)) == self._drawn_from:
+            return
+        try:
+            await self.draw(now)
+        except ServerError:
+            return  # The header says so.
+        except CommandError as error:
+            self._say(str(error))
+        else:
+            self._say(None)
+        self._drawn_from, self._job = inputs, now.job
+
+    def _say(self, message: str | None) -> None:
+        self.card.classes(remove="stale")
+        self._message.show(message)
+        self._message.set_visibility(message is not None)
+        self.body.set_visibility(message is None)

@@ -1,0 +1,37 @@
+"""`stepgate web` as a process, and its page in Chromium."""
+
+import os
+import re
+import shutil
+from contextlib import contextmanager
+
+from tests.support.processes import STEPGATE, Process, eventually
+
+QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+class View(Process):
+    def __init__(self, target, *arguments, **popen):
+        super().__init__([STEPGATE, "web", target, *arguments], **popen)
+        eventually(lambda: "\n" in self.stdout or self.popen.poll() is not None)
+        found = re.search(r"http://127\.0\.0\.1:(\d+)/\?token=(\S+)", self.stdout)
+        assert found, self.stdout + self.stderr
+        self.url, self.port, self.token = found[0], int(found[1]), found[2]
+
+
+@contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    found = (shutil.which(name) for name in ("chromium", "chromium-browser", "google-chrome"))
+    program = os.environ.get("CHROMIUM") or next(filter(None, found), None)
+    assert program, "Install Chromium (apt-get install chromium), or set CHROMIUM to its path."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
