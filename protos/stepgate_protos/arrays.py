@@ -1,10 +1,9 @@
 """Element types by name, and walking an array of any layout in bounded memory."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from stepgate_protos.frame import Array
@@ -12,17 +11,40 @@ from stepgate_protos.frame import Array
 DType = np.dtype[Any]
 
 BLOCK_ELEMENTS = 1 << 16
+_PLAIN = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQgGefdFD"}
 
-EXTENSION_DTYPES: dict[str, DType] = {
-    name: np.dtype(scalar)
-    for name, scalar in vars(ml_dtypes).items()
-    if isinstance(scalar, type) and issubclass(scalar, np.generic)
-}
+
+@cache
+def _narrow() -> dict[str, DType]:
+    import ml_dtypes
+
+    return {
+        name: np.dtype(scalar)
+        for name, scalar in vars(ml_dtypes).items()
+        if isinstance(scalar, type) and issubclass(scalar, np.generic)
+    }
+
+
+class _DTypes(Mapping[str, DType]):
+    """Some plain types and the narrow ones, whose library is slow to import and seldom needed."""
+
+    def __init__(self, plain: Mapping[str, DType]) -> None:
+        self._plain = plain
+
+    def __getitem__(self, name: str) -> DType:
+        ordinary = name in _PLAIN or name in ("bytes", "str", "object")
+        return self._plain[name] if ordinary else _narrow()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._plain, *_narrow()])
+
+    def __len__(self) -> int:
+        return len(self._plain) + len(_narrow())
+
+
+EXTENSION_DTYPES: Mapping[str, DType] = _DTypes({})
 """bfloat16, fp8 and the other narrow types that numpy itself lacks."""
-
-NUMERIC_DTYPES: dict[str, DType] = {
-    np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQgGefdFD"
-} | EXTENSION_DTYPES
+NUMERIC_DTYPES: Mapping[str, DType] = _DTypes(_PLAIN)
 
 
 def dtype_name(array: Array) -> str:
@@ -47,7 +69,7 @@ def plain_dtype(dtype: DType) -> DType:
     Ask for `kind` on the result: an extension type's own says nothing.
     """
     name = dtype.name
-    if name not in EXTENSION_DTYPES:
+    if dtype.kind in "SUT" or name not in EXTENSION_DTYPES:
         return dtype
     return np.dtype("int8" if "int" in name else "complex64" if "complex" in name else "float32")
 

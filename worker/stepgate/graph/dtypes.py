@@ -1,9 +1,11 @@
 """Element types, under TensorFlow's names."""
 
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+from stepgate_protos.arrays import EXTENSION_DTYPES
 
 _BY_NAME: dict[str, "DType"] = {}
 _BY_NUMPY: dict[np.dtype[Any], "DType"] = {}
@@ -46,8 +48,7 @@ class DType:
 
     def _limits(self) -> Any:
         if self.is_floating:
-            finfo: Any = ml_dtypes.finfo
-            return finfo(self.np)
+            return np.finfo(self.np)
         if self.is_integer:
             return np.iinfo(self.np)
         raise TypeError(f"{self.name} has no smallest or largest value.")
@@ -74,10 +75,29 @@ class DType:
         return f"<dtype: '{self.name}'>"
 
 
+class _BFloat16(DType):
+    """Its numpy type comes from a library that is slow to import, so that waits for first use."""
+
+    def __init__(self) -> None:
+        vars(self).update(vars(float16), name="bfloat16")
+        del vars(self)["np"]
+        _BY_NAME[self.name] = self
+
+    @cached_property
+    def np(self) -> Any:  # type: ignore[override]
+        return EXTENSION_DTYPES[self.name]
+
+    def _limits(self) -> Any:
+        import ml_dtypes
+
+        finfo: Any = ml_dtypes.finfo
+        return finfo(self.np)
+
+
 float16 = DType("float16", np.float16)
 float32 = DType("float32", np.float32)
 float64 = DType("float64", np.float64)
-bfloat16 = DType("bfloat16", ml_dtypes.bfloat16)
+bfloat16 = _BFloat16()
 int8 = DType("int8", np.int8)
 int16 = DType("int16", np.int16)
 int32 = DType("int32", np.int32)
@@ -106,6 +126,8 @@ def as_dtype(type_value: Any) -> DType:
     try:
         if type_value is not None:
             numpy_type = np.dtype(type_value)
+            if numpy_type.kind == "V" and numpy_type.name == bfloat16.name:
+                return bfloat16
             return string if numpy_type.kind in "SUT" else _BY_NUMPY[numpy_type.newbyteorder("=")]
     except (TypeError, ValueError, KeyError):
         pass

@@ -69,7 +69,7 @@ def _reduce(ctx: OpContext, value: Any, *, average: bool) -> Any:
     if _world() is None:
         return value
     # MPI has no 16-bit floats.
-    narrow = value.dtype in (dtypes.float16.np, dtypes.bfloat16.np)
+    narrow = value.itemsize == 2 and dtypes.as_dtype(value.dtype).is_floating
     mine = np.asarray(value, np.float32 if narrow else None, order="C")
     total = np.empty_like(mine)
     _finish(_world().Iallreduce(mine, total))

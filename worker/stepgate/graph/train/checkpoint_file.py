@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepgate.graph import errors
+from stepgate_protos.arrays import NUMERIC_DTYPES
 
 FORMAT = "stepgate-checkpoint"
 VERSION = 1
@@ -77,7 +78,7 @@ def _encode(array: NDArray[Any]) -> tuple[str, bytes]:
 
 def _decode(dtype: str, shape: list[int], data: bytes) -> NDArray[Any]:
     if dtype != _STRING:
-        stored = np.dtype(dtype)
+        stored = NUMERIC_DTYPES[dtype] if dtype in NUMERIC_DTYPES else np.dtype(dtype)
         stored = stored.newbyteorder("<") if stored.isbuiltin == 1 else stored
         return np.frombuffer(data, stored).astype(dtype).reshape(shape)
     lengths = np.frombuffer(data, _LENGTH, math.prod(shape)).tolist()
