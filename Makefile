@@ -6,7 +6,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out
 	--grpc_python_out=$(1) $(PROTOS)
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-frameworks test-browser test-slow lint docs stubs
+.PHONY: demo test test-frameworks test-browser test-slow bench lint docs stubs
 
 demo: .venv/demo.stamp
 	$(BIN)/stepgate demo
@@ -16,6 +16,12 @@ test: .venv/dev.stamp
 
 test-frameworks: .venv/dev.stamp .venv/dev-frameworks.stamp
 	$(PYTEST) -m frameworks
+
+bench: .venv/dev.stamp .venv/dev-frameworks.stamp
+	$(BIN)/python -m benchmarks $(CASES)
+
+test-browser: .venv/dev.stamp
+	$(PYTEST) -m browser tests/web
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

@@ -1,0 +1,1 @@
+"""What Stepgate costs, as ratios measured side by side: `make bench`."""

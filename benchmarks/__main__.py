@@ -1,0 +1,42 @@
+"""Run the benchmarks, and print a Markdown table."""
+
+import argparse
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+
+from benchmarks import console, footprint, overhead, scale, transfer
+from benchmarks.figures import Figure
+from tests.support.processes import Lab
+
+CASES: dict[str, Callable[[Lab, int], Iterator[Figure]]] = {
+    **{name: partial(overhead.measure, name) for name in overhead.CASES},
+    "traffic": footprint.traffic,
+    "memory": footprint.memory,
+    "startup": footprint.startup,
+    "console": console.measure,
+    "transfer": transfer.measure,
+    "scale": scale.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"by their first letters: {', '.join(CASES)}")
+    parser.add_argument("--rounds", type=int, default=31, help="interleaved rounds per case")
+    args = parser.parse_args()
+    chosen = [name for name in CASES if name.startswith(tuple(args.cases) or "")]
+    if not chosen or args.rounds < 2:
+        parser.error(f"give at least 2 rounds, and cases from: {', '.join(CASES)}")
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}\n")
+    print("| case | measured | quartiles | target |\n|---|---|---|---|")
+    for name in chosen:
+        with closing(Lab()) as lab:
+            for figure in CASES[name](lab, args.rounds):
+                print(figure.row(), flush=True)
+
+
+if __name__ == "__main__":
+    main()

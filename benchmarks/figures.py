@@ -1,0 +1,58 @@
+"""Interleaved measurement, and the figures that come of it."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    unit: str = "×"
+    quartiles: tuple[float, float] | None = None
+    most: float | None = None
+    least: float | None = None
+
+    def row(self) -> str:
+        spread = " to ".join(map(_number, self.quartiles or ()))
+        target = ""
+        if self.most is not None:
+            target = f"≤ {self.most:g}{self.unit}" + ", **missed**" * (self.value > self.most)
+        if self.least is not None:
+            target = f"≥ {self.least:g}{self.unit}" + ", **missed**" * (self.value < self.least)
+        return f"| {self.name} | {_number(self.value)}{self.unit} | {spread} | {target} |"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def ratio(
+    name: str, over: Sequence[float], under: Sequence[float], **target: float | None
+) -> Figure:
+    """The ratio of two medians, with the quartiles of the round-by-round ratios."""
+    low, _, high = statistics.quantiles([a / b for a, b in zip(over, under, strict=False)])
+    value = statistics.median(over) / statistics.median(under)
+    return Figure(name, value, "×", (low, high), **target)
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], float]], rounds: int
+) -> dict[str, list[float]]:
+    """Measure each contender once a round, in an order that changes."""
+    order, rng = list(contenders), random.Random(0)
+    results: dict[str, list[float]] = {name: [] for name in order}
+    for _ in range(rounds):
+        rng.shuffle(order)
+        for name in order:
+            results[name].append(contenders[name]())
+    return results
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began

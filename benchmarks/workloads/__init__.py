@@ -1,0 +1,1 @@
+"""Training steps to time. `build(size, variant, address)` returns one step as a function."""
