@@ -1,4 +1,4 @@
-"""What a rank's collectives say: where it waits, whether its share was finite, who its peers are."""
+"""What a rank's collectives say: where it waits, if its share was finite, who its peers are."""
 
 from math import nan
 from threading import get_ident

@@ -5,6 +5,7 @@ from threading import get_ident
 from typing import Any
 
 from torch import Tensor
+from torch._C import _len_torch_function_stack as modes_on
 
 from stepgate.adapters.torch.focus import focus
 from stepgate.adapters.torch.modes import (
@@ -87,7 +88,8 @@ def enter(claims: bool = False) -> bool:
             return False
         focus.thread = get_ident()
     focus.idle = False
-    taper.off()
+    if modes_on():
+        taper.off()
     return True
 
 

@@ -175,7 +175,7 @@ def _untaped(original: Function) -> Function:
     """Wrap a function that would take the tape's mode many calls, and tell it nothing."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not enter():
+        if is_dynamo_compiling() or not (session.listening and enter()):
             return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from stepgate.adapters.torch.modes import site_of
 from stepgate.adapters.torch.replay import leaves_of
 from stepgate.adapters.torch.steps import Steps
 from stepgate.adapters.torch.tensors import storage_of, tensors_in
@@ -38,7 +38,7 @@ class ManualUpdates:
         weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)] or leaves
         unseen = bool(self.pending) and not {*map(id, weights)} & {*map(id, self._weights)}
         if unseen and not self.begun:
-            self._steps.before_update(agent, self, self._weights, [])
+            self._steps.before_update(agent, self, self._weights, sys._getframe())
         self.begun = False
         self._weights = weights
         self._storages = {storage_of(weight) for weight in weights}
@@ -53,7 +53,7 @@ class ManualUpdates:
             return False
         if not self.begun:
             self.begun = True
-            applies = self._steps.before_update(agent, self, self._weights, site_of(caller))
+            applies = self._steps.before_update(agent, self, self._weights, caller)
             self._dropping = not applies
         self.pending -= touched
         return self._dropping

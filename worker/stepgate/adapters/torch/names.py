@@ -128,7 +128,9 @@ class Names:
             for prefix, other in self._models[-MAX_MODELS:]
             if other() is not None and id(other()) not in inside
         ]
-        alone = not self._models and all(id(weight) in mine for weight in trained)
+        alone = not self._models and not any(
+            id(weight) not in mine and self._owner(weight, None) for weight in list(trained)[::-1]
+        )
         taken = [prefix for prefix, _ in self._models]
         self._models.append(("" if alone else _free(variable, taken), ref(model)))
         self.version += 1

@@ -104,7 +104,7 @@ def _made(original: Function) -> Function:
 
 @hidden_from_compiler
 def _before_step(optimizer: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    if not enter(claims=True):
+    if not enter(True):
         return None
     try:
         frame, outer = sys._getframe(1), _state.update
@@ -185,7 +185,9 @@ def _after_scaled_step(optimizer: Any, caller: FrameType) -> None:
     if not _state.stepped and enter():
         try:
             # Accelerate and Lightning hand the scaler a stand-in for the optimizer.
-            while optimizer not in session.steps.updates.known and hasattr(optimizer, "optimizer"):
+            while id(optimizer) not in session.steps.updates.known and hasattr(
+                optimizer, "optimizer"
+            ):
                 optimizer = optimizer.optimizer
             _Update(optimizer, caller).finish(caller)
         finally:

@@ -1,7 +1,7 @@
 """Run a tape again, op by op, with no effect on the job."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from threading import get_ident
 from typing import Any
@@ -34,7 +34,7 @@ class Replay:
 
     def __init__(self, tape: Tape, names: Names, sandbox: Sandbox | None = None) -> None:
         self.recording = Recording(names)
-        self.complete = not tape.gaps
+        self.complete = not tape.lost_start
         self.losses: list[Tensor] = []
         self.gradients: dict[Tensor, Tensor] = {}
         self.error: Exception | None = None
@@ -144,9 +144,8 @@ class Replay:
         finally:
             recording.off()
 
-    def _backward(self, roots: Any, seeds: Any) -> None:
+    def _backward(self, seeds: Any, *roots: Tensor) -> None:
         self._preparing = True
-        roots = list(tensors_in(roots))
         for root in roots:
             self.recording.loss(root, self.recording.outer_stack)
             self.losses.append(root.detach())
@@ -165,12 +164,13 @@ class Replay:
                 raise LookupError("a call gave back other tensors than it first did")
             return self._values[id(value)]
         if type(value) is Untaped:
+            self.complete = False
             tensor = value.value.detach().requires_grad_()
             recording.unrecorded(tensor, recording.outer_stack, recording.model_outputs)
             return tensor
-        if id(value) in self._tape.received and isinstance(value, Tensor):
-            if not recording.knows(value):
-                recording.source(value, "received", "Collective", Role.COLLECTIVE, (), ())
+        received = isinstance(value, Tensor) and id(value) in self._tape.received
+        if received and not recording.knows(value):
+            recording.source(value, "received", "Collective", Role.COLLECTIVE, (), ())
         return value
 
     def _blame_on_input(self, first: int) -> None:
@@ -182,12 +182,12 @@ class Replay:
 
         for node in recording.nodes[first:]:
             made = (output.name for output in node.outputs)
-            if node.role is Role.FORWARD and not node.fills and not finite(made):
-                if finite(node.inputs):
-                    node.role = Role.INPUT
+            spoils = not node.fills and not finite(made) and finite(node.inputs)
+            if spoils and node.role is Role.FORWARD:
+                node.role = Role.INPUT
 
 
-def leaves_of(roots: list[Tensor]) -> list[Tensor]:
+def leaves_of(roots: Sequence[Tensor]) -> list[Tensor]:
     """Return the tensors whose `.grad` a backward pass from `roots` would fill."""
     leaves, seen, pending = [], set(), [root.grad_fn for root in roots]
     while pending:
@@ -206,7 +206,8 @@ def _moved(value: Any, device: Any) -> Any:
 
 def _eager() -> Any:
     """Have compiled code run as it is written. `set_stance` refuses inside a compiled function."""
-    frames, stack = sys.modules["torch._dynamo.eval_frame"], ExitStack()
+    frames: Any = sys.modules["torch._dynamo.eval_frame"]
+    stack = ExitStack()
     stack.callback(setattr, frames, "_stance", frames._stance)
     frames._stance = frames.DynamoStance("force_eager")
     return stack

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import isfinite
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -10,11 +11,14 @@ from stepgate.adapters.torch.recording import Recording
 from stepgate.adapters.torch.tensors import all_finite, is_finite, total
 from stepgate.agent.seam import UNKNOWN, Sentinels
 
+if TYPE_CHECKING:
+    from stepgate.agent.agent import Agent
+
 MAX_NOTICED = 64
 
 
-def judge(frame: TorchFrame, weights: Sequence[Tensor], *, explain: bool) -> Sentinels:
-    """Check the losses and these weights' gradients. A trip is replayed only to `explain` it."""
+def judge(frame: TorchFrame, weights: Sequence[Tensor], agent: "Agent") -> Sentinels:
+    """Check the losses and these weights' gradients."""
     loss = float(sum(frame.losses)) if frame.losses else UNKNOWN
     bad_loss = bool(frame.losses) and not isfinite(loss) and not all_finite(frame.losses)
     gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
@@ -26,7 +30,7 @@ def judge(frame: TorchFrame, weights: Sequence[Tensor], *, explain: bool) -> Sen
     variables = frame.weights()
     names = [f"{name}.grad" for name, weight in variables.items() if id(weight) in spoiled]
     names = (["loss"] * bad_loss + names)[:MAX_NOTICED] or ["a gradient"]
-    if not explain:
+    if not agent.trip_is_news:
         return Sentinels(loss, names)
 
     recording = frame.recording()

@@ -24,7 +24,7 @@ from stepgate.adapters.torch.recording import Recording
 from stepgate.adapters.torch.replay import leaves_of
 from stepgate.adapters.torch.steps import Steps
 from stepgate.adapters.torch.tape import Entry, Kind, Tape, random_state
-from stepgate.adapters.torch.tensors import rebuilt, tensors_in
+from stepgate.adapters.torch.tensors import local, rebuilt, tensors_in
 from stepgate.adapters.torch.updates import weights_of
 from stepgate.agent.log import warn
 from stepgate_protos.frame import Node
@@ -34,9 +34,10 @@ if TYPE_CHECKING:  # A process that never trains does not import gRPC.
 
 TRIAL_CALLS = 8
 """With no optimizer in sight, this many model calls are taped in case a backward pass follows."""
+LISTEN_STRIDE = 16
+"""A job that calls no torch function before its model is checked for one this often."""
 MAX_IDLE_CALLS = 8
 """After this many model calls that lead to no gradient, the tape lets go of their inputs."""
-FAR_FRAMES = 32
 
 
 class Session:
@@ -59,6 +60,10 @@ class Session:
         """Whether a run was begun by something other than a model, which may yet claim it."""
         self._open = False
         self._modular = False
+        """Whether runs begin with a call of a model, and not with ops on loose weights."""
+        self._prepares = True
+        """Whether torch functions are called between an update and the next call of a model."""
+        self._has_peers = False
 
     def fail(self, error: Exception) -> None:
         if self.agent is not None:
@@ -117,12 +122,14 @@ class Session:
             self._record()
             kind = Kind.LAYER
         else:
-            training = torch.is_grad_enabled() and any(w.requires_grad for w in weights)
+            training = torch.is_grad_enabled() and (
+                weights[-1].requires_grad or any(w.requires_grad for w in weights)
+            )
             if not self._before_model(training):
                 return None
             kind = Kind.MODEL
             frame.tape.model_calls += 1
-            if training and frame.batch is None:
+            if training and self._has_peers and frame.batch is None:
                 frame.batch = rebuilt((args, kwargs), _detached), steps.loading.batch
         entry = frame.tape.begin(kind, target, args, kwargs, site_of(caller), random_state())
         entry.training = is_module and target.training
@@ -142,11 +149,13 @@ class Session:
         if self.manual.begun:
             self._end_step(late=False)
         tape = frame.tape
-        if tape.model_calls and (frame.live or tape.model_calls >= MAX_IDLE_CALLS):
-            if not tape.awaits_backward():
-                frame.live = None
-                self._rewind(when=tape.model_calls >= MAX_IDLE_CALLS)
-        self._rewind(when=frame.tape.full)
+        many = tape.model_calls >= MAX_IDLE_CALLS
+        if tape.full or (many and not tape.awaits_backward()):
+            self._rewind()
+        elif frame.live is not None and tape.model_calls and not tape.awaits_backward():
+            frame.live = None
+        if not tape.model_calls and self.listening:
+            self._prepares = bool(tape.entries)
         self._modular |= training
         self.listening = True
         self._begin_run(training)
@@ -194,7 +203,7 @@ class Session:
             self.frame.tape.begin(Kind.FUNCTION, func, args, kwargs, site_of(caller))
 
     def _held(self) -> list[Tensor]:
-        return [w for optimizer in self.steps.updates.known for w in weights_of(optimizer)]
+        return [w for optimizer in self.steps.updates.optimizers() for w in weights_of(optimizer)]
 
     def _connect(self) -> bool:
         if self.agent is None:
@@ -203,6 +212,7 @@ class Session:
             if self.agent is None or not self.agent.active:
                 self.end()
                 return False
+            self._has_peers = self.agent.identity.world_size > 1
             atexit.register(self.finish)
             # A forked child of multiprocessing runs these finalisers, and nothing from atexit.
             multiprocessing.util.Finalize(None, self.finish, exitpriority=1)
@@ -227,7 +237,8 @@ class Session:
         self.in_forward |= training
         if frame.live is not None and frame.live.losses:
             frame.live = None
-        self._record()
+        if agent.wants_ops:
+            self._record()
         self.follow()
 
     def follow(self) -> None:
@@ -235,7 +246,7 @@ class Session:
         agent = self.agent
         if agent is None or not agent.active:
             self.end()
-        elif agent.identity.world_size > 1:
+        elif self._has_peers:
             self._timeouts.follow(agent.armed)
 
     def _record(self) -> Recording | None:
@@ -259,12 +270,11 @@ class Session:
                 frame.at_op = False
                 frame.release()
 
-    def _rewind(self, *, when: bool) -> None:
+    def _rewind(self) -> None:
         """Begin a new tape. What the old one made is then kept by those who read it."""
-        if when:
-            frame, lost = self.frame, self.frame.tape.backwards > 0
-            frame.tape, frame.live = Tape(), None
-            frame.tape.gaps = lost
+        frame, lost = self.frame, self.frame.tape.backwards > 0
+        frame.tape, frame.live = Tape(), None
+        frame.tape.lost_start = lost
 
     # Loading.
 
@@ -277,7 +287,7 @@ class Session:
             if tape.model_calls:
                 steps.loading.discard()
                 self.frame.batch, self.in_forward = None, False
-            self._rewind(when=True)
+            self._rewind()
         self.listening = self.listening or self.agent is not None
 
     @contained
@@ -302,7 +312,7 @@ class Session:
     def before_backward(self, tensors: Any, seeds: Any, caller: FrameType) -> Any:
         steps, frame = self.steps, self.frame
         roots = [tensors] if type(tensors) is Tensor else list(tensors_in(tensors))
-        if not self._connect():
+        if self.agent is None and not self._connect():
             return None
         agent = self.agent
         assert agent is not None
@@ -319,9 +329,10 @@ class Session:
         steps.loading.trained()
         if steps.loading.epoch is not None:
             agent.set_epoch(steps.loading.epoch)
-        self._rewind(when=frame.tape.full)
+        if frame.tape.full:
+            self._rewind()
         tape = frame.tape
-        entry = tape.begin(Kind.BACKWARD, None, (roots, seeds), {}, site_of(caller))
+        entry = tape.begin(Kind.BACKWARD, None, (seeds, *roots), {}, site_of(caller))
         tape.backwards += 1
         if (live := frame.live) is not None:
             for root in roots:
@@ -333,7 +344,7 @@ class Session:
         # Calls outside the model matter from the start of a run only if it has no model.
         self._modular = bool(tape.model_calls) and not tape.gaps
         self._unscaled, self.in_forward, self.in_backward = None, False, True
-        if roots:
+        if self._has_peers and roots:
             self.exchanges.before_backward(roots[0])
         return entry
 
@@ -356,20 +367,21 @@ class Session:
     def before_update(self, optimizer: Any, caller: FrameType, scaled: bool) -> bool:
         """Return whether to skip the update."""
         steps = self.steps
-        if optimizer not in steps.updates.known:
+        if id(optimizer) not in steps.updates.known:
             self.optimizer_made(optimizer)
-        self.start()
+        if not self._open:
+            self.start()
         if (agent := self.agent) is None or self.ended:
             return False
-        if steps.updates.repeats(optimizer):
+        if id(optimizer) in steps.updates.begun:
             self._end_step(late=True)
         self.listening = self.awaits_update = self.in_forward = False
-        site = site_of(caller, FAR_FRAMES)
-        return not steps.before_update(agent, optimizer, weights_of(optimizer), site, scaled)
+        return not steps.before_update(agent, optimizer, weights_of(optimizer), caller, scaled)
 
     @contained
     def before_closure(self, again: bool) -> None:
-        self._rewind(when=again)  # The weights have moved since the last evaluation.
+        if again:  # The weights have moved since the last evaluation.
+            self.frame.tape, self.frame.live = Tape(), None
         self.listening = True
 
     @contained
@@ -379,11 +391,12 @@ class Session:
             return
         steps.after_update(agent, optimizer, weights_of(optimizer))
         self.listening = True
-        if steps.updates.belongs_to_last(optimizer, steps.loading.fresh):
-            steps.updates.expect(optimizer)
+        if steps.updates.joins_last_step(optimizer, steps.loading.fresh):
             self.frame.start_step()
         elif steps.updates.done(optimizer):
             self._end_step(late=False)
+            if self._modular and not (self._prepares or agent.wants_ops):
+                self.listening = not agent.step % LISTEN_STRIDE
 
     @contained
     def before_write(self, target: Any, caller: FrameType) -> bool:
@@ -415,5 +428,6 @@ def _detached(value: Any) -> Any:
 
 def _number(tensor: Tensor) -> Any:
     """Return a loss's value, which the script may later overwrite, with no wait for a device."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor) is not Tensor:
+        tensor = local(tensor)
     return tensor.item() if tensor.is_cpu else tensor.detach().float().reshape(()).clone()

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 from torch import Tensor
 
 from stepgate.adapters.torch.tensors import local
 
 EARLY_UPDATES = 16
-STRIDE = 3
+STRIDE = 5
 """After the early ones, one update in this many is followed up: an odd number, since the fault
 often comes with an even period."""
 PROBES = 6
@@ -40,12 +40,12 @@ class StaleGradients:
     """
 
     def __init__(self) -> None:
-        self._records: WeakKeyDictionary[Any, _Record] = WeakKeyDictionary()
-        self._open: list[_Record] = []
+        self._records: dict[int, _Record] = {}
+        self.open: list[_Record] = []
 
     def after_update(self, owner: Any, weights: list[Tensor]) -> None:
-        if (record := self._records.get(owner)) is None:
-            record = self._records[owner] = _Record()
+        if (record := self._records.get(id(owner))) is None:
+            record = self._records[id(owner)] = _Record()
         record.updates += 1
         due = record.updates <= EARLY_UPDATES or record.times or not record.updates % STRIDE
         if due and record.times < REPEATS:
@@ -57,25 +57,25 @@ class StaleGradients:
                 for weight in chosen
                 if (gradient := weight.grad) is not None
             ]
-            if not any(each is record for each in self._open):
-                self._open.append(record)
+            if not any(each is record for each in self.open):
+                self.open.append(record)
 
     def before_backward(self) -> None:
-        for record in self._open:
+        for record in self.open:
             first = not record.backwards
             record.probes = [probe for probe in record.probes if _survives(probe, first)]
             record.backwards += 1
-        if self._open:
-            self._open = [record for record in self._open if record.probes]
+        if self.open:
+            self.open = [record for record in self.open if record.probes]
 
     def before_update(self, owner: Any) -> Tensor | None:
         """Return a weight whose gradient is stale, on the one update that confirms it."""
-        record = self._records.get(owner) if self._open else None
+        record = self._records.get(id(owner))
         if record is None or not record.backwards:
             return None
         probes, record.probes = record.probes, []
         for probe in probes:
-            gradient = probe.weight.grad
+            gradient: Any = probe.weight.grad
             if _survives(probe, first=False) and gradient._version != probe.version:
                 record.times += 1
                 return probe.weight if record.times == REPEATS else None

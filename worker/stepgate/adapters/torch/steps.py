@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from stepgate.adapters.torch.frame import TorchFrame
 from stepgate.adapters.torch.idle import IdleWeights
 from stepgate.adapters.torch.loading import Loading
-from stepgate.adapters.torch.modes import Site, stack_of
+from stepgate.adapters.torch.modes import site_of, stack_of
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.replicas import Replicas
 from stepgate.adapters.torch.sentinels import judge
@@ -23,6 +24,8 @@ if TYPE_CHECKING:  # A process that never trains does not import gRPC.
 
 MAX_COPIED_BYTES = 2**29
 """Before a stop at a gate, this much of the weights is copied so that a replay is exact."""
+FAR_FRAMES, SITE_STRIDE = 32, 64
+"""A trainer calls `step` far below the user's line, so that stack is noted only now and then."""
 MAX_SCALER_SKIPS = 64
 """After this many skips in a row, the scale is not what is wrong."""
 
@@ -42,14 +45,14 @@ class Steps:
         """How many backward passes the job has made."""
         self._idle = IdleWeights(self.names)
         self._sizes: dict[int, int] = {}
-        self._last_bad_step = -2
+        self._last_owner = 0
 
     def train(self, owner: Any, weights: list[Tensor]) -> None:
         """Say which weights an optimizer, or the script's own update, changes."""
         if self._sizes.get(id(owner)) == len(weights) and self.frame.trained and self.updates.known:
             return
         self._sizes[id(owner)] = len(weights)
-        held = [w for each in self.updates.known for w in weights_of(each)] or weights
+        held = [w for each in self.updates.optimizers() for w in weights_of(each)] or weights
         if [id(weight) for weight in held] != [id(weight) for weight in self.frame.trained]:
             self.names.add_weights(held)
             # Ranks must agree on the order, which a set of optimizers does not give.
@@ -60,9 +63,12 @@ class Steps:
     def forget_optimizers(self) -> None:
         """A new optimizer may have an old one's id."""
         self._sizes.clear()
+        self._last_owner = 0
+        self.stale = StaleGradients()
 
     def before_backward(self, agent: Agent) -> None:
-        self.stale.before_backward()
+        if self.stale.open:
+            self.stale.before_backward()
         if not self.backwards:
             self._review(agent, 0)
         self.backwards += 1
@@ -73,22 +79,27 @@ class Steps:
             self._review(agent, 1)
 
     def before_update(
-        self, agent: Agent, owner: Any, weights: list[Tensor], site: Site, scaled: bool = False
+        self,
+        agent: Agent,
+        owner: Any,
+        weights: list[Tensor],
+        caller: FrameType,
+        scaled: bool = False,
     ) -> bool:
         """Judge the step, which may hold it. Return whether the update is to be applied."""
         frame, step = self.frame, agent.step
         self.train(owner, weights)
-        frame.update_site, frame.has_gradients, frame.updated = site, True, False
-        frame.update_kind = type(owner).__name__ if self.updates.known else "Manual update"
+        frame.has_gradients, frame.updated = True, False
+        if id(owner) != self._last_owner or not step % SITE_STRIDE:
+            self._last_owner, frame.update_site = id(owner), site_of(caller, FAR_FRAMES)
+            frame.update_kind = type(owner).__name__ if self.updates.known else "Manual update"
         self._idle.note_gradients()
-        if (weight := self.stale.before_update(owner)) is not None:
+        if self.stale.open and (weight := self.stale.before_update(owner)) is not None:
             agent.report(frame, self._stale(weight))
         if frame.live is not None and agent.wants_ops:
             frame.live.guarded(frame.live.gradients, weights)
         judged = () if scaled and self.scaler_skips < MAX_SCALER_SKIPS else weights
-        sentinels = judge(frame, judged, explain=step - self._last_bad_step > 1)
-        if sentinels.bad:
-            self._last_bad_step = step
+        sentinels = judge(frame, judged, agent)
         verdict = agent.before_update(frame, sentinels)
         frame.release()
         frame.losses = []
@@ -103,7 +114,7 @@ class Steps:
             agent.op(self.frame, self.frame.update_node())
 
     def step_done(self, agent: Agent, *, late: bool = False) -> None:
-        """Stand at the gate. A step that is ended `late` leaves the next one's calls on the tape."""
+        """Stand at the gate. A step ended `late` leaves the next one's calls on the tape."""
         frame, loading = self.frame, self.loading
         seconds = loading.step_done()
         frame.info.steps_per_epoch = loading.steps_per_epoch
@@ -131,7 +142,7 @@ class Steps:
 
     def _review(self, agent: Agent, step: int) -> None:
         unused = any(each.find_unused_parameters for each in self.replicas.wrappers)
-        self._idle.review(step, list(self.updates.known), unused)
+        self._idle.review(step, self.updates.optimizers(), unused)
         # Gradients may be accumulated over very many passes, so those are judged only at the end.
         for found in self._idle.verdicts(agent.step, final=False):
             agent.report(self.frame, found)

@@ -67,30 +67,32 @@ class Tape:
         """The numbers that backward passes began from, to check a replay against."""
         self.gaps = False
         """Whether some tensor's history is not on the tape."""
+        self.lost_start = False
+        """Whether the step's first backward passes were let go, for want of room."""
+        self.full = False
         self.received: set[int] = set()
         """The ids of the tensors that collectives filled."""
         self._slots: dict[int, Slot] = {}
-
-    @property
-    def full(self) -> bool:
-        return len(self.entries) >= MAX_ENTRIES or self.model_calls >= MAX_MODEL_CALLS
 
     def begin(
         self, kind: Kind, target: Any, args: Args, kwargs: Kwargs, site: Site, state: Any = None
     ) -> Entry:
         """Add a call. `state` is the random state before it, if it may draw numbers."""
         note = self._note
+        if not _SCALARS.issuperset(map(type, kwargs.values())):
+            kwargs = {key: note(arg) for key, arg in kwargs.items()}
         entry = Entry(
             kind,
             target,
             tuple([arg if type(arg) in _SCALARS else note(arg) for arg in args]),
-            {key: note(arg) for key, arg in kwargs.items()} if kwargs else kwargs,
+            kwargs,
             site,
             torch.is_grad_enabled(),
             _autocast() if torch._C._is_any_autocast_enabled() else None,
             state,
         )
         self.entries.append(entry)
+        self.full = len(self.entries) >= MAX_ENTRIES or self.model_calls >= MAX_MODEL_CALLS
         return entry
 
     def end(self, entry: Entry, result: Any) -> None:
@@ -140,11 +142,11 @@ class Tape:
         return [entry for place, entry in places if find(place) in wanted]
 
     def _note(self, value: Any) -> Any:
-        return self._known(value) if type(value) is Tensor else rebuilt(value, self._known)
-
-    def _known(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
+        if type(value) is not Tensor:
+            if isinstance(value, list | tuple | dict):
+                return rebuilt(value, self._note_item)
+            if not isinstance(value, Tensor):
+                return value
         slot = self._slots.get(id(value))
         if slot is not None and slot() is value:
             return slot
@@ -152,6 +154,9 @@ class Tape:
             return value
         self.gaps = True
         return Untaped(value.detach())
+
+    def _note_item(self, value: Any) -> Any:
+        return self._note(value) if isinstance(value, Tensor) else value
 
 
 @dataclass(slots=True)

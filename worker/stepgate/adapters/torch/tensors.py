@@ -40,7 +40,7 @@ def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = MAX_DEPTH) ->
     """Return a copy of a value's containers, with `change` applied to all else in them."""
     kind = type(value)
     if depth and isinstance(value, list | tuple | dict) and len(value) <= MAX_ITEMS:
-        if kind is dict:
+        if type(value) is dict:
             return {key: rebuilt(item, change, depth - 1) for key, item in value.items()}
         if kind is list or kind is tuple:
             return kind([rebuilt(item, change, depth - 1) for item in value])

@@ -1,59 +1,63 @@
 """Work out which updates make up one step, when a job has several optimizers."""
 
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 from torch import Tensor
 
 
 def weights_of(optimizer: Any) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights: list[Tensor] = []
+    for group in optimizer.param_groups:
+        weights += group["params"]
+    return weights
 
 
 class Updates:
     """A step ends with the last of the optimizers that took part in the step before.
 
     At first that is all of them. If one of those stays away, the step is ended late: by the next
-    batch, or by another's second update.
+    batch, or by another's second update. Optimizers go by their `id`, which is quick to look up.
     """
 
     def __init__(self) -> None:
-        self.known: WeakSet[Any] = WeakSet()
-        self._expected: WeakSet[Any] = WeakSet()
-        self._done: list[Any] = []
+        self.known: dict[int, ref[Any]] = {}
+        self.begun: set[int] = set()
+        """Those that have stepped in a step that is not over."""
+        self._expected: set[int] = set()
 
-    @property
-    def begun(self) -> bool:
-        return bool(self._done)
+    def optimizers(self) -> list[Any]:
+        return [each for weak in list(self.known.values()) if (each := weak()) is not None]
 
     def add(self, optimizer: Any) -> None:
-        self.known.add(optimizer)
-        self._expected.add(optimizer)
+        key = id(optimizer)
+        self.known[key] = ref(optimizer, lambda _: self._drop(key))
+        self._expected.add(key)
 
     def nested(self, optimizer: Any) -> None:
         """This one is stepped by another, which stands for it."""
-        self._expected.discard(optimizer)
+        self._expected.discard(id(optimizer))
 
-    def repeats(self, optimizer: Any) -> bool:
-        return optimizer in self._done
-
-    def belongs_to_last(self, optimizer: Any, new_batch: bool) -> bool:
+    def joins_last_step(self, optimizer: Any, new_batch: bool) -> bool:
         """Whether this is a rare update, such as a GAN's generator's, in a step already counted."""
-        if self._done or new_batch or optimizer in self._expected or not self._expected:
+        if id(optimizer) in self._expected or self.begun or new_batch or not self._expected:
             return False
         mine = {id(weight) for weight in weights_of(optimizer)}
-        return not any(id(w) in mine for other in self._expected for w in weights_of(other))
+        others = [each for each in self.optimizers() if id(each) in self._expected]
+        if any(id(weight) in mine for other in others for weight in weights_of(other)):
+            return False
+        self._expected.add(id(optimizer))
+        return True
 
     def done(self, optimizer: Any) -> bool:
         """Note an update, and return whether it ends the step."""
-        if optimizer in self._expected and len(self._expected) == 1 and not self._done:
-            return True
-        self._done.append(optimizer)
-        return all(each in self._done for each in self._expected)
-
-    def expect(self, optimizer: Any) -> None:
-        self._expected.add(optimizer)
+        self.begun.add(id(optimizer))
+        return self._expected <= self.begun
 
     def step_done(self) -> None:
-        if self._done:
-            self._expected, self._done = WeakSet(self._done), []
+        if self.begun:
+            self._expected, self.begun = self.begun, set()
+
+    def _drop(self, key: int) -> None:
+        self.known.pop(key, None)
+        self._expected.discard(key)

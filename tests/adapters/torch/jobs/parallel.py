@@ -1,0 +1,150 @@
+"""Jobs of several ranks."""
+
+import datetime
+import time
+from pathlib import Path
+
+import faulty
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from parts import Apply, Net, batches, digest, rank, sgd, train
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+
+def average(tensors):
+    for tensor in tensors:
+        dist.all_reduce(tensor)
+        tensor /= dist.get_world_size()
+
+
+def shared(model, how):
+    """Return a model and what to do between backward and the update, for one way to average."""
+    weights = list(model.parameters())
+
+    def flat():
+        average([joined := torch.cat([weight.grad.flatten() for weight in weights])])
+        for weight, part in zip(weights, joined.split([w.numel() for w in weights]), strict=True):
+            weight.grad.copy_(part.view_as(weight))
+
+    if how == "hooks":
+        for weight in weights:
+            weight.register_post_accumulate_grad_hook(lambda w: average([w.grad]))
+    elif how in ("ddp", "views"):
+        model = DDP(model, gradient_as_bucket_view=how == "views")
+    elif how == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        model = fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    by_hand = {"flat": flat, "each": lambda: average(weight.grad for weight in weights)}
+    return model, by_hand.get(how, lambda: None)
+
+
+def nan_on_rank_1(how):
+    model, between = shared(faulty.unbiased(Apply(faulty.root)), how)
+    train(model, faulty.blanked() if rank() == 1 else batches(), between=between)
+
+
+def trains(how, fault=""):
+    model, between = shared(Net(nn.Dropout(0.2)), how)
+    optimizer = sgd(model, 0.05 * (1 + (fault == "rate") * rank()))
+    train(model, batches(seed=0 if fault == "data" else None), optimizer, between=between)
+    digest(model)
+
+
+def head_outside_ddp():
+    body, head = DDP(nn.Linear(6, 8)), nn.Linear(8, 3)
+    train(nn.Sequential(body, head))
+
+
+def local_sgd(wrapped):
+    model = DDP(Net()) if wrapped else Net()
+    optimizer = sgd(model)
+    for start in range(0, 24, 12):
+        with model.no_sync() if wrapped else torch.enable_grad():
+            train(model, batches()[start : start + 12], optimizer)
+        average(weight.data for weight in model.parameters())
+
+
+class Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        dist.all_reduce(x := x.clone())
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+def tensor_parallel():
+    torch.manual_seed(rank())
+    model = Net()
+    optimizer = sgd(model)
+    train(
+        lambda x: Summed.apply(model(x)),
+        batches(seed=0),
+        optimizer,
+        between=lambda: average([model.head.bias.grad]),
+    )
+
+
+def pipeline():
+    stage = nn.Linear(8, 3) if rank() else nn.Linear(6, 8)
+    optimizer = sgd(stage)
+    for x, y in batches(seed=0):
+        optimizer.zero_grad()
+        passed = torch.empty(4, 8)
+        if rank():
+            dist.recv(passed, 0)
+            F.cross_entropy(stage(passed.requires_grad_()), y).backward()
+            dist.send(passed.grad, 0)
+        else:
+            dist.send((out := stage(x)).detach(), 1)
+            dist.recv(passed, 1)
+            out.backward(passed)
+        optimizer.step()
+
+
+def zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = DDP(Net())
+    train(model, optimizer=ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
+
+
+def slow_input():
+    def data():
+        for batch in batches(30):
+            time.sleep(0.1 * rank())
+            yield batch
+
+    train(DDP(Net()), data())
+
+
+def stuck(how):
+    def data():
+        yield from batches(3)
+        if rank():
+            time.sleep(600)  # line: stuck
+        yield from batches()
+
+    model, between = shared(Net(nn.BatchNorm1d(8)) if how == "buffers" else Net(), how)
+    train(DDP(model) if how == "buffers" else model, data(), between=between)
+
+
+def raises():
+    data = batches()
+    if rank():
+        data[5] = torch.zeros(4, 7), data[5][1]
+    train(DDP(Net()), data)
+
+
+def impatient():
+    """Prints the group's timeout once the test has had its way."""
+    model = DDP(Net())
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=5))
+    train(model)
+    options = dist.group.WORLD._get_backend(torch.device("cpu")).options
+    Path(f"timeout-{rank()}").write_text(str(options._timeout.total_seconds()))

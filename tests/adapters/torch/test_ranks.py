@@ -1,0 +1,96 @@
+"""Several ranks over gloo. They learn their rank only from `init_process_group`."""
+
+import json
+import time
+
+import pytest
+
+from tests.support.processes import ROOT, eventually
+
+
+@pytest.mark.parametrize("how", ["ddp", "views", "each", "flat", "hooks"])
+def test_the_rank_that_made_a_nan_is_told_from_the_infected(watched, line, how):
+    job, console = watched("parallel.nan_on_rank_1", how, ranks=2)
+    job.finish()
+    (found,) = console("findings")["findings"]
+    assert (found["rank"], found["step"], found["line"]) == (1, 5, line("faulty.root"))
+    assert found["consequences"] == ["the all-reduce took it to rank 0"]
+
+
+def test_under_fsdp_the_sentinels_name_the_rank_and_say_what_is_hidden(watched):
+    job, console = watched("parallel.nan_on_rank_1", "fsdp", ranks=2)
+    job.finish()
+    found = console("findings")["findings"][0]
+    assert (found["rank"], found["step"], found["evidence"]) == (1, 5, "not_reproduced")
+    assert "FSDP" in found["message"]
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_stops_inside_a_step_change_no_bit_on_any_rank(held, start, how):
+    alone = start("parallel.trains", how, ranks=2)
+    job, console = held("parallel.trains", how, ranks=2)
+    for command in ("step 2", "lt", "until cross_entropy", "lt", "step", "lt", "continue"):
+        console(command)
+    assert [job.finish(rank) for rank in (0, 1)] == [alone.finish(rank) for rank in (0, 1)]
+    assert console("findings")["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("job", "kind"),
+    [
+        (["trains", "ddp", "rate"], "replica_divergence"),
+        (["trains", "each", "rate"], "replica_divergence"),
+        (["head_outside_ddp"], "replica_divergence"),
+        (["trains", "flat", "data"], "duplicate_data"),
+        (["slow_input"], "straggler"),
+        (["raises"], "exception"),
+        (["trains", "hooks"], None),
+        (["local_sgd", False], None),
+        (["local_sgd", True], None),
+        (["tensor_parallel"], None),
+        (["pipeline"], None),
+        (["zero"], None),
+    ],
+    ids=str,
+)
+def test_only_replicas_are_compared(watched, job, kind):
+    job, console = watched(f"parallel.{job[0]}", *job[1:], ranks=2)
+    findings = console("findings")["findings"]
+    assert [found["kind"] for found in findings] == [kind] * bool(kind), findings
+    if kind in ("straggler", "exception"):
+        assert findings[0]["rank"] == 1
+    elif kind is None:
+        job.finish()
+        assert console("wait")["stop"]["step"] == 24
+
+
+@pytest.mark.parametrize("how", ["ddp", "each", "buffers"])
+def test_a_rank_that_waits_in_a_collective_reads_as_inside_it(held, line, how):
+    _, console = held("parallel.stuck", how, ranks=2, options=["--hang-after", "2"])
+    console("continue")
+    (found,) = eventually(lambda: console("findings")["findings"])
+    assert (found["kind"], found["rank"], found["step"]) == ("hang", 1, 3)
+
+
+def test_a_hold_outlasts_the_groups_timeout_which_detach_restores(held):
+    job, console = held("parallel.impatient", ranks=2)
+    console("step 2")
+    console("break head/linear if max > 50")
+    console("focus 1")
+    console("until middle/tanh")
+    console("set middle/tanh = 1e4")
+    assert console("continue")["stop"]["workers"] == {"held": 1, "blocked": 1}
+    time.sleep(8)  # The passing of the 5 s timeout is what is tested.
+    console("detach")
+    job.finish()
+    assert [(job.folder / f"timeout-{rank}").read_text() for rank in (0, 1)] == ["5.0", "5.0"]
+
+
+def test_the_example_is_diagnosed_under_torchrun_with_no_change(lab, tmp_path):
+    example, report = ROOT / "examples" / "torch_ddp.py", tmp_path / "report.json"
+    torchrun = ["torchrun", "--standalone", "--nproc-per-node", 2, example]
+    check = lab.start("stepgate", "check", "--report", report, "--", *torchrun)
+    assert check.wait() == 1, check.stderr
+    (found,) = json.loads(report.read_text())["findings"]
+    assert (found["kind"], found["rank"], found["phase"]) == ("non_finite", 1, "forward")
+    assert "rows.sum" in found["source"]
