@@ -5,6 +5,8 @@ import re
 import shutil
 from contextlib import contextmanager
 
+import numpy as np
+
 from tests.support.processes import STEPGATE, Process, eventually
 
 QUIET = [
@@ -35,3 +37,8 @@ def chromium():
     assert program, "Install Chromium (apt-get install chromium), or set CHROMIUM to its path."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+def zero_at(bad_rank, bad_step):
+    """A toy job's batches, of which one holds a 0 for its log."""
+    return lambda *at: np.array([2.0 + at[0] % 5, 0.0 if at == (bad_rank, bad_step) else 3.0])

@@ -1,0 +1,190 @@
+"""The page in Chromium, used as a person would."""
+
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.processes import BIN, DEADLINE, ROOT, STEPGATE, eventually
+from tests.support.toy import ToyJob
+from tests.web.view import View, chromium, zero_at
+
+pytestmark = pytest.mark.browser
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+class Tab:
+    """An open page. It notes script errors, dialogs and requests that leave the view."""
+
+    def __init__(self, browser, view):
+        self.page = browser.new_page(viewport={"width": 1440, "height": 900})
+        self.page.set_default_timeout(DEADLINE * 1000)
+        self.view, self.faults = view, []
+        own = (f"http://127.0.0.1:{view.port}/", "data:", "blob:")
+        self.page.on("pageerror", lambda error: self.faults.append(error))
+        self.page.on("dialog", lambda dialog: self.faults.append(dialog))
+        self.page.on("request", lambda it: it.url.startswith(own) or self.faults.append(it))
+        self.page.goto(view.url)
+
+    def see(self, selector, text=None):
+        found = self.page.locator(selector, has_text=text).first
+        found.wait_for()
+        return found
+
+    def press(self, name):
+        self.page.get_by_role("button", name=name).click()
+
+    def enter(self, text, box="Command"):
+        self.page.get_by_label(box, exact=True).fill(text)
+        self.page.get_by_label(box, exact=True).press("Enter")
+
+    def choose(self, box, text):
+        self.page.locator(".choice", has=self.page.get_by_label(box, exact=True)).click()
+        self.page.get_by_role("option", name=text).click()
+
+    def series(self, selector):
+        """What a chart is drawing."""
+        read = "e => getElement(e)?.chart?.getOption()?.series"
+        return eventually(lambda: self.see(selector).evaluate(read))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def open_tab(lab, browser):
+    tabs = []
+
+    def open_tab(target, **popen):
+        tabs.append(Tab(browser, lab.own(View(target, **popen))))
+        return tabs[-1]
+
+    yield open_tab
+    for tab in tabs:
+        tab.page.close()
+        assert not tab.faults and not tab.view.stderr
+
+
+def test_the_demos_bug_hunt(lab, open_tab, tmp_path):
+    server = lab.server()
+    tab = open_tab(server.address, cwd=tmp_path)
+    tab.see(".notice", "Waiting for a job")
+    job = lab.python(ROOT / "examples" / "digits.py", "--debugger", server.address, ranks=4)
+    tab.see(".ranks .aside", "4 held")
+
+    tab.see(".line", "tf.nn.relu").click()
+    tab.see(".line.armed", "tf.nn.relu")
+    tab.press("Continue")
+    tab.see(".position", "breakpoint 1")
+    tab.see(".line.armed").click()
+    tab.see(".entry", "Deleted 1")
+    tab.press("Step")
+    tab.see(".position", "step 1 ")
+    tab.see(".op", "Softmax").click()
+    tab.see(".subject", "Softmax:0")
+    tab.press("Watch")
+    tab.see(".chip", "watch Softmax:0")
+
+    tab.press("Continue")
+    tab.see(".banner .finding", "rank 2 · step 37 · forward · loss/Log:0")
+    tab.see(".ranks tr.bad", "at loss/Log")
+    tab.see(".line.guilty", "tf.log(probabilities)")
+    tab.see(".op.origin", "loss/Log")
+    lit = ["loss/Log", "loss/mul", "loss/Sum", "loss/Mean", "loss/Neg"]
+    assert tab.page.locator(".op.lit .name").all_inner_texts() == lit
+    tab.see(".tensor .legend", "9 -Inf")
+    eventually(lambda: [len(layer["data"]) for layer in tab.series(".heat")] == [71, 0, 0, 9])
+    assert {cell["value"][1] for cell in tab.series(".heat")[3]["data"]} == {3}
+    *ranks, marks = tab.series(".curves .fill")
+    assert [line["name"] for line in ranks] == [f"rank {rank}" for rank in range(4)]
+    assert {0, 1, 37} <= {mark["xAxis"] for mark in marks["markLine"]["data"]}
+    tab.choose("Curve", "Softmax:0")
+    eventually(lambda: tab.series(".curves .fill")[0]["data"][0] == [1, pytest.approx(0.1)])
+
+    tab.see(".op.scope", "loss/").click()
+    tab.see(".op.scope.origin", "loss/")
+    tab.see(".op", "images").click()
+    tab.see(".summary", "float32[8, 64] 0 to 255")
+    tab.enter("[oops", box="Slice")
+    tab.see(".tensor p.bad")
+    tab.enter(":3", box="Slice")
+    tab.see(".summary", "float32[3, 64] 0 to 1,")
+
+    for line, name in [("save a.step", "a.step"), (f"why > {tmp_path}/why.txt", "why.txt")]:
+        with tab.page.expect_download() as download:
+            tab.enter(line)
+        assert download.value.suggested_filename == name
+    assert "Log made 9 -Inf" in download.value.path().read_text()
+    assert not list(tmp_path.iterdir())
+
+    tab.press("Skip")
+    tab.see(".typed", "skip")
+    tab.press("Continue")
+    tab.see(".state", "ended")
+    tab.see(".graph .empty", "The job has ended")
+    assert "step 50: loss 0." in job.finish()
+
+
+def test_many_ranks_odd_names_and_a_server_that_goes_away(lab, open_tab):
+    server = lab.server()
+    tab = open_tab(server.address)
+    odd = f"it's {MARKUP}"
+    extra = {odd: np.arange(4.0)}
+    lab.own(ToyJob(server.address, ranks=24, batch=zero_at(17, 3), extra=extra, name=MARKUP))
+    tab.see(".ranks .aside", "24 held")
+    tab.press("Continue")
+    tab.see(".squares .culprit.chosen", "17")
+    assert tab.page.locator(".squares i").count() == 24
+    tab.see(".curves .legend", "median")
+    tab.see(".squares i", "5").click()
+    tab.see(".where", "rank 5 ")
+
+    tab.see(".op", odd).click()
+    tab.see(".subject", odd)
+    tab.see(".summary", "float64[4] 0 to 3")
+    tab.see(".heat").hover()
+    tab.see(".heat div", "] = ")
+    tab.page.get_by_label("Command").fill("work")
+    tab.page.get_by_label("Command").press("Tab")
+    eventually(lambda: tab.page.get_by_label("Command").input_value().strip() == "workers")
+    tab.enter("lt")
+    tab.see(".entry td", odd)
+    tab.see("header .choice", "img")
+    assert tab.page.locator("img").count() == 0
+
+    tab.press("Skip")
+    tab.see(".typed", "skip")
+    tab.press("Continue")
+    tab.see(".state", "running")
+    tab.press("Pause")
+    tab.see(".state", "held")
+
+    server.popen.kill()
+    tab.see(".notice.trouble", "No Stepgate server answers")
+    assert tab.page.get_by_role("button", name="Step").is_disabled()
+    lab.server(listen=server.address)
+    tab.see(".ranks .aside", "24 ")
+    tab.page.locator(".notice.trouble").wait_for(state="detached")
+    tab.view.popen.send_signal(signal.SIGINT)
+    assert tab.view.wait() == 0
+
+
+def test_a_recording_of_a_pytorch_job(lab, open_tab, tmp_path):
+    torchrun = [sys.executable, BIN / "torchrun", "--standalone", "--nproc-per-node", 2]
+    script = ROOT / "examples" / "torch_ddp.py"
+    assert lab.start(STEPGATE, "check", "--dir", tmp_path, "--", *torchrun, script).wait() == 1
+    tab = open_tab(tmp_path)
+    tab.see(".state", "recorded")
+    tab.see(".banner .finding", "rank 1 · step 21 · forward · div")
+    tab.see(".op.origin", "div")
+    tab.see(".op.scope.lit", "hidden/").click()
+    tab.see(".op.lit", "hidden/linear")
+    tab.see(".line.guilty", "rows / rows.sum")
+    tab.see(".tensor .legend", "20 NaN")
+    tab.see(".curves .legend", "rank 1")
+    tab.see("header .choice", "step 21")
+    assert not tab.page.get_by_role("button", name="Continue").is_visible()
