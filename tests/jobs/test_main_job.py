@@ -127,3 +127,17 @@ def test_the_server_answers_health_checks_and_reflection(server):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "stepgate.v1.WorkerService" in database.get_services()
         assert database.FindFileContainingSymbol("stepgate.v1.ConsoleService").service
+
+
+def test_threads_that_share_a_wrapper_are_held_together_and_get_their_own_results(
+    lab, server, console
+):
+    job = lab.python(FIXTURES / "threads.py", server.address)
+    console("wait")
+    assert console("step 20")["stop"]["step"] == 20
+    console("break doubled if max > 5")
+    assert console("continue")["stop"]["op"] == "doubled"
+    assert (console.tensor("x"), console.tensor("doubled")) == (3, 6)
+    console("delete")
+    assert console("continue")["stop"]["step"] == 200
+    assert job.finish() == "[{0.0}, {2.0}, {4.0}, {6.0}] 200\n"

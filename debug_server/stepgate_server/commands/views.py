@@ -39,9 +39,9 @@ def value_words(stats: TensorStats) -> str:
     words = [count_bad(stats)] if is_bad(stats) else []
     if stats.HasField("min") and stats.min == stats.max:
         lead = "the rest " if words else "all " * (stats.count > 1)
-        words.append(f"{lead}{stats.min:.6g}")
+        words.append(f"{lead}{stats.min + 0:.6g}")  # Adding 0 turns -0 into 0.
     elif stats.HasField("min"):
-        words.append(f"{stats.min:.4g} to {stats.max:.4g}, mean {stats.mean:.4g}")
+        words.append(f"{stats.min + 0:.4g} to {stats.max + 0:.4g}, mean {stats.mean:.4g}")
     return ", ".join(words)
 
 
@@ -201,7 +201,8 @@ def _ending(job: Job) -> tuple[str, str]:
         return "lost", f"{name_ranks(lost)} went away without a word"
     if any(finding.kind == "exception" for finding in job.findings):
         return "failed", "the job ended with an error"
-    return "finished", f"{plural(len(job.workers), 'worker')} finished"
+    found = f", with {plural(len(job.findings), 'finding')}" * bool(job.findings)
+    return "finished", f"{plural(len(job.workers), 'worker')} finished{found}"
 
 
 def waits_for(job: Job, worker: Worker) -> str:

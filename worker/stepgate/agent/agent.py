@@ -144,20 +144,21 @@ class Agent:
     @_contained
     def op(self, frame: LiveFrame, node: Node) -> None:
         """Report an op that has just run. `frame.read` of its tensors must need no replay."""
-        triggers, progress = self._triggers, self._progress
-        if triggers.watches(node):
-            for output, value in values_of(frame, node):
-                stats = summarise(output.name, value)
-                self._outbox.add_watched(pb.Watched(step=self.step, stats=stats))
-        reached = progress.after_op(frame, node) if progress else None
-        if hit := triggers.hit(frame, node, self.step):
-            stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=hit[0], detail=hit[1])
-        elif reached is not None:
-            stop = pb.Stop(reason=pb.REASON_GOAL, detail=reached)
-        else:
-            return
-        stop.place = pb.PLACE_OP
-        self._hold(frame, _at_op(stop, node), progress)
+        with self._turn:  # A thread that waited its turn must not act on a deleted breakpoint.
+            triggers, progress = self._triggers, self._progress
+            if triggers.watches(node):
+                for output, value in values_of(frame, node):
+                    stats = summarise(output.name, value)
+                    self._outbox.add_watched(pb.Watched(step=self.step, stats=stats))
+            reached = progress.after_op(frame, node) if progress else None
+            if hit := triggers.hit(frame, node, self.step):
+                stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=hit[0], detail=hit[1])
+            elif reached is not None:
+                stop = pb.Stop(reason=pb.REASON_GOAL, detail=reached)
+            else:
+                return
+            stop.place = pb.PLACE_OP
+            self._hold(frame, _at_op(stop, node), progress)
 
     def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
         """Report the sentinels, after every all-reduce and before any weight changes."""

@@ -1,6 +1,7 @@
 """Commands that move a job, or wait for it."""
 
 import math
+from collections.abc import Collection
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.inspector import NON_FINITE
@@ -43,8 +44,11 @@ def _count(call: Call) -> int:
     return read_word(f"`{call.name}`", call.words[0], positive) if call.words else 1
 
 
-def report(call: Call, job: Job) -> list[Block]:
-    """Say where a job is. A fault or a breakpoint brings the focus to the rank that had it."""
+def report(call: Call, job: Job, known: Collection[tuple[str, int]] = ()) -> list[Block]:
+    """Say where a job is. A fault or a breakpoint brings the focus to the rank that had it.
+
+    A job that has ended shows its first finding that is not among the `known` kinds and steps.
+    """
     cause, focused = job.workers[job.focus], call.worker(job)
     if job.stopped and (stop := cause.own_stop):
         elsewhere = stop.reason == pb.REASON_BREAKPOINT and not focused.own_stop
@@ -54,8 +58,8 @@ def report(call: Call, job: Job) -> list[Block]:
     blocks = [views.stop_block(job, worker)]
     if job.stopped and (fault := views.fault_of(job, worker)):
         blocks.append(views.findings_block([fault]))
-    elif job.ended and job.findings:
-        blocks.append(views.findings_block(job.findings[:1]))
+    elif job.ended and (news := [f for f in job.findings if (f.kind, f.step) not in known]):
+        blocks.append(views.findings_block(news[:1]))
     return blocks
 
 
@@ -70,11 +74,12 @@ async def _ready(call: Call) -> Job:
 async def _move(
     call: Call, job: Job, *, steps: int | None = None, goal: pb.Goal | None = None
 ) -> list[Block]:
+    shown = views.fault_of(job, job.workers[job.focus])
     job.resume(steps=steps, goal=goal)
     call.hub.update(job)
     if not call.options.get("background"):
         await call.hub.until(lambda: job.stopped or job.ended)
-    return report(call, job)
+    return report(call, job, [(shown.kind, shown.step)] if shown else [])
 
 
 async def _running_or_ready(call: Call) -> Job:

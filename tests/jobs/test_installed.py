@@ -1,0 +1,39 @@
+"""The main job runs from an installed copy, outside the checkout."""
+
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.processes import ROOT
+
+PACKAGES = {"stepgate", "stepgate_client", "stepgate_protos", "stepgate_server"}
+
+
+def run(*command):
+    subprocess.run([sys.executable, "-m", *map(str, command)], check=True, timeout=600)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_wheel_without_extras_debugs_one_worker_and_with_them_runs_the_demo(lab, tmp_path):
+    run("build", "--wheel", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {
+            name.split("/")[0] for name in archive.namelist() if "-info" not in name
+        } == PACKAGES
+    run("venv", tmp_path / "venv")
+    python, stepgate = (tmp_path / "venv" / "bin" / name for name in ("python", "stepgate"))
+    run("pip", "--python", python, "install", "--quiet", wheel)
+    plain = {"cwd": tmp_path, "env": {"PATH": "/usr/bin:/bin"}}
+
+    demo = lab.start(stepgate, "demo", **plain)
+    assert demo.wait() == 1 and "pip install" in demo.stderr
+    script = ROOT / "tests" / "fixtures" / "parallel_mlp.py"
+    check = lab.start(stepgate, "check", "--", python, script, "--bad", 0, 5, 1e6, **plain)
+    assert check.wait() == 1 and "loss/Log" in check.stdout
+
+    run("pip", "--python", python, "install", "--quiet", f"stepgate[demo] @ git+{ROOT.as_uri()}")
+    assert "rank 2 · step 37" in lab.start(stepgate, "demo", **plain).finish()
