@@ -17,6 +17,9 @@ test: .venv/dev.stamp
 test-frameworks: .venv/dev.stamp .venv/dev-frameworks.stamp
 	$(PYTEST) -m frameworks
 
+test-slow: .venv/dev.stamp .venv/dev-slow.stamp
+	$(PYTEST) -m slow
+
 bench: .venv/dev.stamp .venv/dev-frameworks.stamp
 	$(BIN)/python -m benchmarks $(CASES)
 
