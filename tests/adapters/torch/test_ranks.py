@@ -45,6 +45,8 @@ def test_stops_inside_a_step_change_no_bit_on_any_rank(held, start, how):
         (["slow_input"], "straggler"),
         (["raises"], "exception"),
         (["trains", "hooks"], None),
+        (["one_graph", "random"], None),
+        (["one_graph", "slice"], None),
         (["local_sgd", False], None),
         (["local_sgd", True], None),
         (["tensor_parallel"], None),

@@ -58,6 +58,18 @@ def head_outside_ddp():
     train(nn.Sequential(body, head))
 
 
+def one_graph(picks):
+    """Every rank feeds the model the same input, and takes its loss from rows of its own."""
+    model, (x, y) = DDP(Net()), batches(1, seed=0)[0]
+    torch.manual_seed(rank())
+
+    def loss_of(out, y):
+        rows = torch.randint(4, (2,)) if picks == "random" else slice(rank(), None, 2)
+        return F.cross_entropy(out[rows], y[rows])
+
+    train(model, [(x, y)] * 24, loss_of=loss_of)
+
+
 def local_sgd(wrapped):
     model = DDP(Net()) if wrapped else Net()
     optimizer = sgd(model)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import isclose, isfinite
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from stepgate.adapters.torch.tensors import (
     is_finite,
     is_whole,
     local,
+    rebuilt,
     sample,
     storage_of,
     tensors_in,
@@ -193,12 +195,16 @@ class TorchFrame(LiveFrame):
         return sample(self._weights[1][name], limit)
 
     def sample_batch(self, limit: int) -> Sequence[Array]:
-        """The model's arguments come first. Ranks may share them and differ in their labels."""
-        entries = [entry for entry in self.tape.entries if entry.grad_enabled]
-        others = [entry.args for entry in entries if entry.kind is not Kind.MODEL]
+        """Ranks may share the model's arguments, and differ in the labels or rows they pick."""
+        others = [entry for entry in self.tape.needed() if entry.kind is not Kind.MODEL]
+        given = [(entry.args, entry.kwargs) for entry in others]
         weights = {id(weight) for weight in self.trained}
-        found = {id(t): t for t in tensors_in((self.batch, others)) if id(t) not in weights}
-        arrays = []
+        found = {id(t): t for t in tensors_in((self.batch, given)) if id(t) not in weights}
+        if not found:
+            return ()
+        arrays: list[Array] = []
+        rebuilt(given, lambda value: arrays.extend(_choice(value, limit)))
+        arrays += [sample(e.random_state[0], limit) for e in others if e.random_state][:1]
         for tensor in list(found.values())[:MAX_BATCH_TENSORS]:
             values = local(tensor)
             arrays.append(sample(values, limit))
@@ -236,3 +242,10 @@ class TorchFrame(LiveFrame):
             parts = recording.gradient_parts[id(weight)]
             nodes.append(Node(name, "Gradient", role, parts, [output_of(name, value)], stack=stack))
         return nodes
+
+
+def _choice(value: Any, limit: int) -> list[Array]:
+    """Return an argument that may pick rows, as an array."""
+    if isinstance(value, np.ndarray):
+        return [value.flat[:limit]]
+    return [np.array(repr(value))] if isinstance(value, int | slice | range) else []

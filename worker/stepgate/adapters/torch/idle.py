@@ -67,6 +67,7 @@ class IdleWeights:
         self._suspects: dict[int, _Suspect] = {}
         self._settled: set[int] = set()
         self._moved: set[str] = set()
+        self._has_orphans = False
 
     @staticmethod
     def due(step: int) -> bool:
@@ -106,7 +107,8 @@ class IdleWeights:
                 found.setdefault(each.cause, []).append(each.name)
                 self._settled.add(id(each.weight))
                 del self._suspects[id(each.weight)]
-        if _ORPHANED in found:  # The optimizer holds what these replaced.
+        self._has_orphans |= _ORPHANED in found
+        if self._has_orphans:  # The optimizer holds what those replaced.
             found.pop(_UNREACHED, None)
         for cause, names in found.items():
             yield _observation(names, *cause)
@@ -126,7 +128,7 @@ class IdleWeights:
             each.cause, each.sure = None, stuck
             if key not in rates:
                 # An input may be what is optimised, or the module a teacher or a target copy.
-                in_use = trains_model and all(owner.training for owner in owners)
+                in_use = trains_model and all(owner.training for owner in owners[-1:])
                 if each.reached and rates and (stuck or (in_use and not spare[head])):
                     each.cause, each.sure = _ORPHANED, True
             elif not each.reached:
