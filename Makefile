@@ -6,13 +6,16 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out
 	--grpc_python_out=$(1) $(PROTOS)
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-frameworks test-browser test-slow bench lint docs stubs
+.PHONY: demo test test-faults test-frameworks test-browser test-slow bench lint docs stubs
 
 demo: .venv/demo.stamp
 	$(BIN)/stepgate demo
 
 test: .venv/dev.stamp
 	$(PYTEST)
+
+test-faults: .venv/dev.stamp
+	$(PYTEST) -m slow tests/faults tests/access
 
 test-frameworks: .venv/dev.stamp .venv/dev-frameworks.stamp
 	$(PYTEST) -m frameworks

@@ -57,7 +57,9 @@ class Doors:
             lines += ["A token is required.", *str(self.generated).splitlines()]
         elif token and len(token) < SHORT_TOKEN:
             lines.append("The token is short enough to guess. `stepgate token` makes a good one.")
-        if not address.is_loopback and self.credentials.tls is None:
+        if self.credentials.tls is not None:
+            lines.append(f"Connections must use {self.encryption}.")
+        elif not address.is_loopback:
             lines.append("Traffic is not encrypted. To encrypt it: --tls-cert and --tls-key.")
         if not address.is_loopback and token is None and self.encryption != "mutual TLS":
             lines.append("Anyone who can reach this port can read tensors and stop jobs.")

@@ -31,6 +31,7 @@ WORKER_METHODS = [
     f"/stepgate.v1.WorkerService/{method.name}"
     for method in worker_pb2.DESCRIPTOR.services_by_name["WorkerService"].methods
 ]
+REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 STOCK = "/tensorflow.EventListener/SendSourceFiles"
 
 
@@ -62,6 +63,8 @@ def test_each_token_opens_its_own_services_and_probes_need_none():
             assert status_of(server.address, method, as_worker) == "PERMISSION_DENIED"
         assert status_of(server.address, WORKER_METHODS[0], as_worker) == "INVALID_ARGUMENT"
         assert status_of(server.address, CONSOLE_METHODS[0], f"bearer {TOKEN}") == "OK"
+        assert status_of(server.address, REFLECTION) == "UNAUTHENTICATED"
+        assert status_of(server.address, REFLECTION, as_worker) == "OK"
         with grpc.insecure_channel(str(server.address)) as channel:
             health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 30)
         assert health.status == health_pb2.HealthCheckResponse.SERVING

@@ -15,6 +15,7 @@ from stepgate_protos.bounds import MAX_FINDING_BYTES, cut_to
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer
+from stepgate_server.core import hub
 from stepgate_server.duties import Duties
 from stepgate_server.server import DebugServer, Settings
 from stepgate_server.services import admission, worker_service
@@ -195,6 +196,20 @@ def test_input_past_a_limit_is_refused_by_name(address, messages, words):
     with closing(RawWorker(address, *messages)) as worker:
         code, details = worker.leave()
     assert code == "INVALID_ARGUMENT" and words in details
+
+
+@pytest.mark.parametrize("limit", ["MAX_LIVE_JOBS", "MAX_WORKERS"])
+def test_a_full_server_refuses_the_next_worker_until_there_is_room(
+    address, lab, monkeypatch, limit
+):
+    monkeypatch.setattr(hub, limit, 2)
+    seated = [lab.own(RawWorker(address, hello(job=name))) for name in "ab"]
+    for worker in seated:
+        worker.next("directive")
+    assert "The server has 2" in lab.own(RawWorker(address, hello(job="c"))).leave()[1]
+    for worker in seated:
+        worker.leave()
+    eventually(lambda: lab.own(RawWorker(address, hello(job="c"))).leave()[0] == "OK")
 
 
 def test_long_texts_are_cut_and_the_rest_of_the_message_is_kept():

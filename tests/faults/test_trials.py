@@ -5,6 +5,8 @@ import pytest
 from tests.faults.trial import FAULTS, Rig, Trial
 
 LONG_RUN = 200
+# Each wait has its own deadline, and a trial may have to start ten processes.
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")

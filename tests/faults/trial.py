@@ -224,7 +224,7 @@ class Trial:
         victim.kill()
         words = f"{self.job} lost rank {victim.number} on {socket.gethostname()}"
         assert any(words in " ".join(str(notice).split()) for notice in notices), "not reported"
-        (row,) = [row for row in self.workers() if row["rank"] == victim.number]
+        (row,) = [row for row in eventually(self.workers) if row["rank"] == victim.number]
         assert (row["state"], row["host"]) == ("lost", socket.gethostname())
         return victim
 
