@@ -95,13 +95,8 @@ class Replay:
     ) -> None:
         """`variables` names `values`. `stack` stands for any layer that is Keras's own."""
         self.loss_inputs: list[str] = []
-        self._backend, self._values, self._recording, self._stack = (
-            backend,
-            values,
-            recording,
-            stack,
-        )
-        self._variables = variables
+        self._backend, self._variables, self._values = backend, variables, values
+        self._recording, self._stack = recording, stack
         self._weight_names = dict(zip(map(id, backend.variables), variables, strict=True))
         self._known: dict[int, tuple[str, Any]] = {}  # The tensor is held so that its id stays its.
         self._calls: list[_Call] = []
@@ -117,7 +112,11 @@ class Replay:
         with self._backend.isolated():
             loss = self._loss(batch, self._values, self._record)
             self._recording.add(LOSS, loss, size_of(loss))
-            self.loss_inputs = list(dict.fromkeys(self._calls[0].tensors))
+            # A NaN in x that the model fills in must not be blamed for the loss's own.
+            read = dict.fromkeys(self._calls[0].tensors)
+            self.loss_inputs = [
+                name for name in read if name.split("/")[0] != "x" or name not in inputs
+            ]
             return [*(made.node for made in self._made), *self._backward(batch)]
 
     def _loss(self, batch: Any, values: Values, interceptor: Interceptor) -> Any:
@@ -213,7 +212,7 @@ class Replay:
         return original(layer, *args, **kwargs)
 
     def _gradient_nodes(self, of_weights: dict[str, Any]) -> list[Node]:
-        """`gradients/LAYER` is the gradient of a layer's inputs, and `gradients/PATH` a weight's."""
+        """`gradients/LAYER` is that of a layer's inputs, and `gradients/PATH` a weight's."""
         nodes: list[Node] = []
         arriving: dict[str, list[str]] = {}
 

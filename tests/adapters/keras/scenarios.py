@@ -1,0 +1,119 @@
+"""Keras jobs, one after another in one process, each at a server address that the test gives.
+
+It reads `NAME ADDRESS` from its standard input, trains, and prints one line.
+"""
+
+import sys
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+import stepgate
+from stepgate.adapters.keras import DebugCallback, install
+
+BAD_STEP, BATCH = 5, 4
+
+
+def data(planted=None):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0.5, 2, (7 * BATCH - 1, 6)).astype(np.float32)
+    if planted is not None:
+        x[BAD_STEP * BATCH] = planted
+    return x, rng.uniform(0.5, 2, (len(x), 1)).astype(np.float32)
+
+
+def fit(model, arrays, callbacks, loss="mse", steps_per_execution=1, **options):
+    model.compile(keras.optimizers.Adam(0.01), loss, steps_per_execution=steps_per_execution)
+    model.fit(
+        *arrays, BATCH, options.pop("epochs", 1), 0, callbacks, **{"shuffle": False, **options}
+    )
+    return [ops.convert_to_numpy(each) for each in (*model.variables, *model.optimizer.variables)]
+
+
+def finite(weights):
+    return all(np.isfinite(each).all() for each in weights)
+
+
+def healthy(address):
+    """Random layers, running statistics, no Input, shuffling, validation, three steps a call."""
+
+    def train(callbacks):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential(
+            [
+                layers.Reshape([6, 1]),
+                layers.Conv1D(4, 3, name="conv", kernel_regularizer="l2"),
+                layers.BatchNormalization(name="norm"),
+                layers.Dropout(0.25, name="drop"),
+                layers.SimpleRNN(3, name="rnn"),
+                layers.Dense(1, name="out"),
+            ]
+        )
+        options = {"epochs": 2, "shuffle": True, "validation_data": data()}
+        weights = fit(model, data(), callbacks, steps_per_execution=3, **options)
+        return [each.tobytes() for each in weights]
+
+    return train([]) == train([DebugCallback(address)])
+
+
+class Root(layers.Layer):
+    def call(self, x):  # line: root
+        return ops.sqrt(x)
+
+
+class Block(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.scale = layers.Dense(6, use_bias=False, kernel_initializer="ones", name="scale")
+        self.root = Root(name="root")
+
+    def build(self, shape):
+        self.scale.build(shape)
+
+    def call(self, x):
+        return self.root(self.scale(x) * 2) + x
+
+
+def blocks():
+    x = keras.Input([6])
+    return keras.Model(x, layers.Dense(1, name="out")(Block(name="block")(x)))
+
+
+def backward(address):
+    return finite(fit(blocks(), data(0), [DebugCallback(address)], steps_per_execution=4))
+
+
+def bad_input(address):
+    return finite(fit(blocks(), data(np.nan), [DebugCallback(address)]))
+
+
+def not_copied(address):
+    return finite(fit(blocks(), data(0), [DebugCallback(address, copy_state=False)]))
+
+
+def ratio(y, prediction):  # line: ratio
+    return ops.mean(prediction / y)
+
+
+def own_loss(address):
+    (x, _), (y, _) = data(), data(0)
+    return finite(fit(blocks(), (x, y[:, :1]), [DebugCallback(address)], loss=ratio))
+
+
+def connected(address):
+    """Three fits, with our callback added by itself, given as well, and in a CallbackList."""
+    stepgate.connect(address)
+    install()
+    model, own = blocks(), []
+    fit(model, data(), own, validation_data=data())
+    fit(model, data(), [DebugCallback()])
+    container = keras.callbacks.CallbackList(add_history=True, model=model)
+    fit(model, data(), container)
+    fit(model, data(), None)
+    return own == [] and len(container.callbacks) == 1
+
+
+for line in sys.stdin:
+    name, server = line.split()
+    print(name, globals()[name](server), flush=True)

@@ -1,0 +1,95 @@
+"""`model.fit` on each backend. Keras loads slowly, so one process serves all its checks."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from stepgate_client import CommandError
+from tests.support.fixtures import line_of
+from tests.support.processes import eventually
+
+pytestmark = pytest.mark.frameworks
+SCENARIOS = Path(__file__).with_name("scenarios.py")
+BAD_STEP, STEPS_PER_EPOCH = 5, 7
+
+
+def healthy(console):
+    assert console("until norm")["stop"]["step"] == 0
+    assert console("step 2")["stop"]["step"] == 2
+    names = {row["name"] for row in console("lt --all")["tensors"]}
+    assert {"x", "norm/moving_mean", "drop", "rnn", "gradients/conv/kernel", "loss"} <= names
+    stop = console("epoch")["stop"]
+    assert (stop["epoch"], stop["step"]) == (1, STEPS_PER_EPOCH)
+    console("until drop")
+    assert 0 < np.mean(console.tensor("drop") == 0) < 0.6
+    replayed = console("until out") and console.tensor("out")
+    console("step")
+    penalty = console.tensor("loss") - np.mean((replayed - console.tensor("y")) ** 2)
+    assert 0 < penalty < 0.05  # So the replay drew the step's own dropout mask.
+    return True
+
+
+def fault(console):
+    (finding,) = console("continue")["findings"]
+    assert finding["step"] == BAD_STEP and "checked after its update" in finding["message"]
+    return finding
+
+
+def backward(console):
+    finding = fault(console)
+    seen = finding["op"], finding["phase"], finding["line"]
+    assert seen == ("gradients/block/root", "backward", line_of(SCENARIOS, "root"))
+    console("skip")
+    return True
+
+
+def bad_input(console):
+    finding = fault(console)
+    assert (finding["op"], finding["phase"]) == ("x", "input")
+    console("set x = 1")
+    return True
+
+
+def not_copied(console):
+    finding = fault(console)
+    assert "already changed" in finding["message"] and "copy_state=True" in finding["fix"]
+    with pytest.raises(CommandError, match="update has begun"):
+        console("skip")
+    return False
+
+
+def own_loss(console):
+    finding = fault(console)
+    assert (finding["op"], finding["line"]) == ("loss", line_of(SCENARIOS, "ratio"))
+    console("skip")
+    return True
+
+
+def connected(console):
+    stop = console("epoch 3")["stop"]
+    assert (stop["epoch"], stop["step"], stop["run"]) == (3, *[3 * STEPS_PER_EPOCH] * 2)
+    assert len(console("jobs")["jobs"]) == 1
+    return True
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
+def test_fit(lab, backend):
+    env = {"KERAS_BACKEND": backend}
+    process = lab.python(SCENARIOS, env=env, stdin=subprocess.PIPE, text=True)
+    for check in (healthy, backward, bad_input, not_copied, own_loss, connected):
+        name, server = check.__name__, lab.server()
+        print(name, server.address, file=process.popen.stdin, flush=True)
+        console = lab.console(server)
+        eventually(lambda c=console: "stop" in c("wait --timeout 0") or process.popen.poll())
+        assert process.popen.poll() is None, process.stderr
+        console("wait")
+        expected = check(console)
+        console("detach")
+        eventually(lambda n=name: f"{n} " in process.stdout or process.popen.poll())
+        assert f"{name} {expected}" in process.stdout, process.stderr
+    process.popen.stdin.close()
+    process.finish()
+    assert "stepgate:" not in process.stderr
