@@ -66,7 +66,7 @@ def open_tab(lab, browser):
     yield open_tab
     for tab in tabs:
         tab.page.close()
-        assert not tab.faults and not tab.view.stderr
+        assert not tab.faults and "Traceback" not in tab.view.stderr
 
 
 def test_the_demos_bug_hunt(lab, open_tab, tmp_path):

@@ -31,7 +31,7 @@ def series(block: Block) -> Html:
         shapes.append(tag("polyline", points=path, fill="none", **stroke))
         swatch = tag("span", "■ ", style=f"color:{color}")
         legend.append(tag("span", swatch, one["name"], " ", tag("b.bad", non_finite_note(one))))
-    chart = _chart(shapes, f"step {first:.0f}", f"step {last:.0f}", low, high)
+    chart = _chart(shapes, f"step {first:.0f}", f"step {last:.0f}", low, high, ".4g")
     return join(chart, tag("div.legend", legend))
 
 
@@ -53,17 +53,17 @@ def histogram(block: Block) -> Html:
         )
         for index, count in enumerate(counts)
     ]
-    chart = _chart(bars, f"{edges[0]:.4g}", f"{edges[-1]:.4g}", 0, most)
+    chart = _chart(bars, f"{edges[0]:.4g}", f"{edges[-1]:.4g}", 0, most, ",.0f")
     return join(chart, tag("div.legend", block.data["name"]))
 
 
-def _chart(shapes: Content, left: str, right: str, low: float, high: float) -> Html:
+def _chart(shapes: Content, left: str, right: str, low: float, high: float, form: str) -> Html:
     grid = []
     for line in range(_GRID_LINES + 1):
         share = line / _GRID_LINES
         y, value = _HEIGHT * (1 - share), low * (1 - share) + high * share
         grid.append(tag("path", d=f"M0 {y}H{_WIDTH}", stroke="gray", opacity=0.25))
-        grid.append(tag("text", f"{value:.4g}", x=-6, y=y + 4, text_anchor="end"))
+        grid.append(tag("text", f"{value:{form}}", x=-6, y=y + 4, text_anchor="end"))
     below = _HEIGHT + _MARGIN - 5
     labels = [tag("text", left, y=below), tag("text", right, x=_WIDTH, y=below, text_anchor="end")]
     width, height = _LEFT + _WIDTH + _MARGIN, _HEIGHT + 2 * _MARGIN

@@ -6,12 +6,16 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from stepgate_client._blocks import Block
 from stepgate_client._connection import Connection
 from stepgate_client._errors import CommandError
 from stepgate_client._results import Result
+from stepgate_protos.v1.console_pb2 import Context
+
+if TYPE_CHECKING:
+    from stepgate_client._connection import PendingCommand
 
 LOOK_SECONDS = 120.0
 MAX_DOWNLOAD_BYTES = 64 << 20
@@ -25,19 +29,31 @@ class Link(Connection):
         super().__init__(address)
         self._deliver = deliver
 
-    def look(self, line: str) -> Result:
-        """Runs one of the page's own commands, wherever the job is. Raises if it fails."""
-        before = self.context
-        pending = self.start(line, rows=_PAGE_ROWS, timeout=LOOK_SECONDS, any_stop=True)
+    def ask(self, line: str) -> PendingCommand:
+        """Sends one of the page's own commands, which is meant for the job wherever it is."""
+        return self.start(line, rows=_PAGE_ROWS, timeout=LOOK_SECONDS, any_stop=True)
+
+    def answer(self, pending: PendingCommand) -> Result:
+        """Waits for what was asked, and raises if it failed. The focus stays as it is."""
         with self._calling():
             response = pending.result()
-        with self._lock:
-            # A command that the user gave meanwhile may have moved the focus, and has the say.
-            if self._context == before:
-                self._context = response.context
         if response.error:
             raise CommandError(response.error)
         return Result(response.command, map(Block.from_proto, response.blocks))
+
+    def look(self, line: str) -> Result:
+        """Asks, and catches up with the job and the stop that the answer is about."""
+        before, pending = self.context, self.ask(line)
+        result = self.answer(pending)
+        with self._lock:
+            # A command that the user gave meanwhile may have moved the focus, and has the say.
+            if self._context == before:
+                self._context = pending.result().context
+        return result
+
+    def forget_focus(self) -> None:
+        with self._lock:
+            self._context = Context(settings=self._context.settings)
 
     def offer(self, path: str, content: bytes) -> None:
         """Hands a file to the browser, under the last part of its path."""

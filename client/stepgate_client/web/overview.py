@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepgate_client._errors import CommandError
 from stepgate_client.web.link import Link
 
 Row = dict[str, Any]
@@ -50,8 +51,12 @@ def survey(link: Link, last: Overview) -> Overview:
     jobs = link.look("jobs --all")["jobs"]
     if not jobs:
         return Overview()
-    stop, fault = link.look("focus")["stop"], last.fault
-    number = link.context.stop
+    try:
+        stop = link.look("focus")["stop"]
+    except CommandError:  # The job or the rank in focus is gone, as after a server's restart.
+        link.forget_focus()
+        stop = link.look("focus")["stop"]
+    number, fault = link.context.stop, last.fault
     if (stop["job"], stop["state"], number) != (last.job, last.state, last.stop_number):
         # Unlike `focus`, this turns to the rank that caused the stop, so it is asked only once.
         arrival = link.look("wait --timeout 0")

@@ -42,11 +42,6 @@ async def open_page(address: str, seen: SeenStops) -> None:
         await session.poll()
         header.show(session.overview)
         await ranks.refresh()
-        await curves.refresh()
-
-    async def show_stop() -> None:
-        for panel in (graph, source, tensor):
-            await panel.refresh()
 
     try:
         await client.connected(CONNECT_SECONDS)
@@ -54,7 +49,11 @@ async def open_page(address: str, seen: SeenStops) -> None:
         return  # It was fetched by something that is no browser.
     if client.is_deleted:
         return
-    client.on_delete(session.close)
     # Replaying a large model is slow, and must not hold up the rest.
     session.keep(show_job)
-    session.keep(show_stop)
+    for panel in (curves, graph, source, tensor):
+        session.keep(panel.refresh)
+    try:
+        await client.disconnected()
+    finally:
+        await session.close()

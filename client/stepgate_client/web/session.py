@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from stepgate_client._connection import Subscription
 from stepgate_client._errors import CommandError, ServerError
@@ -20,7 +21,10 @@ from stepgate_client.web.link import Link
 from stepgate_client.web.overview import Overview, survey
 from stepgate_protos.errors import StepgateError
 
-POLL_SECONDS = 1.0
+if TYPE_CHECKING:
+    from stepgate_client._connection import PendingCommand
+
+POLL_SECONDS, MAX_POLL_SECONDS = 1.0, 10.0
 MAX_SEEN_STOPS = 50
 MAX_SEEN_JOBS = 100
 _COLUMNS = 80
@@ -66,7 +70,17 @@ class Session:
         return self._link
 
     async def look(self, line: str) -> Result:
-        return await asyncio.to_thread(self.link.look, line)
+        return self.link.answer(await self._settled(self.link.ask(line)))
+
+    async def _settled(self, pending: PendingCommand) -> PendingCommand:
+        """Waits without holding one of the few threads: a move may take hours."""
+        done = asyncio.Event()
+        pending.add_done_callback(lambda _: self._from_thread(done.set))
+        try:
+            await done.wait()
+        finally:
+            pending.cancel()
+        return pending
 
     async def run(self, line: str) -> None:
         """Runs a command of the user's, typed or clicked, and reports it to `on_result`."""
@@ -80,10 +94,7 @@ class Session:
 
     async def _execute(self, line: str) -> Result:
         command, file = split_redirect(line)
-        pending, done = self.link.start(command, columns=_COLUMNS), asyncio.Event()
-        # A move may take hours, and must not hold one of the few threads.
-        pending.add_done_callback(lambda _: self._from_thread(done.set))
-        await done.wait()
+        pending = await self._settled(self.link.start(command, columns=_COLUMNS))
         result = await asyncio.to_thread(self.link.finish, command, pending)
         if file and not result.error:
             self.link.offer(file, f"{render(result.blocks)}\n".encode())
@@ -111,9 +122,10 @@ class Session:
                 except Exception:
                     _log.exception("a part of the page could not be drawn")
                 # A server that is slow to answer is asked less often.
-                rest = max(POLL_SECONDS, 3 * (time.monotonic() - started))
+                rest = min(max(POLL_SECONDS, 3 * (time.monotonic() - started)), MAX_POLL_SECONDS)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(alarm.wait(), rest)
+                    async with asyncio.timeout(rest):
+                        await alarm.wait()
 
         self._tasks.append(asyncio.create_task(repeat()))
 

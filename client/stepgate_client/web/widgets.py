@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +14,9 @@ from stepgate_client.render.markup import Content, join, tag
 from stepgate_client.web.overview import Overview
 from stepgate_client.web.session import Session
 
-INK, FAINT, RULE, BAD, HELD = "#1d2433", "#6b7486", "#e6e9ef", "#d92d20", "#b7791f"
+PATIENCE_SECONDS = 1.0
+"""After this long, a panel shows that it is waiting."""
+FAINT, RULE, BAD, HELD = "#6b7486", "#e6e9ef", "#d92d20", "#b7791f"
 AXIS: dict[str, Any] = {
     "axisLine": {"show": False},
     "axisTick": {"show": False},
@@ -138,14 +141,25 @@ class Panel(Card, ABC):
             return
         if (inputs := self.inputs(now)) == self._drawn_from:
             return
+        drawing = asyncio.create_task(self.draw(now))
         try:
-            await self.draw(now)
+            while not (await asyncio.wait([drawing], timeout=PATIENCE_SECONDS))[0]:
+                if self.session.overview.place != now.place:
+                    self._drawn_from = None
+                    return  # A rank that is slow to answer must not keep the next stop waiting.
+                if not self.body.visible:
+                    self._say("Waiting for an answer…")
+                elif now.readable:
+                    self.card.classes(add="stale")
+            drawing.result()
         except ServerError:
             return  # The header says so.
         except CommandError as error:
             self._say(str(error))
         else:
             self._say(None)
+        finally:
+            drawing.cancel()
         self._drawn_from, self._job = inputs, now.job
 
     def _say(self, message: str | None) -> None:

@@ -30,6 +30,7 @@ MAX_RANK_LINES = 8
 MAX_MARKED_FINDINGS = 20
 _BUILT_IN = ("loss", "step_time")
 _STATISTICS = ("mean", "min", "max", "std", "norm", "zeros")
+_SHORT_NUMBER = "v => v && (Math.abs(v) >= 1e5 || Math.abs(v) < 1e-3) ? v.toExponential(1) : v"
 
 
 class CurvesPanel(Panel):
@@ -126,9 +127,6 @@ class CurvesPanel(Panel):
             for step in sorted(stops - set(found))
         ]
         return marks + [_mark(step, BAD, "solid", heading(kind)) for step, kind in found.items()]
-
-
-_SHORT_NUMBER = "v => v && (Math.abs(v) >= 1e5 || Math.abs(v) < 1e-3) ? v.toExponential(1) : v"
 
 
 def _line(series: Row, blamed: bool, focus: int) -> dict[str, Any]:

@@ -45,8 +45,7 @@ class GraphPanel(Panel):
         return now.place, self.session.edits, self._open, self.session.selection
 
     async def draw(self, now: Overview) -> None:
-        news = (now.job, now.fault) != self._fault
-        if news:
+        if (now.job, now.fault) != self._fault:
             self._fault, self._open = (now.job, now.fault), None
         if (wanted := (now.place, self.session.edits, self._open)) != self._fetched:
             await self._fetch()
@@ -57,7 +56,7 @@ class GraphPanel(Panel):
         self._list.show(outline, tag("p.faint", self._more) if self._more else None)
         key = [("healthy", "finite"), ("sick", "NaN or Inf")]
         self._key.show(tag("span", tag(f"i.dot.{kind}"), words) for kind, words in key)
-        if news:
+        if self._open is None and not self.session.selection:
             self._list.reveal(".origin")
 
     async def _fetch(self) -> None:

@@ -20,6 +20,7 @@ from stepgate_client.web.widgets import AXIS, BAD, Chart, Markup, Panel, box
 from stepgate_protos.v1.inspect_pb2 import ReadQuery
 
 BINS = 40
+_FEW_CELLS = 32
 _RAMP = ["#f1f5fb", "#a9c4ec", "#4f86dc", "#16356e"]
 # By the key that counts it in a summary: each kind's label, its colour and its test.
 _FAULTS: dict[str, tuple[str, str, np.ufunc]] = {
@@ -27,6 +28,7 @@ _FAULTS: dict[str, tuple[str, str, np.ufunc]] = {
     "pos_inf": ("+Inf", "#f79009", np.isposinf),
     "neg_inf": ("-Inf", "#c11574", np.isneginf),
 }
+_SHORT_COUNT = "v => v.toLocaleString('en', {notation: 'compact'})"
 _UNDRAWABLE = ("bytes", "str", "object")
 
 
@@ -141,11 +143,13 @@ def _heat_map(grid: Sample, low: float, high: float) -> dict[str, Any]:
     (rows, columns), (down, across) = grid.values.shape, grid.strides
     layers = [np.isfinite(grid.values), *(test(grid.values) for _, _, test in _FAULTS.values())]
     labels = [None, *(label for label, _, _ in _FAULTS.values())]
-    gap = {"borderColor": "#fff", "borderWidth": 1 if max(rows, columns) <= 32 else 0}
+    styles = [{"borderColor": "#fff", "borderWidth": 1}] * len(layers)
+    if max(rows, columns) > _FEW_CELLS:  # One small cell is easy to miss, so a fault's is larger.
+        styles = [{}, *({"borderColor": each[1], "borderWidth": 4} for each in _FAULTS.values())]
     series = [
         {
             "type": "heatmap",
-            "itemStyle": gap,
+            "itemStyle": style,
             "progressive": 0,
             "data": [
                 {
@@ -157,7 +161,7 @@ def _heat_map(grid: Sample, low: float, high: float) -> dict[str, Any]:
                 )
             ],
         }
-        for layer, label in zip(layers, labels, strict=True)
+        for layer, label, style in zip(layers, labels, styles, strict=True)
     ]
     ranges = [(low, high if high > low else low + 1, _RAMP)]
     ranges += [(0, 1, [color, color]) for _, color, _ in _FAULTS.values()]
@@ -185,6 +189,11 @@ def _bars(edges: list[float], counts: list[int]) -> dict[str, Any]:
             "splitLine": {"show": False},
             "data": [f"{float(edge):.3g}" for edge in edges[:-1]],
         },
-        "yAxis": {**AXIS, "splitNumber": 2, "minInterval": 1},
+        "yAxis": {
+            **AXIS,
+            "splitNumber": 2,
+            "minInterval": 1,
+            "axisLabel": {**AXIS["axisLabel"], ":formatter": _SHORT_COUNT},
+        },
         "series": [{"type": "bar", "data": counts, "color": COLORS[0], "barCategoryGap": "12%"}],
     }

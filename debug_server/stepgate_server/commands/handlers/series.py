@@ -76,7 +76,7 @@ def _spread(workers: Iterable[Worker], name: str, statistic: str) -> list[Row]:
     """Sum up the finite values that the ranks had at each step."""
     by_step: dict[int, list[float]] = defaultdict(list)
     for worker in workers:
-        rows = _series(worker, name, statistic)
+        rows = _series(worker, name, statistic, tidy=False)
         if len(rows) > 1:
             raise StepgateError(f"--spread draws one tensor, and {name!r} matches {len(rows)}.")
         for row in rows:
@@ -90,11 +90,12 @@ def _spread(workers: Iterable[Worker], name: str, statistic: str) -> list[Row]:
     ]
 
 
-def _series(worker: Worker, name: str, statistic: str) -> list[Row]:
+def _series(worker: Worker, name: str, statistic: str, *, tidy: bool = True) -> list[Row]:
+    """`tidy` drops the digits that float32 never had, which is too slow to do for every rank."""
     history = worker.history
     own = {"loss": history.losses, "step_time": history.seconds}.get(name.lower(), ())
     if not all(map(math.isnan, own)):
-        values = [float(f"{value:.7g}") for value in own]
+        values = [float(f"{value:.7g}") for value in own] if tidy else own
         return [{"name": name.lower(), "steps": list(history.steps), "values": values}]
     globs = [compile_glob(glob) for glob in (name, f"{name}:*", f"*/{name}:*")]
     return [
