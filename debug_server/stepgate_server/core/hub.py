@@ -213,7 +213,7 @@ class Hub:
         for job in reversed(self.jobs.values()):
             seated = job.workers.get(hello.rank)
             vacant = not (seated and seated.live)
-            if job.key == key and vacant and (job.live() or (not seated and _has_just_failed(job))):
+            if job.key == key and vacant and (job.live() or (not seated and _awaits_peers(job))):
                 return job
         ended = [job for job in self.jobs.values() if job.ended]
         if len(self.jobs) - len(ended) >= MAX_LIVE_JOBS:
@@ -258,10 +258,14 @@ def _finding_key(finding: Finding) -> tuple[str, int, int, str]:
     return finding.kind, finding.rank, finding.step, finding.subject
 
 
-def _has_just_failed(job: Job) -> bool:
-    """A rank that fails at once may be gone before its peers have come."""
-    since = time.monotonic() - LATECOMER_SECONDS
-    return any(worker.reports and worker.heard_at > since for worker in job.workers.values())
+def _awaits_peers(job: Job) -> bool:
+    """A rank that fails at once, or whose link is cut, may be gone before its peers have come."""
+    now = time.monotonic()
+    return any(
+        (worker.reports and now - worker.heard_at < LATECOMER_SECONDS)
+        or (not worker.status.done and not job.plan.aborted and now - worker.left_at < LOST_SECONDS)
+        for worker in job.workers.values()
+    )
 
 
 def _gate_view(status: pb.Status) -> tuple[object, ...]:
