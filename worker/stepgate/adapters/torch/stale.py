@@ -75,8 +75,7 @@ class StaleGradients:
             return None
         probes, record.probes = record.probes, []
         for probe in probes:
-            gradient: Any = probe.weight.grad
-            if _survives(probe, first=False) and gradient._version != probe.version:
+            if _survives(probe, first=False) and probe.weight.grad._version != probe.version:
                 record.times += 1
                 return probe.weight if record.times == REPEATS else None
         return None
