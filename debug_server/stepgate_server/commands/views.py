@@ -175,7 +175,8 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
             return "move", stop.detail
         if stop.place == pb.PLACE_ERROR:
             return "error", "an error; the script sees it when the job goes on"
-        intact = ", before the update: the weights are intact" * (stop.place == pb.PLACE_UPDATE)
+        in_time = stop.place == pb.PLACE_UPDATE and not stop.updating
+        intact = ", before the update: the weights are intact" * in_time
         fault = worker.reports.get(stop.finding, Finding())
         return "non_finite", "a NaN or an Inf" + intact * (fault.phase != "update")
     if _at_start(worker):
