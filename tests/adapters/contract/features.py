@@ -205,7 +205,7 @@ def nan(job):
     (finding,) = job("run -f has_inf_or_nan")["findings"]
     seen = [finding[key] for key in ("kind", "step", "phase", "op", "line")]
     assert seen == ["non_finite", common.NAN_STEP, "forward", job.log, job.log_line]
-    assert job("why loss")["findings"][0]["op"] == job.log
+    assert job(f"why {job.log}")["findings"][0]["op"] == job.log
 
 
 @trial("`skip` at a NaN, with the weights intact")

@@ -1,15 +1,20 @@
 """Every adapter does what docs/frameworks.md says of it, and nothing that it says it does not."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 from stepgate_client import CommandError
 from tests.adapters.contract.features import TRIALS, Absent, Job
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, eventually
 
 PROGRAMS = Path(__file__).parent / "programs"
 COLUMNS = ["graph", "PyTorch", "JAX", "Keras", "stock TensorFlow"]
+# A crash, or a mistake in the trial itself.
+NO_REFUSAL = re.compile(
+    "Traceback|Error|Stepgate failed|could not answer|is named|no op|Usage|no command|has ended"
+)
 
 
 def case(column, program, variant, weight="w", log="log", default=False):
@@ -52,19 +57,19 @@ def verdict(job, trial):
     except Absent:
         return "no"
     except CommandError as error:
-        words = str(error).lower()
-        plain = any(sign in words for sign in ("cannot", "does not", "unknown here", "no way"))
-        broken = any(sign in words for sign in ("traceback", "stepgate failed", "could not answer"))
-        return "no" if plain and not broken else f"error: {error}"
+        return f"error: {error}" if NO_REFUSAL.search(str(error)) else "no"
     return "yes"
 
 
 @pytest.mark.parametrize(("column", "program", "variant", "weight", "log"), CASES)
 def test_the_column_is_true(lab, tmp_path, column, program, variant, weight, log):
     server = lab.server()
-    process = lab.python(program, server.address, variant, env={"KERAS_BACKEND": variant})
+    env = {"KERAS_BACKEND": variant if column == "Keras" else "tensorflow"}
+    process = lab.python(program, server.address, variant, env=env)
     job = Job(lab, lab.console(server), process, program, weight, log, tmp_path)
-    job("wait --timeout 100")
+    eventually(lambda: job("jobs").get("jobs") or process.popen.poll() is not None)
+    assert process.popen.poll() is None, process.stderr
+    job("wait")
     for feature, cells in table().items():
         job("delete")
         assert verdict(job, TRIALS[feature]) == cells[column].split(",")[0], feature

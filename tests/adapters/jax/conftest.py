@@ -12,9 +12,10 @@ from tests.support.processes import DEADLINE, Lab, eventually
 
 
 def pytest_ignore_collect(collection_path, config):
-    if "not frameworks" in config.option.markexpr and collection_path.name != "test_lazy.py":
-        return True
-    return None
+    """Collecting a test imports JAX, which is slow and may not be installed."""
+    chosen = config.option.markexpr
+    wanted = not chosen or "frameworks" in chosen.replace("not frameworks", "")
+    return None if wanted or collection_path.name == "test_lazy.py" else True
 
 
 class Job:

@@ -55,6 +55,7 @@ def bad_input(console):
 def not_copied(console):
     finding = fault(console)
     assert "already changed" in finding["message"] and "copy_state=True" in finding["fix"]
+    assert "intact" not in console("wait")["stop"]["detail"]
     with pytest.raises(CommandError, match="update has begun"):
         console("skip")
     return False

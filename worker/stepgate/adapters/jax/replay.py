@@ -96,7 +96,8 @@ class Replay:
         scans = loop.eqn.primitive.name == "scan"
         first = params["num_consts"] if scans else params["cond_nconsts"] + params["body_nconsts"]
         carries = params["num_carry"] if scans else len(loop.exits)
-        finals, rows = operands[first : first + carries], []
+        finals = operands[first : first + carries]
+        rows: list[Values] = []
         chooser = _Chooser(carries)
         for turn in (_scan_turns if scans else _while_turns)(params, operands):
             if len(rows) >= MAX_TURNS:

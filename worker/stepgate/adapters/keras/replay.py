@@ -133,8 +133,10 @@ class Replay:
         self._serial += 1
         serial, caller, leaves = self._serial, self._calls[-1], tree.flatten((args, kwargs))
         tensors = {n: leaf for n, leaf in enumerate(leaves) if self._backend.is_concrete(leaf)}
-        # A layer called with no value is inside a traced loop, as an RNN's cell is.
-        if not tensors or not isinstance(layer, keras.Layer):
+        # A layer called with no value is inside a traced loop. An RNN's cell may be, so an RNN is
+        # one op on every backend.
+        looping = not tensors or isinstance(caller.layer, keras.layers.RNN)
+        if looping or not isinstance(layer, keras.Layer):
             return original(layer, *args, **kwargs)
         self._node(caller, list(tensors.values()))
         inputs = {place: self._known[id(tensor)][0] for place, tensor in tensors.items()}
