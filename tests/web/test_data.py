@@ -9,12 +9,14 @@ from stepgate_client import CommandError
 from stepgate_client.web.link import Link
 from stepgate_client.web.sampling import MAX_COLUMNS, MAX_ROWS, count_bins, sample
 from stepgate_protos.expressions import evaluate
+from stepgate_server.commands.handlers.outline import MAX_CHILDREN, MAX_SUMMARISED
 from tests.support.toy import ToyJob
 from tests.web.view import zero_at
 
 
-def test_graph_folds_by_scope_and_follows_the_fault(lab):
-    extra = {f"wide/c{n}": np.ones(1) for n in range(130)}
+@pytest.mark.parametrize("width", [130, MAX_SUMMARISED + 1])
+def test_graph_folds_by_scope_and_follows_the_fault(lab, width):
+    extra = {f"wide/c{n}": np.ones(1) for n in range(width)}
     extra |= {"layer/mask": np.ones(1), "net.0.weight": np.ones(1), "net.0.bias": np.array(np.inf)}
     server = lab.server()
     lab.own(ToyJob(server.address, batch=zero_at(0, 2), extra=extra))
@@ -27,12 +29,12 @@ def test_graph_folds_by_scope_and_follows_the_fault(lab):
     assert result["fault"]["path"] == ["layer/log", "loss"]
     assert rows["layer/"]["open"] and rows["layer/log"]["first_bad"]
     assert rows["loss"]["inputs"] == ["layer/log", "w"]
-    assert (rows["net/"]["bad"], rows["wide/"]["bad"], rows["wide/"]["ops"]) == (True, False, 130)
+    assert (rows["net/"]["bad"], rows["wide/"]["bad"], rows["wide/"]["ops"]) == (True, False, width)
     assert console("graph /")["fault"]["path"] == ["layer/", "loss"]
 
     rows = {row["name"]: row for row in console("graph net.0 wide --all")["graph"]}
     assert rows["net.0/"]["open"] and rows["net.0.bias"]["bad"] and rows["net.0.bias"]["depth"] == 2
-    assert rows["wide/..."]["ops"] == 30
+    assert rows["wide/..."]["ops"] == width - MAX_CHILDREN
     with pytest.raises(CommandError, match="No scope is named 'nothing'"):
         console("graph nothing")
 

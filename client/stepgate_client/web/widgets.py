@@ -25,10 +25,12 @@ AXIS: dict[str, Any] = {
 }
 NUMBER_FORMAT = "v => Number.isFinite(v) ? String(+v.toPrecision(5)) : '-'"
 """A JavaScript function, for a chart's labels."""
-# A press counts, not a click: live markup may be replaced before the button comes up.
+# Selecting text picks nothing, and Enter on a button is already a click.
 _PICK = """e => {
     const picked = e.target.closest('[data-pick]');
-    if (picked && (e.button === 0 || e.key === 'Enter')) emit(picked.dataset.pick);
+    const entered = e.key === 'Enter' && e.target.tagName !== 'BUTTON';
+    const selecting = !getSelection().isCollapsed && getSelection().containsNode(e.target, true);
+    if (picked && (entered || (e.button === 0 && !selecting))) emit(picked.dataset.pick);
 }"""
 _WHY_EMPTY = {
     "waiting": "No job has joined yet.",
@@ -44,13 +46,18 @@ def box(classes: str) -> ui.element:
 
 
 class Markup(ui.html):
-    """HTML from `tag`, so escaped. Pressing an element reports its `data-pick`."""
+    """HTML from `tag`, so escaped. Clicking an element reports its `data-pick`."""
 
-    def __init__(self, classes: str = "", on_pick: Callable[[str], object] | None = None) -> None:
+    def __init__(
+        self,
+        classes: str = "",
+        on_pick: Callable[[str], object] | None = None,
+        gesture: str = "click",
+    ) -> None:
         super().__init__(sanitize=False)
         self.classes(classes)
         if on_pick:
-            for event in ("mousedown", "keydown"):
+            for event in (gesture, "keydown"):
                 self.on(event, lambda picked: on_pick(str(picked.args)), js_handler=_PICK)
 
     def show(self, *parts: Content) -> None:

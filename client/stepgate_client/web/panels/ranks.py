@@ -22,8 +22,9 @@ class RanksPanel(Panel):
         with self.bar:
             self._counts = Markup("aside")
         with self.body:
-            self._grid = Markup("", self._focus)
-            self._table = Markup("", self._focus)
+            # These may be drawn again before the button comes up, which would lose a click.
+            self._grid = Markup("", self._focus, "mousedown")
+            self._table = Markup("", self._focus, "mousedown")
 
     async def _focus(self, rank: str) -> None:
         await self.session.run(f"focus rank {rank}")

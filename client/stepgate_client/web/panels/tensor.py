@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Callable
 from shlex import quote
 from typing import Any
 
@@ -14,7 +15,7 @@ from stepgate_client._errors import CommandError
 from stepgate_client.render.markup import Content, tag
 from stepgate_client.render.svg import COLORS
 from stepgate_client.web.overview import Overview, Row
-from stepgate_client.web.sampling import Sample, count_bins, sample
+from stepgate_client.web.sampling import Sample, Values, count_bins, sample
 from stepgate_client.web.session import Session
 from stepgate_client.web.widgets import AXIS, BAD, Chart, Markup, Panel, box
 from stepgate_protos.v1.inspect_pb2 import ReadQuery
@@ -23,7 +24,7 @@ BINS = 40
 _FEW_CELLS = 32
 _RAMP = ["#f1f5fb", "#a9c4ec", "#4f86dc", "#16356e"]
 # By the key that counts it in a summary: each kind's label, its colour and its test.
-_FAULTS: dict[str, tuple[str, str, np.ufunc]] = {
+_FAULTS: dict[str, tuple[str, str, Callable[[Values], Any]]] = {
     "nan": ("NaN", BAD, np.isnan),
     "pos_inf": ("+Inf", "#f79009", np.isposinf),
     "neg_inf": ("-Inf", "#c11574", np.isneginf),
