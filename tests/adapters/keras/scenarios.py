@@ -108,7 +108,7 @@ def connected(address):
     model, own = blocks(), []
     fit(model, data(), own, validation_data=data())
     fit(model, data(), [DebugCallback()])
-    container = keras.callbacks.CallbackList(add_history=True, model=model)
+    container = keras.callbacks.CallbackList(add_history=True, model=model, steps=7)
     fit(model, data(), container)
     fit(model, data(), None)
     return own == [] and len(container.callbacks) == 1
