@@ -75,7 +75,8 @@ class StaleGradients:
             return None
         probes, record.probes = record.probes, []
         for probe in probes:
-            if _survives(probe, first=False) and probe.weight.grad._version != probe.version:
+            added_to = getattr(probe.weight.grad, "_version", probe.version) != probe.version
+            if added_to and _survives(probe, first=False):
                 record.times += 1
                 return probe.weight if record.times == REPEATS else None
         return None
