@@ -16,15 +16,15 @@ from stepgate.agent.link import dial_as_worker
 from stepgate.agent.log import warn
 from stepgate.agent.sampler import Sampler
 from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, Sentinels, Verdict
-from stepgate.agent.usercode import raise_stack, source_lines, user_stack, with_text
+from stepgate.agent.sentry import Sentry
+from stepgate.agent.usercode import user_stack, with_text
 from stepgate_protos.address import Address
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node
 from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
-from stepgate_protos.stats import has_non_finite, summarise
+from stepgate_protos.stats import summarise
 from stepgate_protos.triggers import OpTriggers, Progress, values_of
 from stepgate_protos.v1 import worker_pb2 as pb
-from stepgate_protos.v1.finding_pb2 import Finding
 
 LEASE_SECONDS = 30.0
 _Arguments = ParamSpec("_Arguments")
@@ -87,14 +87,13 @@ class Agent:
         self._progress: Progress | None = None
         self._sampler = Sampler()
         self._health = Health()
+        self._sentry = Sentry(self._liaison, identity.rank, self.filters)
         self._frame: LiveFrame | None = None
         self._loss = UNKNOWN
         self._step_began = 0.0
         self._run_at_gate = 0
         self._updating = False
-        self._last_bad_step = -2
         self._epoch_told = False
-        self._error: tuple[BaseException, Finding] | None = None
 
     @property
     def step(self) -> int:
@@ -112,8 +111,7 @@ class Agent:
     @property
     def trip_is_news(self) -> bool:
         """Once a NaN is loose every step trips, so only the first of a streak is explained."""
-        streak = self.step - self._last_bad_step <= 1
-        return not streak or bool(self._progress and self._progress.hunting)
+        return not self._sentry.nan_is_loose or bool(self._progress and self._progress.hunting)
 
     @property
     def skipping(self) -> bool:
@@ -129,8 +127,8 @@ class Agent:
             activity.run += 1
             activity.training = frame.info.training
             self._frame = frame
-            if self._error:
-                self._mark_handled()
+            if self._sentry.error:
+                self._sentry.mark_handled()
             if not self._gate.step and self._run_at_gate == activity.run - 1:
                 self._run_at_gate += not activity.training  # Set-up is no part of the first step.
             if activity.starting:
@@ -164,7 +162,10 @@ class Agent:
         """Report the sentinels, after every all-reduce and before any weight changes."""
         self._before_update(frame, sentinels)
         self._updating = True
-        return Verdict.SKIP if self.skipping and self.active else Verdict.APPLY
+        if self.skipping and self.active:
+            self._sentry.update_dropped()
+            return Verdict.SKIP
+        return Verdict.APPLY
 
     @_contained
     def _before_update(self, frame: LiveFrame, sentinels: Sentinels) -> None:
@@ -172,7 +173,9 @@ class Agent:
             self._loss = sentinels.loss
             self._updating |= sentinels.applied
             self._activity.training = True
-            stop = self._tripped(frame, sentinels) if sentinels.bad else None
+            stop = None
+            if sentinels.bad:
+                stop = self._sentry.tripped(frame, sentinels, news=self.trip_is_news)
             if self._health.checks and not stop:
                 stop = _check_stop(self._health.before_update(frame, sentinels.loss))
             progress = self._progress
@@ -208,7 +211,8 @@ class Agent:
     def run_done(self, frame: LiveFrame) -> None:
         """End a run that completed no step."""
         if progress := self._progress:
-            stop = self._hunt(frame) if progress.hunting and not frame.info.training else None
+            hunting = progress.hunting and not frame.info.training
+            stop = self._sentry.hunt(frame) if hunting else None
             if stop := stop or self._goal_stop(progress, ends_run=True):
                 stop.place = pb.PLACE_RUN
                 self._hold(frame, stop, progress)
@@ -237,17 +241,15 @@ class Agent:
     @_contained
     def report(self, frame: LiveFrame, observation: Observation) -> None:
         """Record a fault that the adapter saw. It never holds the job."""
-        self._record(faults.observed(observation, self.step))
+        self._sentry.record(faults.observed(observation, self.step))
 
     @_contained
     def failed(self, frame: LiveFrame, error: BaseException, node: Node | None = None) -> None:
         """Report an error that the adapter is about to let through to the script."""
         with self._turn:
             self._activity.in_collective = False
-            inspector = self._inspect(frame, error)
-            finding = faults.exception(error, self.step, node, inspector)
-            self._error = error, finding
-            if stop := self._fault_stop(finding, inspector):
+            inspector = self._sentry.inspect(frame, error)
+            if stop := self._sentry.raised(error, node, inspector):
                 stop.place = pb.PLACE_ERROR
                 self._hold(frame, stop, inspector=inspector)
 
@@ -255,16 +257,17 @@ class Agent:
     def crashed(self, error: BaseException) -> None:
         """Report an error that the script did not catch."""
         self._activity.crash = error
-        if self._error and self._error[0] in (error, error.__cause__, error.__context__):
-            self._error = None
+        sentry = self._sentry
+        if sentry.error and sentry.error[0] in (error, error.__cause__, error.__context__):
+            sentry.error = None
         elif self._frame is not None:
-            self._mark_handled()
+            sentry.mark_handled()
             self.failed(self._frame, error)
-            self._error = None
+            sentry.error = None
         elif self._activity.starting:  # With no run there is nothing to hold, or to inspect.
             self._activity.starting = False
             self._liaison.link.open()
-            self._record(faults.exception(error, self.step, None, None))
+            sentry.record(faults.exception(error, self.step, None, None))
 
     def fail(self, error: Exception) -> None:
         """Switch off after a fault of ours. An adapter calls this for faults in its own hooks."""
@@ -282,7 +285,7 @@ class Agent:
     def close(self) -> None:
         """Tell the server that this worker is done."""
         if self.active:
-            self._mark_handled()
+            self._sentry.mark_handled()
             self.abandon()
             self._liaison.finish()
 
@@ -301,10 +304,6 @@ class Agent:
         can_stop = directive.stop_on_fault or directive.breakpoints or self._progress
         self.armed = self.active and bool(can_stop or directive.HasField("hold_at"))
 
-    def _inspect(self, frame: LiveFrame, error: BaseException | None = None) -> Inspector:
-        stack = user_stack() + (raise_stack(error) if error else ())
-        return Inspector(frame, self.step, source_lines, self.filters, [at.file for at in stack])
-
     def _hold(
         self,
         frame: LiveFrame,
@@ -319,7 +318,7 @@ class Agent:
             stop.filters.extend(self.filters)
             stop.updating = self._updating
             goal = progress.goal.id if progress else 0
-            self._liaison.hold(stop, goal, inspector or self._inspect(frame))
+            self._liaison.hold(stop, goal, inspector or self._sentry.inspect(frame))
             held = time.perf_counter() - began
             self.held_seconds += held
             self._step_began += held
@@ -327,47 +326,11 @@ class Agent:
             warn("the job was aborted from a console.")
             raise SystemExit(1)
 
-    def _record(self, finding: Finding) -> None:
-        finding.rank = self.identity.rank
-        self._outbox.add_finding(finding)
-        self._liaison.link.wake()
-
-    def _fault_stop(self, finding: Finding, inspector: Inspector) -> pb.Stop | None:
-        directive = self._gate.directive
-        if directive.evidence_bytes and not directive.stop_on_fault and not finding.secondary:
-            self._liaison.keep_evidence(finding, inspector, directive.evidence_bytes)
-        self._record(finding)
-        if not directive.stop_on_fault:
-            return None
-        at = finding.location if finding.HasField("location") else None
-        return pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op, location=at)
-
-    def _tripped(self, frame: LiveFrame, sentinels: Sentinels) -> pb.Stop | None:
-        news, self._last_bad_step = self.trip_is_news, self.step
-        if not news:
-            return None
-        inspector = self._inspect(frame)
-        return self._fault_stop(faults.non_finite(inspector, sentinels, self.step), inspector)
-
     def _sample(self, frame: LiveFrame, step: int) -> pb.Stop | None:
         sample, spoiled = self._sampler.take(frame, step)
         if sample is not None:
             self._outbox.add_sample(sample)
-        if not spoiled or step - self._last_bad_step <= 1:
-            return None
-        self._last_bad_step = step
-        inspector = Inspector(frame, step + 1, source_lines)
-        return self._fault_stop(
-            faults.non_finite(inspector, Sentinels(bad=spoiled), step), inspector
-        )
-
-    def _hunt(self, frame: LiveFrame) -> pb.Stop | None:
-        """A run that trains nothing has no sentinels, so the hunt looks at what it returned."""
-        bad = [name for name, value in frame.results() if has_non_finite(value)]
-        inspector = self._inspect(frame) if bad else None
-        if inspector and (origin := inspector.origin(bad)) and not origin.deliberate:
-            return self._fault_stop(inspector.finding(origin), inspector)
-        return None
+        return self._sentry.spoiled(frame, spoiled) if spoiled else None
 
     def _goal_stop(self, progress: Progress, ends_run: bool) -> pb.Stop | None:
         reached = progress.after_run() if ends_run else None
@@ -376,12 +339,6 @@ class Agent:
         if reached is not None:
             return pb.Stop(reason=pb.REASON_GOAL, detail=reached)
         return _filter_stop(progress)
-
-    def _mark_handled(self) -> None:
-        if self._error:
-            finding, self._error = self._error[1], None
-            finding.handled = True
-            self._outbox.add_finding(finding)
 
 
 def _at_op(stop: pb.Stop, node: Node) -> pb.Stop:

@@ -12,6 +12,7 @@ import grpc
 from stepgate.agent.evidence import Evidence
 from stepgate.agent.gate import Gate
 from stepgate.agent.identity import Identity
+from stepgate.agent.lease import Lease
 from stepgate.agent.link import FLUSH_SECONDS, Link
 from stepgate.agent.log import warn
 from stepgate.agent.outbox import Outbox
@@ -70,11 +71,11 @@ class Liaison:
         self.link = Link(addresses, self, dial)
         self._identity = identity
         self._framework = framework
-        self._lease_seconds = lease_seconds
+        self._lease = Lease(lease_seconds)
         self._on_directive = on_directive
         self._on_failure = on_failure
         self._attended = False
-        self._heard_at = self._moved_at = time.monotonic()
+        self._moved_at = time.monotonic()
         self._progress = (0, 0, 0, False)
         self._remind_at = 0.0
 
@@ -95,12 +96,12 @@ class Liaison:
             program=who.program,
             starting=self.activity.starting,
         )
-        self.check_lease()
+        self._check_lease()
         hello.directive.CopyFrom(self.gate.directive)
         return pb.LinkRequest(hello=hello, status=self._status())
 
     def news(self) -> pb.LinkRequest:
-        self.check_lease()
+        self._check_lease()
         # The status is taken first, so that the finding behind a stop never arrives after it.
         message = pb.LinkRequest(status=self._status())
         self.outbox.drain(message)
@@ -114,7 +115,7 @@ class Liaison:
         return max(_URGENT_SECONDS, batch / 5) if near and self.gate.stop is None else batch
 
     def hear(self, response: pb.LinkResponse) -> None:
-        self._heard_at = time.monotonic()
+        self._lease.renew()
         self._attended = response.attended
         if response.HasField("directive"):
             self._apply(response.directive)
@@ -131,7 +132,7 @@ class Liaison:
 
     def hold(self, stop: pb.Stop, goal: int, inspector: Inspector) -> None:
         """Wait at a stop until the server, or the end of the lease, releases it."""
-        self.check_lease()
+        self._check_lease()
         self.activity.thread = threading.get_ident()
         self.gate.enter(stop, goal)
         self.link.wake()
@@ -151,15 +152,14 @@ class Liaison:
         self.activity.done = True
         self.link.close(FLUSH_SECONDS - (time.monotonic() - began))
 
-    def check_lease(self) -> None:
+    def _check_lease(self) -> None:
         with self.gate.lock:
-            directive = self.gate.directive
-            if not directive.seq or time.monotonic() - self._heard_at <= self._lease_seconds:
+            if not self.gate.directive.seq or not self._lease.has_run_out():
                 return
             self.disarm()
         warn(
             f"nothing heard from the debug server at {self.link.address} for "
-            f"{self._lease_seconds:g} s. Training goes on, and rejoins when it is back."
+            f"{self._lease.seconds:g} s. Training goes on, and rejoins when it is back."
         )
 
     def disarm(self) -> None:
@@ -173,7 +173,7 @@ class Liaison:
             self.gate.apply(directive)
 
     def _tick(self, held_seconds: float) -> None:
-        self.check_lease()
+        self._check_lease()
         now = time.monotonic()
         if self._attended:
             self._remind_at = now + _REMINDER_SECONDS

@@ -1,0 +1,93 @@
+"""Decide which of a worker's faults are news, record them, and say whether they stop it."""
+
+from collections.abc import Mapping, Sequence
+
+from stepgate.agent import faults
+from stepgate.agent.liaison import Liaison
+from stepgate.agent.seam import LiveFrame, Sentinels
+from stepgate.agent.usercode import raise_stack, source_lines, user_stack
+from stepgate_protos.frame import Node
+from stepgate_protos.inspector import Inspector, TensorFilter
+from stepgate_protos.stats import has_non_finite
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
+
+_LONG_AGO = -2
+
+
+class Sentry:
+    """For the training threads alone. A stop that it returns has yet to be given its place."""
+
+    def __init__(self, liaison: Liaison, rank: int, filters: Mapping[str, TensorFilter]) -> None:
+        self.error: tuple[BaseException, Finding] | None = None
+        """The last error that was reported, until the script has caught it or died of it."""
+        self._liaison, self._gate = liaison, liaison.gate
+        self._rank = rank
+        self._filters = filters
+        self._last_bad_step = _LONG_AGO
+
+    @property
+    def nan_is_loose(self) -> bool:
+        """Whether this step or the one before has met a NaN or an Inf."""
+        return self._gate.step - self._last_bad_step <= 1
+
+    def update_dropped(self) -> None:
+        """A dropped update lets no NaN loose, so one in the next step is a new fault."""
+        self._last_bad_step = _LONG_AGO
+
+    def inspect(self, frame: LiveFrame, error: BaseException | None = None) -> Inspector:
+        stack = user_stack() + (raise_stack(error) if error else ())
+        files = [at.file for at in stack]
+        return Inspector(frame, self._gate.step, source_lines, self._filters, files)
+
+    def record(self, finding: Finding) -> None:
+        finding.rank = self._rank
+        self._liaison.outbox.add_finding(finding)
+        self._liaison.link.wake()
+
+    def tripped(self, frame: LiveFrame, sentinels: Sentinels, *, news: bool) -> pb.Stop | None:
+        step = self._last_bad_step = self._gate.step
+        if not news:
+            return None
+        inspector = self.inspect(frame)
+        return self._stop(faults.non_finite(inspector, sentinels, step), inspector)
+
+    def spoiled(self, frame: LiveFrame, weights: Sequence[str]) -> pb.Stop | None:
+        """Explain weights that were sampled after this step's update, and are not finite."""
+        if self.nan_is_loose:
+            return None
+        step = self._last_bad_step = self._gate.step
+        inspector = Inspector(frame, step + 1, source_lines)
+        return self._stop(faults.non_finite(inspector, Sentinels(bad=weights), step), inspector)
+
+    def hunt(self, frame: LiveFrame) -> pb.Stop | None:
+        """A run that trains nothing has no sentinels, so the hunt looks at what it returned."""
+        bad = [name for name, value in frame.results() if has_non_finite(value)]
+        inspector = self.inspect(frame) if bad else None
+        if inspector and (origin := inspector.origin(bad)) and not origin.deliberate:
+            return self._stop(inspector.finding(origin), inspector)
+        return None
+
+    def raised(
+        self, error: BaseException, node: Node | None, inspector: Inspector
+    ) -> pb.Stop | None:
+        finding = faults.exception(error, self._gate.step, node, inspector)
+        self.error = error, finding
+        return self._stop(finding, inspector)
+
+    def mark_handled(self) -> None:
+        """Withdraw the last error, which the script has outlived."""
+        if self.error:
+            finding, self.error = self.error[1], None
+            finding.handled = True
+            self._liaison.outbox.add_finding(finding)
+
+    def _stop(self, finding: Finding, inspector: Inspector) -> pb.Stop | None:
+        directive = self._gate.directive
+        if directive.evidence_bytes and not directive.stop_on_fault and not finding.secondary:
+            self._liaison.keep_evidence(finding, inspector, directive.evidence_bytes)
+        self.record(finding)
+        if not directive.stop_on_fault:
+            return None
+        at = finding.location if finding.HasField("location") else None
+        return pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op, location=at)
