@@ -152,6 +152,7 @@ def test_a_restarted_server_learns_the_hold_and_breakpoints_from_the_workers(lab
     console = lab.console(first)
     for line in ("wait", "step 2", "break step 6"):
         console(line)
+    eventually(lambda: all(agent._gate.directive.breakpoints for agent in job.agents))
     first.popen.kill()
     first.wait()
     with DebugServer(Settings(parse_address(first.address))):

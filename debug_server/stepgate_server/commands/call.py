@@ -23,6 +23,11 @@ _Item = TypeVar("_Item")
 _MARGIN, _SMALLEST_PAGE = 6, 5
 
 
+def refuse_if_changing(job: Job) -> None:
+    if job.changing:
+        raise StepgateError("A `set` or a `skip` is on its way to the ranks. Try again shortly.")
+
+
 @dataclass
 class Call:
     hub: Hub
@@ -75,12 +80,16 @@ class Call:
         job = self.live_job()
         if not job.stopped:
             raise StepgateError(f"The job {job.name} is running. `pause` it, or `wait` for a stop.")
-        if self.context.stop not in (0, job.stop_number):
+        self.still_at(job, self.context.stop or job.stop_number)
+        return job
+
+    def still_at(self, job: Job, stop: int) -> None:
+        """Refuse if the job has left a stop, as it may whenever a command waits."""
+        if job.stop_number != stop:
             raise StepgateError(
                 f"Another console has moved the job, to {views.where(self.worker(job))}. "
                 "Nothing was done; repeat the command if you still mean it."
             )
-        return job
 
     def worker(self, job: Job) -> Worker:
         """Return the rank that was asked for, else the one in focus, else the stop's cause."""

@@ -17,6 +17,7 @@ MAX_LIVE_JOBS = 1000
 MAX_ENDED_JOBS = 50
 MAX_WORKERS = 10_000
 MAX_NAME = 256
+MAX_NAMES_KNOWN = 100_000
 LOST_SECONDS = 30.0
 LATECOMER_SECONDS = 10.0
 TICK_SECONDS = 0.5
@@ -43,6 +44,9 @@ class _Told:
     joined: bool = False
     stop: int = 0
     ended: bool = False
+    of_failure: bool = False
+    verdict: list[Finding] = field(default_factory=list)
+    """What the rules last said."""
     findings: set[tuple[str, int, int, str]] = field(default_factory=set)
 
 
@@ -69,6 +73,7 @@ class Hub:
         self._unattended = unattended
         self._lost_seconds = lost_seconds
         self._known: dict[str, tuple[Job, Worker]] = {}
+        self._copies: dict[str, int] = {}
         self._told: dict[Job, _Told] = {}
         self._dirty: set[Job] = set()
         self._changed = asyncio.Event()
@@ -140,7 +145,7 @@ class Hub:
         self._dirty.discard(job)
         if job not in self._told or self._closed:
             return
-        job.reconcile(self._diagnose)
+        job.reconcile(self._findings_of)
         self._announce(job, self._told[job])
         self._changed.set()
         self._changed = asyncio.Event()
@@ -170,13 +175,8 @@ class Hub:
             beat = now - beat_at >= min(5.0, len(workers) / _WORKERS_PER_BEAT_SECOND)
             beat_at = now if beat else beat_at
             for job, worker in workers:
-                port = worker.reach()
                 worker.heard_at += frozen
-                if now - worker.heard_at > self._lost_seconds:
-                    port.close()
-                    self.leave(job, worker, port)
-                elif beat:
-                    port.beat(self.consoles > 0)
+                self._tend(job, worker, beat=beat)
             for job in jobs:
                 self.touch(job)
 
@@ -190,13 +190,44 @@ class Hub:
                 worker.reach().direct(goodbye)
                 worker.reach().close()
 
-    def free_name(self, wanted: str) -> str:
-        """Return a job's name, numbered if another job has it."""
-        name, copy = wanted, 1
-        while name in self.jobs:
+    def claim_name(self, wanted: str) -> str:
+        """Return a name for a new job, numbered if another job has had it.
+
+        A name is not used again, or what was meant for a forgotten job would reach the new one.
+        """
+        copy = self._copies.pop(wanted, 0) + 1
+        while (name := wanted if copy == 1 else f"{wanted}#{copy}") in self.jobs:
             copy += 1
-            name = f"{wanted}#{copy}"
+        self._copies[wanted] = copy
+        if len(self._copies) > MAX_NAMES_KNOWN:
+            del self._copies[next(iter(self._copies))]
         return name
+
+    def _tend(self, job: Job, worker: Worker, *, beat: bool) -> None:
+        if (port := worker.port) is None:
+            return
+        try:
+            if time.monotonic() - worker.heard_at > self._lost_seconds:
+                port.close()
+                self.leave(job, worker, port)
+            elif beat:
+                port.beat(self.consoles > 0)
+        except Exception:  # Every other worker's lease depends on the clock.
+            self._log_failure(job, "a heartbeat")
+
+    def _findings_of(self, job: Job) -> list[Finding]:
+        """Run the rules. If one fails, the job must still stop, move and end."""
+        told = self._told[job]
+        try:
+            told.verdict = self._diagnose(job)
+        except Exception:
+            self._log_failure(job, "a rule")
+        return told.verdict
+
+    def _log_failure(self, job: Job, what: str) -> None:
+        if not self._told[job].of_failure:
+            self._told[job].of_failure = True
+            _log.exception("%s failed on job %r", what, job.name)
 
     def _count_console(self, change: int) -> None:
         self.attended_at = time.monotonic()
@@ -211,9 +242,7 @@ class Hub:
     def _job_for(self, hello: pb.Hello) -> Job:
         key = (hello.job, hello.launch, hello.world_size)
         for job in reversed(self.jobs.values()):
-            seated = job.workers.get(hello.rank)
-            vacant = not (seated and seated.live)
-            if job.key == key and vacant and (job.live() or (not seated and _awaits_peers(job))):
+            if job.key == key and _has_seat(job, hello.rank):
                 return job
         ended = [job for job in self.jobs.values() if job.ended]
         if len(self.jobs) - len(ended) >= MAX_LIVE_JOBS:
@@ -222,7 +251,7 @@ class Hub:
             del self.jobs[old.name], self._told[old]
             for worker in old.workers.values():
                 del self._known[worker.hello.incarnation]
-        name = self.free_name(hello.job)
+        name = self.claim_name(hello.job)
         job = Job(name, hello, hold=self._hold, stops_on_faults=self._hold or self.consoles > 0)
         job.evidence_bytes = self.evidence_bytes
         self.jobs[name], self._told[job] = job, _Told()
@@ -256,6 +285,15 @@ class Hub:
 
 def _finding_key(finding: Finding) -> tuple[str, int, int, str]:
     return finding.kind, finding.rank, finding.step, finding.subject
+
+
+def _has_seat(job: Job, rank: int) -> bool:
+    """Whether a new process belongs to this job: as a latecomer, or as a restarted rank."""
+    seated = job.workers.get(rank)
+    if seated is None:
+        return bool(job.live()) or _awaits_peers(job)
+    # After an abort, the same rank again is the next launch, which was not aborted.
+    return not seated.live and not job.plan.aborted and bool(job.live())
 
 
 def _awaits_peers(job: Job) -> bool:

@@ -4,9 +4,11 @@ To pause, the server asks every rank to hold at its next gate. Each answers with
 number, and the server then raises the hold to the largest. No rank is left in a collective.
 """
 
+import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -16,6 +18,8 @@ from stepgate_server.core.worker import Port, State, Worker
 EVERY_STOP = 2**63
 STALLED_SECONDS = 5.0
 """A rank that makes no progress for this long, beside a held one, is taken to wait for it."""
+MAX_SKIPS_KNOWN = 100
+MAX_INHERITED_FINDINGS = 100
 _WORKERS_PER_BATCH_SECOND = 500
 
 
@@ -36,6 +40,11 @@ class Job:
         self.evidence_bytes = 0
         self.saving = 0
         """How many snapshots are on their way from the workers to a recording."""
+        self.change: asyncio.Task[Any] | None = None
+        """The latest `set` or `skip`. No move may overtake it on its way to the ranks."""
+        self.skipped: deque[int] = deque(maxlen=MAX_SKIPS_KNOWN)
+        """The latest steps whose updates were dropped."""
+        self._inherited: list[Finding] = []
         self.stopped = False
         self.focus = hello.rank
         """The rank that caused the last stop."""
@@ -62,6 +71,15 @@ class Job:
         return self.ended_at is not None
 
     @property
+    def changing(self) -> bool:
+        return self.change is not None and not self.change.done()
+
+    @property
+    def seq(self) -> int:
+        """The number of the directive in force, which a worker repeats once it has that."""
+        return self._seq
+
+    @property
     def stop_number(self) -> int:
         """Names the present stop; 0 while the job runs."""
         return self._move_seq if self.stopped else 0
@@ -80,12 +98,14 @@ class Job:
 
     def attach(self, worker: Worker, port: Port, known: pb.Directive) -> None:
         """Take a worker in, or back. `known` is the directive that it holds already."""
-        # Only a job that is gathering again may have its orders from a worker.
-        stranger = worker.rank not in self.workers
+        seated = self.workers.get(worker.rank)
+        if seated not in (None, worker):
+            self._vacate(worker.rank)
         self.workers[worker.rank] = worker
         worker.port, worker.state = port, State.RUNNING
         self.stopped, self.ended_at = False, None
-        if stranger and not self.commanded and known.seq > self._adopted_seq:
+        # Only a job that is gathering again may have its orders from a worker.
+        if seated is None and not self.commanded and known.seq > self._adopted_seq:
             self._adopted_seq = known.seq
             self.plan.adopt(known, worker.status.position.step)
             self.plan.detached = known.released == EVERY_STOP
@@ -157,9 +177,19 @@ class Job:
         self.stopped = bool(live) and all(worker.state is not State.RUNNING for worker in live)
         if not live and not self.ended:
             self.ended_at = time.monotonic()
-        self.findings = diagnose(self)
+        self.findings = [*self._inherited, *diagnose(self)]
         if self.stopped and not was_stopped:
             self.focus = max(live, key=self._claim_to_focus).rank
+
+    def _vacate(self, rank: int) -> None:
+        """Make way for a restarted rank. It counts its steps afresh, and knows of no old fault."""
+        self.plan.skip_step = None
+        for finding in self.findings:
+            of_process = finding.id or finding.kind == "lost_worker"
+            blamed = finding.HasField("rank") and finding.rank == rank
+            if of_process and blamed and finding not in self._inherited:
+                self._inherited.append(finding)
+        del self._inherited[MAX_INHERITED_FINDINGS:]
 
     def _is_current(self, worker: Worker) -> bool:
         return worker.status.seq >= self._hold_seq
@@ -181,20 +211,15 @@ class Job:
     def _judge_states(self, live: list[Worker]) -> None:
         current = [worker for worker in live if self._is_current(worker)]
         held = [worker for worker in current if worker.stop]
-        fewest = min((worker.status.collective.count for worker in held), default=None)
+        fewest = min((worker.status.collective.count for worker in held), default=0)
         inside_step = any(worker.status.stop.place != pb.PLACE_GATE for worker in held)
         for worker in self.workers.values():
             gone = State.DONE if worker.status.done else State.LOST
             worker.state = State.RUNNING if worker.live else gone
         for worker in current:
-            collective, stalled = worker.status.collective, False
-            if fewest is not None:
-                stalled = worker.status.idle_seconds >= STALLED_SECONDS
-                stalled &= inside_step or collective.inside
-                stalled |= collective.inside and collective.count > fewest
             if worker.stop:
                 worker.state = State.HELD
-            elif stalled or self.hung:
+            elif self.hung or (held and _waits(worker.status, fewest, inside_step)):
                 worker.state = State.BLOCKED
 
     def _claim_to_focus(self, worker: Worker) -> tuple[bool, int, bool, bool, int]:
@@ -225,6 +250,14 @@ class Job:
         directive.CopyFrom(self._published)
         directive.seq, directive.released = self._seq, directive.released or worker.released
         worker.reach().direct(directive)
+
+
+def _waits(status: pb.Status, held_count: int, held_inside_step: bool) -> bool:
+    """Whether a rank waits for held peers, which have entered at least `held_count` collectives."""
+    collective = status.collective
+    if collective.inside and collective.count > held_count:
+        return True
+    return status.idle_seconds >= STALLED_SECONDS and (held_inside_step or collective.inside)
 
 
 def _hold_of(directive: pb.Directive) -> tuple[int | None, int]:

@@ -83,6 +83,8 @@ class Plan:
         for glob in directive.watches[: MAX_BREAKPOINTS - len(self.breakpoints)]:
             self.add_watch(glob)
         self.target = directive.hold_at if directive.HasField("hold_at") else None
+        if (due := self.step_breakpoint) and due.step == self.target:
+            self.target = None  # The hold is that breakpoint's, and must go if it is deleted.
         self.goal = directive.goal if directive.HasField("goal") else None
         self.skip_step = directive.skip_step if directive.HasField("skip_step") else None
 

@@ -24,7 +24,7 @@ async def limit_holds(hub: Hub, seconds: float) -> None:
         since = {} if hub.consoles else {job: since.get(job, now) for job in held}
         for job, began in since.items():
             waited = now - max(began, hub.attended_at)
-            if waited >= seconds + SAVING_SECONDS * bool(job.saving):
+            if waited >= seconds + (SAVING_SECONDS if job.saving else 0) and not job.changing:
                 _log.warning(
                     "job %r was held for %g s with no console, and goes on", job.name, seconds
                 )

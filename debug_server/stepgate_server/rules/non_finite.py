@@ -10,16 +10,21 @@ _PHASES = {"input": 0, "forward": 1, "backward": 2, "update": 4}
 def find(job: Job) -> list[Finding]:
     episodes: list[list[Finding]] = []
     for report in sorted(reports(job, "non_finite"), key=_order):
-        # Weights that an earlier NaN spoiled are that NaN's doing, however late they are seen.
-        follows = episodes and (
-            report.step <= episodes[-1][-1].step + (report.secondary or not report.phase)
-            or report.phase == "update"
-        )
-        if follows:
+        if episodes and _follows(job, episodes[-1][-1], report):
             episodes[-1].append(report)
         else:
             episodes.append([report])
     return [_root(episode) for episode in episodes if _is_decided(job, episode)]
+
+
+def _follows(job: Job, last: Finding, report: Finding) -> bool:
+    if report.step == last.step:
+        return True
+    if last.step in job.skipped:  # That NaN never reached the weights.
+        return False
+    # Weights that an earlier NaN spoiled are that NaN's doing, however late they are seen.
+    unexplained = report.secondary or not report.phase
+    return report.phase == "update" or (unexplained and report.step == last.step + 1)
 
 
 def _order(report: Finding) -> tuple[int, int, int]:

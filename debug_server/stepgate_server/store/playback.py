@@ -13,7 +13,7 @@ def load(hub: Hub, folder: str) -> None:
     recording = Recording(folder)
     for number, name in list(recording.jobs().items())[-MAX_JOBS:]:
         if recording.workers(number):
-            unique = hub.free_name(name)
+            unique = hub.claim_name(name)
             hub.jobs[unique] = RecordedJob(unique, recording, number)
     if not hub.jobs:
         raise RecordingError(f"No job has been recorded in {folder} yet.")

@@ -185,7 +185,8 @@ async def delete(call: Call) -> list[Block]:
     numbers = {read_word("`delete`", word, positive) for word in call.words} or set(present)
     if missing := numbers.difference(present):
         raise StepgateError(f"There is no breakpoint {min(missing)}. `breakpoints` lists them.")
-    if job.stopped and not job.hung:  # A job that a step breakpoint holds stays held without it.
+    # A job that a step breakpoint holds stays held without it.
+    if job.stopped and not job.hung and job.plan.target != 0:
         job.plan.target = job.plan.hold_at
     for number in numbers:
         job.plan.delete(number)

@@ -3,6 +3,9 @@
 import asyncio
 import re
 import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.expressions import tensor_names
@@ -12,22 +15,78 @@ from stepgate_protos.v1.inspect_pb2 import Query, WriteQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, download, record, text
-from stepgate_server.commands.call import Call
+from stepgate_server.commands.call import Call, refuse_if_changing
 from stepgate_server.commands.table import RANK, command
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State, Worker
 from stepgate_server.rules.reports import name_ranks
 
+CONFIRM_SECONDS = 10.0
+"""How long the ranks have to say that they know of a `skip`."""
+_Result = TypeVar("_Result")
 
-def _all_at_one_step(job: Job, what: str, states: tuple[State, ...]) -> list[Worker]:
-    workers = list(job.workers.values())
-    steps = {worker.status.position.step for worker in workers}
-    if not job.complete or len(steps) > 1 or any(each.state not in states for each in workers):
+
+def _require_one_point(job: Job, what: str, point: Callable[[Worker], object | None]) -> None:
+    """Refuse unless all ranks are at one step, and have one `point` in it that is not None."""
+    places = {(worker.status.position.step, point(worker)) for worker in job.workers.values()}
+    if not job.complete or len(places) > 1 or places.pop()[1] is None:
         raise StepgateError(
             f"{what} must reach every rank at the same point, and they are not all held at one. "
             "Nothing was changed. `step` brings them to one gate."
         )
-    return workers
+
+
+def _held_at(worker: Worker) -> tuple[int, bool, str] | None:
+    """During an update the op matters too: past it, the variable has already changed."""
+    stop = worker.status.stop
+    op = stop.op if stop.updating else ""
+    return (stop.place, stop.updating, op) if worker.state is State.HELD else None
+
+
+def _cannot_move(worker: Worker) -> bool | None:
+    """A rank that is blocked outside a collective may only be slow, and be updating by now."""
+    waiting = worker.state is State.BLOCKED and worker.status.collective.inside
+    return True if waiting or worker.state is State.HELD else None
+
+
+async def _indivisibly(job: Job, change: Callable[[], Awaitable[_Result]]) -> _Result:
+    """Make a change that neither a move nor the console's going away can cut short."""
+    refuse_if_changing(job)
+    job.change = task = asyncio.ensure_future(change())
+    return await asyncio.shield(task)
+
+
+async def _try_write(workers: list[Worker], write: WriteQuery) -> None:
+    trial = WriteQuery(tensor=write.tensor, expression=write.expression, dry_run=True)
+    answers = await asyncio.gather(*(worker.ask(Query(write=trial)) for worker in workers))
+    pairs = [answer.stats.tensors for answer in answers]
+    if len({old.fingerprint for old, _ in pairs}) < len({new.fingerprint for _, new in pairs}):
+        raise StepgateError(
+            f"That gives {write.tensor} a different value on each rank, so the replicas would "
+            "diverge. Nothing was changed. Use only variables and numbers in the expression."
+        )
+
+
+async def _write(workers: list[Worker], write: WriteQuery) -> list[TensorStats]:
+    """Return the old and the new value's summaries. If only some ranks took it, say which."""
+    asked = (worker.ask(Query(write=write)) for worker in workers)
+    answers = await asyncio.gather(*asked, return_exceptions=True)
+    changed, failures = {}, {}
+    for worker, answer in zip(workers, answers, strict=True):
+        if isinstance(answer, BaseException):
+            failures[worker.rank] = answer
+        else:
+            changed[worker.rank] = list(answer.stats.tensors)
+    if not failures:
+        return changed[workers[0].rank]
+    error = next(iter(failures.values()))
+    if not changed:
+        raise error
+    raise StepgateError(
+        f"{write.tensor} was changed on {name_ranks(changed)}, but perhaps not on "
+        f"{name_ranks(failures)}. {error} Before going on, `diff {write.tensor}` shows whether "
+        "they differ, and `set` with plain numbers makes them agree."
+    )
 
 
 @command(
@@ -53,25 +112,13 @@ async def set_(call: Call) -> list[Block]:
     tensor = index.tensor(parts[1].strip("`")).name
     workers = [call.held_worker()]
     if index.producer[tensor].role is Role.VARIABLE and job.world_size > 1:
-        workers = _all_at_one_step(job, "A change to a variable", (State.HELD,))
-        if len({worker.status.stop.place for worker in workers}) > 1:
-            workers = _all_at_one_step(job, "A change to a variable", ())
+        _require_one_point(job, "A change to a variable", _held_at)
+        workers = list(job.workers.values())
     write = WriteQuery(change_id=secrets.token_hex(8), tensor=tensor, expression=parts[2])
-
-    async def on_all(dry_run: bool) -> list[list[TensorStats]]:
-        write.dry_run = dry_run
-        answers = await asyncio.gather(*(worker.ask(Query(write=write)) for worker in workers))
-        return [list(answer.stats.tensors) for answer in answers]
-
-    trial = await on_all(dry_run=True)
-    if len({old.fingerprint for old, _ in trial}) < len({new.fingerprint for _, new in trial}):
-        raise StepgateError(
-            f"That gives {tensor} a different value on each rank, so the replicas would diverge. "
-            "Nothing was changed. Use only variables and numbers in the expression."
-        )
-    call.stopped_job()
-    # A console that goes away now must not leave the change half made.
-    old, new = (await asyncio.shield(on_all(dry_run=False)))[0]
+    stop = job.stop_number
+    await _try_write(workers, write)
+    call.still_at(job, stop)
+    old, new = await _indivisibly(job, partial(_write, workers, write))
     change = {
         "tensor": tensor,
         "on": name_ranks(worker.rank for worker in workers),
@@ -88,14 +135,33 @@ async def skip(call: Call) -> list[Block]:
     It takes effect when the job goes on. At a gate, it drops the update of the step that follows.
     """
     job = call.stopped_job()
-    workers = _all_at_one_step(job, "A skip", (State.HELD, State.BLOCKED))
+    _require_one_point(job, "A skip", _cannot_move)
+    workers = list(job.workers.values())
     if any(worker.status.stop.updating for worker in workers):
         raise StepgateError("This step's update has begun. `step`, then `skip` drops the next.")
     if job.hung or any(worker.status.stop.place == pb.PLACE_ERROR for worker in workers):
         raise StepgateError("This step has failed, so there is no update to drop.")
-    job.plan.skip_step = job.step
-    job.publish()
-    return [text(f"The update of step {job.step} will be dropped. `step` or `continue` to go on.")]
+    step = job.step
+
+    async def tell_all() -> None:
+        before, job.plan.skip_step = job.plan.skip_step, step
+        job.publish()
+        seq = job.seq
+
+        def unaware() -> list[int]:
+            return [each.rank for each in workers if not each.live or each.status.seq < seq]
+
+        if not await call.hub.until(lambda: not unaware(), CONFIRM_SECONDS):
+            job.plan.skip_step = before
+            job.publish()
+            raise StepgateError(
+                f"In {CONFIRM_SECONDS:g} s, {name_ranks(unaware())} did not confirm the skip, so "
+                "it was withdrawn from every rank. See `workers`, then try again."
+            )
+        job.skipped.append(step)
+
+    await _indivisibly(job, tell_all)
+    return [text(f"The update of step {step} will be dropped. `step` or `continue` to go on.")]
 
 
 @command("save", "change", "FILE", options=[RANK], examples=["save nan.step"], words=(1, 1))

@@ -9,7 +9,7 @@ from stepgate_protos.patterns import compile_regex
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, text
-from stepgate_server.commands.call import Call
+from stepgate_server.commands.call import Call, refuse_if_changing
 from stepgate_server.commands.handlers.breaking import check_glob
 from stepgate_server.commands.handlers.profiling import profile_table
 from stepgate_server.commands.parsing import read_word
@@ -74,6 +74,7 @@ async def _ready(call: Call) -> Job:
 async def _move(
     call: Call, job: Job, *, steps: int | None = None, goal: pb.Goal | None = None
 ) -> list[Block]:
+    refuse_if_changing(job)
     shown = views.fault_of(job, job.workers[job.focus])
     job.resume(steps=steps, goal=goal)
     call.hub.update(job)
@@ -83,6 +84,7 @@ async def _move(
 
 
 async def _running_or_ready(call: Call) -> Job:
+    call.hub.update(call.job())  # A stop that has only just come in must not be released unseen.
     job = call.live_job()
     return job if not job.stopped and job.plan.target != 0 else await _ready(call)
 
@@ -184,7 +186,9 @@ async def stepi(call: Call) -> list[Block]:
 async def until(call: Call) -> list[Block]:
     """Go on until an op has run, and show what it made. OP may be a glob."""
     job = await _ready(call)
+    stop = job.stop_number
     glob, _ = await check_glob(call, call.words[0])
+    call.still_at(job, stop)
     return await _to_op(call, job, pb.Goal(until=glob))
 
 
@@ -264,7 +268,8 @@ async def detach(call: Call) -> list[Block]:
     job = call.job()
     if job.ended:
         return [text(f"The job {job.name} has already ended.")]
-    call.live_job().detach()
+    refuse_if_changing(call.live_job())
+    job.detach()
     call.hub.update(job)
     return [text(f"Detached: {job.name} runs on. `pause` takes hold of it again.")]
 
@@ -274,7 +279,12 @@ async def abort(call: Call) -> list[Block]:
     """End the job: every worker exits with status 1."""
     if not call.context.pinned and sum(not job.ended for job in call.hub.jobs.values()) > 1:
         raise StepgateError("Several jobs are here. Name the one to end with `focus JOB` first.")
-    job = call.live_job()
+    meant, job = call.context.job, call.live_job()
+    if meant and meant != job.name:
+        raise StepgateError(
+            f"The job {meant} has ended, and {job.name} has come since. Nothing was done; "
+            "repeat `abort` to end that one."
+        )
     job.abort()
     call.hub.update(job)
     await call.hub.until(lambda: job.ended, SETTLE_SECONDS)
