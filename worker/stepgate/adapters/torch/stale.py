@@ -84,7 +84,7 @@ class StaleGradients:
 
 def _survives(probe: _Probe, first: bool) -> bool:
     gradient = probe.weight.grad
-    if gradient is None or gradient is not probe.gradient():
+    if gradient is None or id(gradient) != id(probe.gradient()):
         return False
     if first and gradient._version != probe.version:
         return False  # Zeroed in place, or decayed on purpose.
