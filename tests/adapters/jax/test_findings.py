@@ -150,7 +150,7 @@ def test_a_replay_prints_nothing_again(start):
 
     def loss_fn(params, x):
         def turn(total, row):
-            jax.debug.callback(lambda: calls.append(1))
+            jax.debug.callback(calls.append, row)
             return total + jnp.log(row * params["w"]).sum(), None
 
         return lax.scan(turn, 0.0, x)[0]

@@ -13,6 +13,7 @@ from tests.support.processes import eventually
 pytestmark = pytest.mark.frameworks
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 BAD_STEP, STEPS_PER_EPOCH = 5, 7
+SECONDS = 600  # Loading Keras and compiling a model take minutes on a loaded machine.
 
 
 def healthy(console):
@@ -75,7 +76,7 @@ def connected(console):
     return True
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(2 * SECONDS)
 @pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
 def test_fit(lab, backend):
     env = {"KERAS_BACKEND": backend}
@@ -84,13 +85,15 @@ def test_fit(lab, backend):
         name, server = check.__name__, lab.server()
         print(name, server.address, file=process.popen.stdin, flush=True)
         console = lab.console(server)
-        eventually(lambda c=console: "stop" in c("wait --timeout 0") or process.popen.poll())
+        eventually(
+            lambda c=console: "stop" in c("wait --timeout 0") or process.popen.poll(), SECONDS
+        )
         assert process.popen.poll() is None, process.stderr
         console("wait")
         expected = check(console)
         console("detach")
-        eventually(lambda n=name: f"{n} " in process.stdout or process.popen.poll())
+        eventually(lambda n=name: f"{n} " in process.stdout or process.popen.poll(), SECONDS)
         assert f"{name} {expected}" in process.stdout, process.stderr
     process.popen.stdin.close()
-    process.finish()
+    assert process.wait(SECONDS) == 0, process.stderr
     assert "stepgate:" not in process.stderr
