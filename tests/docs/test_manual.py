@@ -72,7 +72,7 @@ def test_a_pages_commands_flags_and_make_targets_exist(page):
     assert set(re.findall(r"(?:^|`)make ([a-z-]+)(?=[`\n]| +[#A-Z])", text, re.M)) <= set(targets)
     programs = typer.main.get_command(app).commands
     for line in re.findall(r"(?:^|`|\| )stepgate ([a-z]+[^`\n]*)", text, re.M):
-        name, *words = shlex.split(line.partition(" -- ")[0].rstrip("\\"), comments=True)
+        name, *words = shlex.split(re.split(r" --(?: |$)", line)[0].rstrip("\\"), comments=True)
         flags = {flag for parameter in programs[name].params for flag in parameter.opts}
         assert {word.strip("[]") for word in words if word.lstrip("[")[:2] == "--"} <= flags
 
