@@ -65,6 +65,11 @@ class Node:
     fills: bool = False
     """True if it writes an Inf that the program spelled out, as `masked_fill(m, -inf)` does."""
 
+    @property
+    def has_value(self) -> bool:
+        """Whether it ran, or is a variable, which holds a value in any run."""
+        return not self.why_not or self.role is Role.VARIABLE
+
 
 @dataclass(slots=True)
 class RunInfo:

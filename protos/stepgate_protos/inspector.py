@@ -8,7 +8,7 @@ import numpy as np
 from stepgate_protos.errors import StepgateError, UnavailableError, UnsupportedError
 from stepgate_protos.explain import explain
 from stepgate_protos.expressions import evaluate
-from stepgate_protos.frame import Array, Frame, Node, Output, Role
+from stepgate_protos.frame import Array, Frame, Node, Output
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.preview import preview
 from stepgate_protos.snapshot import capture
@@ -53,7 +53,7 @@ class Inspector:
         """Return a tensor's value, by any name that finds it."""
         tensor = self.index.tensor(name).name
         node = self.index.producer[tensor]
-        if node.why_not and node.role is not Role.VARIABLE:
+        if not node.has_value:
             raise UnavailableError(node.why_not)
         return np.asarray(self.frame.read(tensor))
 

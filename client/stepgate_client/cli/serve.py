@@ -15,9 +15,10 @@ import typer
 
 from stepgate_client._embedded import LISTENING
 from stepgate_client._signals import TERMINATING, handling
+from stepgate_client.cli import _serve_options as options
 from stepgate_client.cli._access import TlsCert, TlsClientCa, TlsKey, TokenFile
 from stepgate_client.cli._hang_after import HangAfter
-from stepgate_client.cli._quantities import Folder, FolderSize, duration
+from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
 from stepgate_protos.access import Credentials
@@ -29,47 +30,24 @@ _POLL_SECONDS = 0.1
 
 
 def serve(
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to listen. Port 0 takes a free one.")
-    ] = DEFAULT_ADDRESS,
-    no_hold: Annotated[
-        bool, typer.Option("--no-hold", help="Let new jobs train instead of holding them.")
-    ] = False,
-    insecure: Annotated[
-        bool,
-        typer.Option("--insecure", help="Generate no token, and admit stock TensorFlow."),
-    ] = False,
-    require_token: Annotated[
-        bool, typer.Option("--require-token", help="Require a token on loopback too.")
-    ] = False,
+    listen: options.Listen = DEFAULT_ADDRESS,
+    no_hold: options.NoHold = False,
+    insecure: options.Insecure = False,
+    require_token: options.RequireToken = False,
     token_file: TokenFile = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
     tls_client_ca: TlsClientCa = None,
-    log_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Append the log here, and not to stderr.")
-    ] = None,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
-    ] = None,
+    log_file: options.LogFile = None,
+    metrics: options.Metrics = None,
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
-    max_hold: Annotated[
-        float | None,
-        typer.Option(
-            metavar="DURATION",
-            parser=duration,
-            help="Let a job go on after this long held with no console, such as 90s, 30m or 2h.",
-        ),
-    ] = None,
-    on_finding: Annotated[
-        str | None,
-        typer.Option(metavar="COMMAND", help="Run this with each finding, as JSON on its input."),
-    ] = None,
-    playback: Annotated[str | None, typer.Option(hidden=True)] = None,
-    embedded: Annotated[bool, typer.Option("--embedded", hidden=True)] = False,
-    unattended: Annotated[bool, typer.Option("--unattended", hidden=True)] = False,
+    max_hold: options.MaxHold = None,
+    on_finding: options.OnFinding = None,
+    playback: options.Playback = None,
+    embedded: options.Embedded = False,
+    unattended: options.Unattended = False,
 ) -> None:
     """Run the debug server. In a terminal, it shows the console too.
 

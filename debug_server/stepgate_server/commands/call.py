@@ -105,7 +105,8 @@ class Call:
         worker = self.worker(job)
         if worker.state is not State.HELD:
             raise StepgateError(
-                f"Only a held rank can answer, and {views.waits_for(job, worker)}. "
+                f"Only a held rank can answer, and rank {worker.rank} "
+                f"{views.why_silent(job, worker)}. "
                 "`stacks` shows where it is; `focus RANK` picks another."
             )
         return worker

@@ -21,7 +21,8 @@ COUNTS = ("count", "nan", "pos_inf", "neg_inf", "zeros", "negatives")
 
 
 def short_place(file: str, line: int) -> str:
-    return f"{posixpath.basename(file.replace(chr(92), '/'))}:{line}"
+    name = posixpath.basename(file.replace("\\", "/"))
+    return f"{name}:{line}"
 
 
 def made_where(stack: Sequence[Location]) -> str | None:
@@ -165,9 +166,9 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
     if not job.stopped:
         return None, "detached" if job.plan.detached else ""
     if worker.state is not State.HELD:
-        return (
-            ("hang", "the job hangs") if job.hung else (worker.state.value, waits_for(job, worker))
-        )
+        if job.hung:
+            return "hang", "the job hangs"
+        return worker.state.value, f"rank {worker.rank} {why_silent(job, worker)}"
     if stop := worker.own_stop:
         if stop.reason == pb.REASON_BREAKPOINT:
             return "breakpoint", f"breakpoint {stop.breakpoint}: {stop.detail}".removesuffix(": ")
@@ -206,13 +207,11 @@ def _ending(job: Job) -> tuple[str, str]:
     return "finished", f"{plural(len(job.workers), 'worker')} finished{found}"
 
 
-def waits_for(job: Job, worker: Worker) -> str:
-    """Say why a worker that is not held cannot answer."""
+def why_silent(job: Job, worker: Worker) -> str:
+    """Say why a worker that is not held cannot answer, as in "waits in all_reduce for rank 1"."""
     if worker.state is not State.BLOCKED:
-        return f"rank {worker.rank} is {worker.state.value}"
+        return f"is {worker.state.value}"
     collective = worker.status.collective
     inside = f" in {collective.name}" if collective.inside else ""
     held = [other.rank for other in job.live() if other.state is State.HELD]
-    if not held:
-        return f"rank {worker.rank} is stuck{inside}"
-    return f"rank {worker.rank} waits{inside} for {name_ranks(held)}"
+    return f"waits{inside} for {name_ranks(held)}" if held else f"is stuck{inside}"

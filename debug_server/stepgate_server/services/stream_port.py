@@ -70,9 +70,9 @@ class StreamPort:
                 piece = await self._next(pieces)
                 if isinstance(piece, Answer):
                     raise StepgateError(piece.error or "The worker sent no tensor.")
-                missing = (piece.header.byte_count if missing is None else missing) - len(
-                    piece.data
-                )
+                if missing is None:
+                    missing = piece.header.byte_count
+                missing -= len(piece.data)
                 yield piece
 
     def claim(self, query_id: int, end: Callable[[], object]) -> bool:

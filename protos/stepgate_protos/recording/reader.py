@@ -61,10 +61,9 @@ class Recording:
     def summaries(self, job: int, rank: int, most: int) -> list[Summary]:
         """Return a worker's last `most` batches of steps, oldest first."""
         query = "SELECT summary FROM summaries WHERE job = ? AND rank = ? ORDER BY id DESC LIMIT ?"
+        rows = self._rows(query, job, rank, most)
         with explaining(self.file):
-            return [Summary.FromString(data) for (data,) in self._rows(query, job, rank, most)][
-                ::-1
-            ]
+            return [Summary.FromString(data) for (data,) in reversed(rows)]
 
     def stops(self, job: int) -> list[RecordedStop]:
         stops: dict[int, tuple[float, bool, dict[int, RecordedRun]]] = {}

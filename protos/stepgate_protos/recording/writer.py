@@ -47,9 +47,8 @@ class RecordingWriter:
                     "Raise --dir-size, or name another folder."
                 )
             self._db.execute(f"PRAGMA max_page_count = {pages}")
-            self._db.execute(
-                "PRAGMA secure_delete = OFF"
-            )  # Or the journal holds all that is dropped.
+            # Or the journal holds all that is dropped.
+            self._db.execute("PRAGMA secure_delete = OFF")
             self._summary_bytes = self._number(
                 f"SELECT total(length(summary) + {_ROW_BYTES}) FROM summaries"
             )

@@ -43,7 +43,7 @@ class _Step:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return [n for n in self.frame.nodes() if not n.why_not or n.role is Role.VARIABLE]
+        return [node for node in self.frame.nodes() if node.has_value]
 
     @cached_property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:

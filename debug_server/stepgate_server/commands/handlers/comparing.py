@@ -89,7 +89,7 @@ async def diff(call: Call) -> list[Block]:
         raise StepgateError(f"No rank has a value of {tensor} to compare: {reasons[min(reasons)]}")
     for worker in job.workers.values():
         if worker.state is not State.HELD:
-            reasons[worker.rank] = "it " + views.waits_for(job, worker).split(" ", 2)[2]
+            reasons[worker.rank] = f"it {views.why_silent(job, worker)}"
     groups = _grouped({rank: each.fingerprint for rank, each in stats.items()})
     majority = len(groups) > 1 and 2 * len(groups[-1]) > len(stats)
     odd = sorted(rank for ranks in groups[:-1] for rank in ranks) if majority else []

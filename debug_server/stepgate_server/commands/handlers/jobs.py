@@ -69,7 +69,7 @@ def _worker_row(job: Job, worker: Worker) -> Row:
     loss = history.losses[-1] if known else None
     if worker.status.stop.HasField("loss"):
         loss = worker.status.stop.loss
-    note = views.waits_for(job, worker).split(" ", 2)[2] if worker.state is State.BLOCKED else None
+    note = views.why_silent(job, worker) if worker.state is State.BLOCKED else None
     if worker.state is State.HELD and (stop := worker.own_stop):
         if (report := worker.reports.get(stop.finding)) and report.secondary:
             note = "infected"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Node, Output, Role
+from stepgate_protos.frame import Node, Output
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.patterns import compile_glob, compile_regex
 from stepgate_protos.trace import is_bad
@@ -110,7 +110,7 @@ async def _select(call: Call, index: NodeIndex) -> tuple[list[Entry], str]:
     """Return the tensors asked for, and the start of their names that the user spelled out."""
     options = call.options
     wanted = node_filter(options["node_name_filter"], options["op_type_filter"])
-    nodes = [n for n in index.nodes if (not n.why_not or n.role is Role.VARIABLE) and wanted(n)]
+    nodes = [node for node in index.nodes if node.has_value and wanted(node)]
     if options["filter_exclude_node_names"]:
         excluded = compile_regex(options["filter_exclude_node_names"])
         nodes = [node for node in nodes if not excluded(node.name)]
@@ -146,9 +146,8 @@ def _fold(entries: list[Entry], prefix: str, room: int) -> list[tuple[str, list[
             name = entry[1].name
             start = len(prefix) + (name[len(prefix) : len(prefix) + 1] in ("/", "."))
             part = pattern.match(name, start)
-            folded[name[: part.end()].rstrip("_" * bool(mark)) + mark if part else name].append(
-                entry
-            )
+            head = name[: part.end()] if part else name
+            folded[head.rstrip("_") + mark if part and mark else head].append(entry)
         if len(folded) > 1 or not groups:
             groups = folded
         if len(groups) <= room:

@@ -94,7 +94,7 @@ async def graph(call: Call) -> list[Block]:
 
 async def _judge(call: Call, index: NodeIndex) -> tuple[set[str], dict[str, TensorStats]]:
     """Return the tensors that hold a NaN or an Inf, and the summaries fetched on the way."""
-    names = [output.name for node in index.nodes if _has_value(node) for output in node.outputs]
+    names = [output.name for node in index.nodes if node.has_value for output in node.outputs]
     if len(names) > MAX_SUMMARISED:
         answer = await call.held_worker().ask(Query(match=MatchQuery(filter=NON_FINITE)))
         return set(answer.matches.names), {}
@@ -158,20 +158,16 @@ def _is_one_op(group: Sequence[Node], scope: Scope) -> bool:
     return len(group) == 1 or working == [scope]
 
 
-def _has_value(node: Node) -> bool:
-    return not node.why_not or node.role is Role.VARIABLE
-
-
 def _tensor_of(node: Node, bad: set[str]) -> str | None:
     """Return the tensor that speaks for an op: a bad one, else its first."""
-    names = [output.name for output in node.outputs if _has_value(node)]
+    names = [output.name for output in node.outputs if node.has_value]
     return next((name for name in names if name in bad), names[0] if names else None)
 
 
 def _row(entry: _Entry, bad: set[str], stats: dict[str, TensorStats], path: list[str]) -> Row:
     nodes = entry.nodes
     sick = sum(_tensor_of(node, bad) in bad for node in nodes)
-    ran = any(map(_has_value, nodes))
+    ran = any(node.has_value for node in nodes)
     tensor = _tensor_of(nodes[0], bad) if entry.kind == "op" else None
     if entry.kind != "op":
         detail = plural(len(nodes), "op") + f", {sick:,} not finite" * bool(sick)
