@@ -92,6 +92,7 @@ class Agent:
         self._loss = UNKNOWN
         self._step_began = 0.0
         self._run_at_gate = 0
+        self._skip_step: int | None = None
         self._updating = False
         self._epoch_told = False
 
@@ -116,17 +117,24 @@ class Agent:
     @property
     def skipping(self) -> bool:
         """Whether a console has asked for this step's update to be dropped."""
-        directive = self._gate.directive
-        return directive.HasField("skip_step") and directive.skip_step == self._gate.step
+        return self._skip_step == self._gate.step
 
-    @_contained
     def run(self, frame: LiveFrame) -> None:
         """Begin a run. The first connects, and stands at gate 0."""
+        gate, activity = self._gate, self._activity
+        # Nearly every run needs no more than counting, and a small model would feel a lock.
+        if gate.step and gate.stop is None and not self._sentry.error:
+            activity.run += 1
+            activity.training, self._frame = frame.info.training, frame
+        else:
+            self._run_in_turn(frame)
+
+    @_contained
+    def _run_in_turn(self, frame: LiveFrame) -> None:
         with self._turn:
             activity = self._activity
             activity.run += 1
-            activity.training = frame.info.training
-            self._frame = frame
+            activity.training, self._frame = frame.info.training, frame
             if self._sentry.error:
                 self._sentry.mark_handled()
             if not self._gate.step and self._run_at_gate == activity.run - 1:
@@ -160,19 +168,19 @@ class Agent:
 
     def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
         """Report the sentinels, after every all-reduce and before any weight changes."""
-        self._before_update(frame, sentinels)
+        self._loss, self._activity.training = sentinels.loss, True
+        if sentinels.bad or self._progress or self._health.checks or self._gate.stop is not None:
+            self._judge(frame, sentinels)
         self._updating = True
-        if self.skipping and self.active:
+        if self._skip_step == self._gate.step and self.active:
             self._sentry.update_dropped()
             return Verdict.SKIP
         return Verdict.APPLY
 
     @_contained
-    def _before_update(self, frame: LiveFrame, sentinels: Sentinels) -> None:
+    def _judge(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         with self._turn:
-            self._loss = sentinels.loss
             self._updating |= sentinels.applied
-            self._activity.training = True
             stop = None
             if sentinels.bad:
                 stop = self._sentry.tripped(frame, sentinels, news=self.trip_is_news)
@@ -290,6 +298,7 @@ class Agent:
             self._liaison.finish()
 
     def _rearm(self, directive: pb.Directive) -> None:
+        self._skip_step = directive.skip_step if directive.HasField("skip_step") else None
         if not self.active:  # What failed may be in here, and must not keep the gate shut.
             return
         self._health.follow(directive)

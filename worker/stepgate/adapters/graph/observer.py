@@ -143,7 +143,7 @@ def sentinels_of(run: Run, kind: RunKind) -> Sentinels:
     loss = _loss(values[kind.loss_slot]) if kind.loss_slot else UNKNOWN
     for slot in kind.quick_slots:
         if (value := values[slot]) is not None:
-            flat = value.ravel("K")
+            flat = value if value.ndim == 1 else value.ravel("K")
             squares += float(flat.dot(flat))  # One pass, and no temporary.
     # The squares of finite values can overflow too, so a trip is confirmed.
     tripped = not math.isfinite(squares + loss if kind.loss_slot else squares)
