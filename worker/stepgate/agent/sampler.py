@@ -14,7 +14,7 @@ from stepgate_protos.v1.worker_pb2 import Sample
 
 MAX_WEIGHTS = 32
 ELEMENTS = 512
-TIME_SHARE = 0.01
+TIME_SHARE = 0.005
 EARLY_STEPS = 16
 """Most faults are there from the start, so these steps are sampled whatever that costs."""
 MIN_STRIDE, MAX_STRIDE = 4, 1024
