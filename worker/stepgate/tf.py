@@ -9,11 +9,18 @@ from stepgate.graph import observer as _observer
 from stepgate.graph.api.core import *  # noqa: F403
 from stepgate.graph.api.ops import *  # noqa: F403
 from stepgate.graph.api.training import *  # noqa: F403
+from stepgate.graph.app import compat as _compat
 
 __version__ = VERSION = "1.15.0"
 """The release of TensorFlow whose names these are."""
 
-compat = _namespace.Namespace("tf.compat", v1=_sys.modules[__name__])
+compat = _namespace.Namespace(
+    "tf.compat",
+    v1=_sys.modules[__name__],
+    as_bytes=_compat.as_bytes,
+    as_str=_compat.as_text,
+    as_text=_compat.as_text,
+)
 
 
 def __getattr__(name: str) -> _typing.Any:

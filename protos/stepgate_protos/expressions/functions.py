@@ -258,9 +258,8 @@ def subscript(budget: Budget, x: Any, *keys: Any) -> Array:
     """Index as numpy does. Whole numbers and slices give a view, and cost nothing."""
     array = np.asarray(x)
     exact: list[Any] = []
-    probe: list[
-        Any
-    ] = []  # The same keys, but with one place on each axis that an array picks from.
+    # The same keys, but with one place on each axis that an array picks from.
+    probe: list[Any] = []
     picks: list[tuple[int, ...]] = []
     for key in keys:
         if key is None or key is ... or isinstance(key, slice):

@@ -92,6 +92,9 @@ def check_engine_ops():
         chosen = tf.cond(m[0, 0] > 0, lambda: tf.mpi.all_reduce(m * m), lambda: -m)
         assert_gradient(sess, case, [chosen])
 
+        rows = tf.TensorArray(m.dtype, 0, dynamic_size=True).unstack(m).write(4, m[0] * m[1])
+        assert_gradient(sess, case, [tf.sin(rows.stack())])
+
         grads = [tf.sin(tf.gather(m, [2, 0, 2]))]
         for _ in range(3):
             grads = assert_gradient(sess, case, [tf.sin(grad) for grad in grads])

@@ -11,7 +11,7 @@ from tests.graph.training.recorded import record
 FOLDER = Path(record.__file__).parent
 CASES = [
     pytest.param(case, json.loads((FOLDER / f"{file}.json").read_text())[name], id=name)
-    for file in ("training", "estimators")
+    for file in ("training", "estimators", "scripts")
     for name, case in record.cases(FOLDER / f"{file}.py").items()
 ]
 

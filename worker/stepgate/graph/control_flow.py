@@ -1,6 +1,7 @@
 """`cond`, `case` and `while_loop`."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,27 @@ from stepgate.graph.graph import control_dependencies, get_default_graph, name_s
 from stepgate.graph.registry import NO_GRADIENT, Spec, defop
 from stepgate.graph.shapes import TensorShape
 from stepgate.graph.tensor import Operation, Tensor
+
+
+class Carrier(ABC):
+    """An object that passes through branches and loops as its one tensor, `flow`."""
+
+    flow: Tensor
+
+    @abstractmethod
+    def with_flow(self, flow: Tensor) -> Any:
+        """Return a copy that holds another tensor."""
+
+
+def _carried(structure: Any) -> list[Any]:
+    return [leaf.flow if isinstance(leaf, Carrier) else leaf for leaf in nest.flatten(structure)]
+
+
+def _rebuilt(structure: Any, tensors: Sequence[Any], like: Any = None) -> Any:
+    """The reverse of `_carried`. The carriers are copies of those in `like`, if that is given."""
+    pairs = zip(nest.flatten(structure if like is None else like), tensors, strict=False)
+    leaves = [old.with_flow(new) if isinstance(old, Carrier) else new for old, new in pairs]
+    return nest.pack_as(structure, leaves)
 
 
 def _infer_merge(a: Tensor, b: Tensor) -> Spec:
@@ -126,12 +148,12 @@ def cond(
                 result = function()
                 if result is None:
                     raise ValueError("true_fn and false_fn must each have a return value.")
-                sides.append((result, [_branch_output(item) for item in nest.flatten(result)]))
+                sides.append((result, [_branch_output(item) for item in _carried(result)]))
         (structure, if_true), (_, if_false) = sides
         if [item is None for item in if_true] != [item is None for item in if_false]:
             raise ValueError("true_fn and false_fn must return the same number of values.")
         pairs = zip(if_true, if_false, strict=True)
-        merged = nest.pack_as(structure, [None if a is None else MERGE(a, b) for a, b in pairs])
+        merged = _rebuilt(structure, [None if a is None else MERGE(a, b) for a, b in pairs])
     single = not strict and isinstance(merged, list | tuple) and len(merged) == 1
     return merged[0] if single else merged
 
@@ -217,7 +239,7 @@ def while_loop(
     """Repeat `body` while `cond` holds, and return the loop variables."""
     if not callable(cond) or not callable(body):
         raise TypeError("`cond` and `body` must be callable.")
-    leaves = nest.flatten(loop_vars)
+    leaves = _carried(loop_vars)
     if not leaves:
         raise ValueError("`loop_vars` must be provided.")
     with name_scope(name, "while", leaves):
@@ -236,9 +258,10 @@ def while_loop(
             for tensor, shape in zip(initial, shapes, strict=True):
                 shape.assert_is_compatible_with(tensor.shape)
                 loop.arguments.append(ARGUMENT(name="Identity", dtype=tensor.dtype, shape=shape))
-            arguments = _as_arguments(nest.pack_as(loop_vars, loop.arguments))
+            arguments = _as_arguments(_rebuilt(loop_vars, loop.arguments))
             test = convert_to_tensor(cond(*arguments))
-            values = nest.flatten(body(*arguments))
+            returned = body(*arguments)
+            values = _carried(returned)
             if len(values) != len(leaves):
                 raise ValueError(
                     f"The loop's body returns {len(values)} values for {len(leaves)} variables."
@@ -250,6 +273,6 @@ def while_loop(
             loop.results = list(map(_next_value, loop.arguments, values))
         leave = identity if back_prop else stop_gradient
         outputs = close_loop(loop, initial).outputs[: len(leaves)]
-        result = nest.pack_as(loop_vars, [leave(tensor, "Exit") for tensor in outputs])
+        result = _rebuilt(loop_vars, [leave(tensor, "Exit") for tensor in outputs], returned)
     single = not return_same_structure and isinstance(result, list | tuple) and len(result) == 1
     return result[0] if single else result

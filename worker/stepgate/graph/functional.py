@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepgate.graph import nest
+from stepgate.graph.basic_ops import pass_gradient
 from stepgate.graph.constants import constant, convert_to_tensor, shape_of
 from stepgate.graph.control_flow import while_loop
 from stepgate.graph.graph import name_scope
@@ -16,8 +17,16 @@ from stepgate.graph.tensor import Tensor
 
 
 def _append(rows: Any, row: Any) -> Any:
-    last = np.asarray(row, rows.dtype)[np.newaxis]
-    return np.concatenate([rows, last]) if len(rows) else last
+    """Each stack is appended to only once, so it can grow into the spare room behind it."""
+    count, row, room = len(rows), np.asarray(row, rows.dtype), rows.base
+    if count and row.shape != rows.shape[1:]:
+        raise ValueError(f"Every row must have one shape, but got {rows.shape[1:]} and {row.shape}")
+    if not count or room is None or len(room) <= count or not rows.flags.c_contiguous:
+        room = np.empty((2 * count + 1, *row.shape), rows.dtype)
+        if count:
+            room[:count] = rows
+    room[count, ...] = row
+    return room[: count + 1]
 
 
 _APPEND = defop(
@@ -29,32 +38,57 @@ _APPEND = defop(
 )
 
 
-def _walk(
+def _any_length(rows: Tensor) -> TensorShape:
+    return TensorShape([None]).concatenate(rows.shape[1:])
+
+
+_POP = defop(
+    "PopRow",
+    kernel=lambda rows: (rows[:-1], rows[-1, ...]),
+    infer=lambda rows: [(rows.dtype, _any_length(rows)), (rows.dtype, rows.shape[1:])],
+    grad=lambda op, of_rest, of_row: [_APPEND(of_rest, of_row)],
+)
+
+
+def _with_rows(rows: Any, *, shape: TensorShape) -> Any:
+    """A stack that never got a row takes as much of a row's shape as the graph knows."""
+    return rows if len(rows) else rows.reshape([0, *(n or 0 for n in shape[1:].sizes or ())])
+
+
+_WITH_ROWS = defop(
+    "StackedRows",
+    kernel=_with_rows,
+    infer=lambda rows, *, shape: (rows.dtype, shape),
+    grad=pass_gradient,
+)
+
+
+def walk(
     step: Callable[[Any, Any], tuple[Any, Any]], elems: Any, state: Any, dtypes: Any, **options: Any
 ) -> tuple[Any, Any]:
     """Run `step(state, row) -> (state, output)` down the rows; return the state and the outputs."""
-    first = nest.flatten(elems)[0]
-    length = first.shape.with_rank_at_least(1)[:1].with_rank(1)
-    count = shape_of(first)[0]
+    # Rows are popped off a stack: the gradient of an index would cost the whole tensor each turn.
+    waiting = [tensor[::-1] for tensor in nest.flatten(elems)]
+    length = waiting[0].shape.with_rank_at_least(1)[:1].with_rank(1)
     empty = [constant([], dtype) for dtype in nest.flatten(dtypes)]
     row_shapes: list[TensorShape] = []
 
-    def body(index: Tensor, state: Any, stacks: list[Tensor]) -> Any:
-        state, output = step(state, nest.map_structure(lambda rows: rows[index], elems))
+    def body(waiting: list[Tensor], state: Any, stacks: list[Tensor]) -> Any:
+        rest, row = zip(*(_POP.op(rows).outputs for rows in waiting), strict=True)
+        state, output = step(state, nest.pack_as(elems, row))
         rows = nest.flatten(output)
         if len(rows) != len(stacks):
             raise ValueError(f"`fn` returns {len(rows)} values, but `dtype` lists {len(stacks)}.")
         stacks = list(map(_APPEND, stacks, rows))
         row_shapes.extend(stack.op.inputs[1].shape for stack in stacks)
-        return index + 1, state, stacks
+        return rest, state, stacks
 
-    shapes = [TensorShape(()), *(t.shape for t in nest.flatten(state))]
+    shapes = [*map(_any_length, waiting), *(t.shape for t in nest.flatten(state))]
     shapes += [TensorShape(None)] * len(empty)
     _, state, stacks = while_loop(
-        lambda index, *_: index < count, body, (0, state, empty), shapes, **options
+        lambda left, *_: shape_of(left[0])[0] > 0, body, (waiting, state, empty), shapes, **options
     )
-    for stack, shape in zip(stacks, row_shapes, strict=True):
-        stack.set_shape(length.concatenate(shape))
+    stacks = [_WITH_ROWS(s, shape=length + row) for s, row in zip(stacks, row_shapes, strict=True)]
     return state, nest.pack_as(dtypes, stacks)
 
 
@@ -90,7 +124,7 @@ def map_fn(
     with name_scope(name, "map", nest.flatten(elems)):
         elems = _tensors(elems)
         dtypes = _dtypes(elems) if dtype is None else dtype
-        return _walk(lambda _, row: ((), fn(row)), elems, (), dtypes, back_prop=back_prop)[1]
+        return walk(lambda _, row: ((), fn(row)), elems, (), dtypes, back_prop=back_prop)[1]
 
 
 def foldl(
@@ -105,7 +139,7 @@ def foldl(
     """Return the state after `state = fn(state, row)` for each row in turn."""
     with name_scope(name, "foldl", nest.flatten(elems)):
         state, rows = _start(_tensors(elems), initializer)
-        return _walk(lambda s, row: (fn(s, row), ()), rows, state, (), back_prop=back_prop)[0]
+        return walk(lambda s, row: (fn(s, row), ()), rows, state, (), back_prop=back_prop)[0]
 
 
 def scan(
@@ -130,7 +164,7 @@ def scan(
 
     with name_scope(name, "scan", nest.flatten(elems)):
         first, rows = _start(ordered(_tensors(elems)), initializer)
-        states = _walk(step, rows, first, _dtypes(first), back_prop=back_prop)[1]
+        states = walk(step, rows, first, _dtypes(first), back_prop=back_prop)[1]
         if initializer is None:
             pairs = zip(nest.flatten(first), nest.flatten(states), strict=True)
             states = nest.pack_as(first, [_prepend(row, rest) for row, rest in pairs])

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from stepgate.graph import stacks
 from stepgate.graph.defaults import DEFAULTS, pushed
+from stepgate.graph.event_protos import GraphDef
 from stepgate.graph.flow import Flow, encloses, loop_of, visible
+from stepgate.graph.opened_scopes import OpenedScopes
 from stepgate.graph.shapes import as_shape
 from stepgate.graph.tensor import IndexedSlices, Operand, Operation, Tensor
 
@@ -62,7 +65,7 @@ class Building(threading.local):
         self.flow: Flow | None = None
         self.forward: Operation | None = None
         self.variable_scope: Any = None
-        self.opened_scopes: dict[str, int] = {}
+        self.opened_scopes = OpenedScopes()
 
     @contextmanager
     def using(self, **settings: Any) -> Iterator[None]:
@@ -85,6 +88,7 @@ class Graph:
         self.variables: dict[Operation, Variable] = {}
         self.shared_variables: dict[str, Variable] = {}  # What `get_variable` has made.
         self.objectives: dict[Operation, Tensor] = {}  # Each loss, by the op that seeds it.
+        self.layer_counts: Counter[str] = Counter()  # For the default names of layers.
         self._ops: list[Operation] = []
         self._by_name: dict[str, Operation] = {}
         self._name_counts: dict[str, int] = {}
@@ -199,6 +203,15 @@ class Graph:
 
     def get_operations(self) -> list[Operation]:
         return list(self._ops)
+
+    def as_graph_def(self) -> Any:
+        """Return its outline: the ops' names, types and edges, from which nothing can be run."""
+        outline = GraphDef()
+        for op in self._ops:
+            inputs = [tensor.name.removesuffix(":0") for tensor in op.inputs]
+            inputs += [f"^{control.name}" for control in op.control_inputs]
+            outline.node.add(name=op.name, op=op.type, input=inputs)
+        return outline
 
     def get_operation_by_name(self, name: str) -> Operation:
         if ":" in name:

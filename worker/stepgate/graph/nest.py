@@ -1,7 +1,7 @@
 """Nested lists, tuples, namedtuples and dicts, taken apart and put together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 _NESTS = (list, tuple, dict)
@@ -43,6 +43,19 @@ def map_structure(function: Callable[[Any], Any], structure: Any) -> Any:
             return kind(structure.default_factory, ordered)
         return kind(ordered)
     return function(structure)
+
+
+def map_together(func: Callable[..., Any], *structure: Any) -> Any:
+    """As `map_structure`, for a function of one leaf from each of several structures."""
+    others = [flatten(pack_exactly(structure[0], flatten(each))) for each in structure]
+    return pack_as(structure[0], map(func, *others))
+
+
+def pack_exactly(structure: Any, flat_sequence: Sequence[Any]) -> Any:
+    """As `pack_as`, but refuse too many leaves or too few."""
+    if (count := len(flatten(structure))) != len(flat_sequence):
+        raise ValueError(f"Expected {count} values for {structure}, but got {len(flat_sequence)}.")
+    return pack_as(structure, flat_sequence)
 
 
 def _keys(mapping: Mapping[Any, Any]) -> list[Any]:

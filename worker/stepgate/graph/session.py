@@ -103,6 +103,10 @@ class Session:
         self._closed = False
         self._defaults = ExitStack()
 
+    @property
+    def graph_def(self) -> Any:
+        return self.graph.as_graph_def()
+
     def run(
         self,
         fetches: Any,

@@ -1,7 +1,7 @@
 """What a session remembers between runs: variables, random streams, queues and iterators."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -110,6 +110,11 @@ class SessionState:
                 resource.close()
 
 
+def generator_for(seeds: Sequence[Any]) -> np.random.Generator:
+    """Return a new random stream for the pair that `get_seed` gave."""
+    return np.random.default_rng(None if seeds[0] is None else list(seeds))
+
+
 class OpContext:
     """The first argument of a stateful kernel."""
 
@@ -120,8 +125,7 @@ class OpContext:
     @cached_property
     def rng(self) -> np.random.Generator:
         """This op's own random stream, from its `seeds` attribute."""
-        seeds = self.op.attrs.get("seeds", (None, None))
-        return np.random.default_rng(None if seeds[0] is None else list(seeds))
+        return generator_for(self.op.attrs.get("seeds", (None, None)))
 
     def deadline(self) -> float | None:
         """Return the `time.monotonic()` at which a waiting kernel must give up."""

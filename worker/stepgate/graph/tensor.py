@@ -173,17 +173,10 @@ class Operation:
         return f"<tf.Operation '{self.name}' type={self.type}>"
 
 
-class IndexedSlices:
-    """Some rows of a larger tensor that is zero elsewhere. Repeated indices add up."""
+class Sparse:
+    """What the sparse kinds of tensor share: the type and the place of their `values`."""
 
-    def __init__(self, values: Tensor, indices: Tensor, dense_shape: Tensor | None = None) -> None:
-        self.values = values
-        self.indices = indices
-        self.dense_shape = dense_shape
-
-    @property
-    def name(self) -> str:
-        return self.values.name
+    values: Tensor
 
     @property
     def dtype(self) -> DType:
@@ -197,6 +190,19 @@ class IndexedSlices:
     def graph(self) -> Graph:
         return self.values.graph
 
+
+class IndexedSlices(Sparse):
+    """Some rows of a larger tensor that is zero elsewhere. Repeated indices add up."""
+
+    def __init__(self, values: Tensor, indices: Tensor, dense_shape: Tensor | None = None) -> None:
+        self.values = values
+        self.indices = indices
+        self.dense_shape = dense_shape
+
+    @property
+    def name(self) -> str:
+        return self.values.name
+
     def __neg__(self) -> IndexedSlices:
         return IndexedSlices(-self.values, self.indices, self.dense_shape)
 
@@ -205,5 +211,5 @@ class IndexedSlices:
 
 
 def is_tensor(x: Any) -> bool:
-    """Tell whether `x` is symbolic: a tensor, a variable or some rows of one."""
-    return isinstance(x, Operand | IndexedSlices)
+    """Tell whether `x` is symbolic: a variable, or a dense or sparse tensor."""
+    return isinstance(x, Operand | Sparse)

@@ -75,14 +75,6 @@ def get_variable_scope() -> VariableScope:
     return scope
 
 
-def _unused_name(outer: VariableScope, prefix: str, opened: dict[str, int]) -> str:
-    name, number = prefix, 0
-    while opened.get(outer.inside(name)):
-        number += 1
-        name = f"{prefix}_{number}"
-    return name
-
-
 @contextmanager
 def variable_scope(
     name_or_scope: str | VariableScope | None,
@@ -110,7 +102,7 @@ def variable_scope(
                 raise TypeError("If default_name is None then name_or_scope is required")
             if reuse is True:
                 raise ValueError("reuse=True cannot be used without a name_or_scope")
-            label, name_or_scope = default_name, _unused_name(outer, default_name, opened)
+            label, name_or_scope = default_name, opened.at(outer.name).unused_name(default_name)
         elif isinstance(name_or_scope, VariableScope):
             label = name_or_scope.name.rpartition("/")[2]
         else:
@@ -131,17 +123,12 @@ def variable_scope(
             "dtype": dtype,
         }
         scope = replace(scope, **{key: value for key, value in given.items() if value is not None})
-        before = dict(opened) if isinstance(name_or_scope, VariableScope) else None
-        opened[scope.name] = opened.get(scope.name, 0) + 1
-        try:
-            with building.using(variable_scope=scope):
-                yield scope
-        finally:
-            # Default names start afresh each time a scope is entered, so that reuse finds them.
-            if before is None:
-                before = {k: n for k, n in opened.items() if not k.startswith(scope.name + "/")}
-            opened.clear()
-            opened.update(before)
+        if isinstance(name_or_scope, VariableScope):
+            stack.enter_context(opened.at(scope.name).visited())
+        elif name_or_scope:
+            stack.enter_context(opened.at(scope.name).entered())
+        with building.using(variable_scope=scope):
+            yield scope
 
 
 def make_template(name_: str, func_: Callable[..., Any], **kwargs: Any) -> Callable[..., Any]:

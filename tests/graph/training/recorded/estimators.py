@@ -1,4 +1,4 @@
-"""Estimators: cases for TensorFlow 1.15, the last release that has tf.contrib."""
+"""Estimators and tf.contrib: cases for TensorFlow 1.15, the last release that has both."""
 
 import tempfile
 
@@ -111,3 +111,41 @@ def case_contrib_model_fn(tf):
         model.fit(x, NUMBERS, steps=4)
         error = tf.contrib.learn.MetricSpec(tf.metrics.mean_absolute_error, "guess")
         return model.evaluate(x, NUMBERS, metrics={"error": error}), list(model.predict(x))[:2]
+
+
+def case_contrib_networks(tf):
+    layers, images = tf.contrib.layers, np.random.RandomState(1).randn(3, 6, 6, 2).astype("f4")
+    training = tf.placeholder(tf.bool, ())
+    norm = {"is_training": training, "decay": 0.5, "scale": True}
+    net = layers.conv2d(images, 2, 3, normalizer_fn=layers.batch_norm, normalizer_params=norm)
+    net = layers.avg_pool2d(layers.conv2d(layers.max_pool2d(net, 2), 2, [2, 2]), 2, 1)
+    net = layers.batch_norm(layers.flatten(net), updates_collections=None, **norm)
+    steps = tf.unstack(tf.reshape(net, [3, 4, 2]), axis=1)
+    outputs, _ = tf.contrib.rnn.static_rnn(tf.contrib.rnn.LSTMCell(3), steps, dtype=tf.float32)
+    targets, weights = CLASSES[:12].reshape(3, 4), BINARY[:12].reshape(3, 4).astype("f4")
+    given = tf.constant(targets), tf.constant(weights)
+    losses = [
+        tf.contrib.seq2seq.sequence_loss(tf.stack(outputs, 1), *given, time, batch)
+        for time in (True, False)
+        for batch in (True, False)
+    ]
+    by_step = outputs, list(targets.T), list(weights.T)
+    losses.append(tf.contrib.legacy_seq2seq.sequence_loss_by_example(*by_step))
+    updates = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
+    with tf.control_dependencies(updates):
+        step = tf.train.GradientDescentOptimizer(0.1).minimize(losses[0])
+    with tf.Session() as sess:
+        sess.run(tf.global_variables_initializer())
+        set_weights(tf).after_create_session(sess, None)
+        sess.run(step, {training: True})
+        values = sess.run({v.name: v for v in tf.global_variables()})
+        return len(updates), values, sess.run(losses, {training: False})
+
+
+def case_contrib_limits_of_zero(tf):
+    with tempfile.TemporaryDirectory() as folder:
+        model = tf.contrib.learn.LinearRegressor([tf.contrib.layers.real_valued_column("")], folder)
+        return [
+            model.fit(FEATURES["weight"], NUMBERS, **{limit: 0}).get_variable_value("global_step")
+            for limit in ("max_steps", "steps", "max_steps")
+        ]

@@ -1,6 +1,7 @@
 """Record what real TensorFlow answers for a file of cases, beside that file.
 
     TF_USE_LEGACY_KERAS=1 python record.py training.py    # TensorFlow 2.21 and tf_keras
+    TF_USE_LEGACY_KERAS=1 python record.py scripts.py     # The same, with the checkout on the path
     python record.py estimators.py                        # TensorFlow 1.15, on Python 3.7
 
 A case is a function `case_*(tf)` that returns arrays and names, nested in lists and dicts.

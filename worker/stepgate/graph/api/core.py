@@ -71,6 +71,7 @@ from stepgate.graph.graph import (
     set_random_seed,
 )
 from stepgate.graph.namespace import Namespace
+from stepgate.graph.ops.casts import cast
 from stepgate.graph.session import InteractiveSession, Session
 from stepgate.graph.shapes import Dimension, TensorShape
 from stepgate.graph.state_ops import (
@@ -83,6 +84,7 @@ from stepgate.graph.state_ops import (
     scatter_update,
 )
 from stepgate.graph.tensor import IndexedSlices, Operation, Tensor, is_tensor
+from stepgate.graph.tensor_array import TensorArray
 from stepgate.graph.variable_scope import (
     AUTO_REUSE,
     VariableScope,
@@ -110,6 +112,7 @@ from stepgate.graph.variables import (
 half, double = float16, float64
 all_variables = global_variables
 initialize_all_variables = global_variables_initializer
+initialize_all_tables = tables_initializer
 initialize_local_variables = local_variables_initializer
 initialize_variables = variables_initializer
 
@@ -121,6 +124,7 @@ dtypes = Namespace(
     "tf.dtypes",
     DType=DType,
     as_dtype=as_dtype,
+    cast=cast,
     **{value.name: value for value in vars(_dtypes).values() if isinstance(value, DType)},
 )
 errors = Namespace(
@@ -137,8 +141,8 @@ mpi = Namespace(
 nest = Namespace(
     "tf.nest",
     flatten=_nest.flatten,
-    map_structure=_nest.map_structure,
-    pack_sequence_as=_nest.pack_as,
+    map_structure=_nest.map_together,
+    pack_sequence_as=_nest.pack_exactly,
 )
 
 
@@ -172,6 +176,7 @@ __all__ = [
     "RunOptions",
     "Session",
     "Tensor",
+    "TensorArray",
     "TensorShape",
     "UnconnectedGradients",
     "Variable",
@@ -223,6 +228,7 @@ __all__ = [
     "half",
     "identity",
     "init_scope",
+    "initialize_all_tables",
     "initialize_all_variables",
     "initialize_local_variables",
     "initialize_variables",

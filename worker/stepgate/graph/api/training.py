@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from stepgate.graph.api.op_namespaces import nn
 from stepgate.graph.app import flags as _flags
 from stepgate.graph.app import gfile as _gfile
 from stepgate.graph.app import logging as _logging
@@ -15,14 +16,24 @@ from stepgate.graph.estimator import (
     column_kinds,
     columns,
     contrib_columns,
+    evaluation,
     inputs,
     learn,
     learn_canned,
-    schedule,
     spec,
 )
 from stepgate.graph.estimator.estimator import Estimator
-from stepgate.graph.layers import base, core, keras_losses, lookup, scoped
+from stepgate.graph.event_protos import Event, HistogramProto, Summary
+from stepgate.graph.layers import (
+    base,
+    cells,
+    core,
+    keras_losses,
+    lookup,
+    recurrent,
+    scoped,
+    sequence_losses,
+)
 from stepgate.graph.layers import contrib as contrib_layers
 from stepgate.graph.layers import losses as _losses
 from stepgate.graph.layers import metrics as _metrics
@@ -47,7 +58,6 @@ from stepgate.graph.train import (
     summary_ops,
     supervisor,
 )
-from stepgate.graph.train.event_protos import Event, HistogramProto, Summary
 
 __all__ = [
     "Event",
@@ -153,6 +163,17 @@ data = Namespace(
 )
 
 layers = Namespace("tf.layers", Layer=base.ScopedLayer, **scoped.CLASSES, **scoped.FUNCTIONS)
+_CELLS = {
+    **_from(cells, "RNNCell BasicRNNCell BasicLSTMCell LSTMCell LSTMStateTuple GRUCell"),
+    **_from(cells, "MultiRNNCell DropoutWrapper ResidualWrapper"),
+}
+_UNROLLED = _from(recurrent, "static_rnn static_bidirectional_rnn")
+# Cells are layers, which are built on tf.nn, so they join it here.
+vars(nn).update(
+    _UNROLLED,
+    **_from(recurrent, "dynamic_rnn bidirectional_dynamic_rnn"),
+    rnn_cell=Namespace("tf.nn.rnn_cell", **_CELLS),
+)
 losses = Namespace(
     "tf.losses",
     **_from(_losses, "absolute_difference mean_squared_error huber_loss hinge_loss log_loss"),
@@ -204,7 +225,7 @@ _INPUTS = _from(inputs, "numpy_input_fn pandas_input_fn")
 estimator = Namespace(
     "tf.estimator",
     **_from(spec, "EstimatorSpec ModeKeys RunConfig"),
-    **_from(schedule, "TrainSpec EvalSpec train_and_evaluate"),
+    **_from(evaluation, "TrainSpec EvalSpec train_and_evaluate"),
     **_from(canned, _CANNED),
     **_HOOKS,
     Estimator=Estimator,
@@ -215,6 +236,11 @@ _LEARN_INPUTS = {name: inputs.shuffled_by_default(make) for name, make in _INPUT
 contrib = Namespace(
     "tf.contrib",
     framework=Namespace("tf.contrib.framework", **_STEPS, **_READERS),
+    rnn=Namespace("tf.contrib.rnn", **_CELLS, **_UNROLLED),
+    seq2seq=Namespace("tf.contrib.seq2seq", sequence_loss=sequence_losses.sequence_loss),
+    legacy_seq2seq=Namespace(
+        "tf.contrib.legacy_seq2seq", **_from(sequence_losses, "sequence_loss_by_example")
+    ),
     opt=Namespace("tf.contrib.opt", LazyAdamOptimizer=optimizers.LazyAdamOptimizer),
     layers=Namespace(
         "tf.contrib.layers",
@@ -225,6 +251,7 @@ contrib = Namespace(
         **_from(contrib_layers, "fully_connected flatten dropout variance_scaling_initializer"),
         **_from(contrib_layers, "xavier_initializer xavier_initializer_conv2d=xavier_initializer"),
         **_from(contrib_layers, "l1_regularizer l2_regularizer l1_l2_regularizer"),
+        **_from(contrib_layers, "conv2d convolution2d=conv2d max_pool2d avg_pool2d batch_norm"),
         apply_regularization=contrib_layers.apply_regularization,
         bucketized_column=column_kinds.bucketized_column,
         input_from_feature_columns=columns.input_from_feature_columns,
@@ -238,6 +265,6 @@ contrib = Namespace(
         **_from(spec, "ModelFnOps=EstimatorSpec ModeKeys RunConfig"),
         **_from(contrib_columns, "infer_real_valued_columns_from_input"),
         io=Namespace("tf.contrib.learn.io", **_LEARN_INPUTS),
-        monitors=Namespace("tf.contrib.learn.monitors", **_from(schedule, "ValidationMonitor")),
+        monitors=Namespace("tf.contrib.learn.monitors", **_from(evaluation, "ValidationMonitor")),
     ),
 )

@@ -18,6 +18,7 @@ from stepgate.graph.data.iterator import Iterator, Structured
 from stepgate.graph.graph import get_seed
 from stepgate.graph.namespace import missing_name, unsupported
 from stepgate.graph.shapes import TensorShape
+from stepgate.graph.state import generator_for
 from stepgate.graph.tensor import Tensor
 
 AUTOTUNE = -1
@@ -134,10 +135,7 @@ class Dataset(Structured):
             )
 
         def common(a: Component, b: Component) -> Component:
-            if a.shape.sizes is None or b.shape.sizes is None or a.shape.rank != b.shape.rank:
-                return Component(a.dtype, None)
-            pairs = zip(a.shape.sizes, b.shape.sizes, strict=True)
-            return Component(a.dtype, [x if x == y else None for x, y in pairs])
+            return Component(a.dtype, a.shape.most_specific_compatible_shape(b.shape))
 
         def stream(run: Pipeline) -> Stream:
             both = itertools.chain(self.stream(run), dataset.stream(run))
@@ -164,7 +162,7 @@ class Dataset(Structured):
             seeds = get_seed(int(np.random.default_rng().integers(2**31)))
 
         def stream(run: Pipeline) -> Stream:
-            rng = elements.generator_for(seeds) if fixed else run.rng(stream, seeds)
+            rng = generator_for(seeds) if fixed else run.rng(stream, seeds)
             limit = streams.positive("buffer_size", run[size])
             return streams.shuffle(self.stream(run), limit, rng)
 

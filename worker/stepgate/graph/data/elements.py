@@ -33,11 +33,6 @@ class Component:
         self.dtype, self.shape = dtypes.as_dtype(dtype), TensorShape(shape)
 
 
-def generator_for(seeds: Sequence[Any]) -> np.random.Generator:
-    """Return a new random stream for the pair that `get_seed` gave."""
-    return np.random.default_rng(None if seeds[0] is None else list(seeds))
-
-
 def components_of(tensors: Any) -> Any:
     return nest.map_structure(lambda tensor: Component(tensor.dtype, tensor.shape), tensors)
 

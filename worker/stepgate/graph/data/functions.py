@@ -7,12 +7,12 @@ import numpy as np
 
 from stepgate.graph import nest
 from stepgate.graph.basic_ops import placeholder
-from stepgate.graph.data.elements import components_of, generator_for, to_tensors
+from stepgate.graph.data.elements import components_of, to_tensors
 from stepgate.graph.executor import Run
 from stepgate.graph.graph import get_default_graph, init_scope, name_scope
 from stepgate.graph.plan import Plan
 from stepgate.graph.schedule import schedule
-from stepgate.graph.state import SessionState
+from stepgate.graph.state import SessionState, generator_for
 from stepgate.graph.tensor import Tensor
 
 Call = Callable[[Sequence[Any]], list[Any]]

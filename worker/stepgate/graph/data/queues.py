@@ -19,7 +19,7 @@ from stepgate.graph.graph import get_default_graph, get_seed
 from stepgate.graph.namespace import unsupported
 from stepgate.graph.registry import NO_GRADIENT, defop
 from stepgate.graph.shapes import TensorShape
-from stepgate.graph.state import InputProgress, OpContext
+from stepgate.graph.state import InputProgress, OpContext, generator_for
 from stepgate.graph.tensor import Operation, Tensor
 
 STARVED_WARNING_SECONDS = 10.0
@@ -34,7 +34,7 @@ class _Contents:
         self.changed = threading.Condition()
         self.closed = self.cancelled = self.session_closed = self.ever_filled = False
         self.writers = self.taken = 0
-        self.rng = elements.generator_for(queue.seeds)
+        self.rng = generator_for(queue.seeds)
 
     def close(self) -> None:
         with self.changed:

@@ -100,6 +100,18 @@ class Estimator(estimator.Estimator):
             )
         return super()._checkpoint_to_use(checkpoint_path)
 
+    def train(
+        self,
+        input_fn: InputFn,
+        hooks: Hooks = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Iterable[Any] | None = None,
+    ) -> Self:
+        """A limit of 0 acts as 1: tf.contrib looks at its limit only after a step."""
+        steps, max_steps = (1 if limit == 0 else limit for limit in (steps, max_steps))
+        return super().train(input_fn, hooks, steps, max_steps, saving_listeners)
+
     def partial_fit(
         self,
         x: Any = None,

@@ -11,7 +11,6 @@ from stepgate.graph import dtypes
 from stepgate.graph.api import ops
 from stepgate.graph.constants import convert_to_tensor
 from stepgate.graph.errors import InvalidArgumentError
-from stepgate.graph.layers.losses import safe_divide
 from stepgate.graph.registry import NO_GRADIENT, defop
 from stepgate.graph.tensor import Tensor
 
@@ -143,4 +142,4 @@ def combine(ids: Entries, vectors_for: Any, combiner: str) -> Tensor:
         scale = ops.unsorted_segment_sum(weights, rows, ids.batch_size)
     else:
         scale = ops.sqrt(ops.unsorted_segment_sum(weights * weights, rows, ids.batch_size))
-    return total * safe_divide(1.0, scale)
+    return ops.div_no_nan(total, scale)

@@ -14,6 +14,7 @@ from stepgate.graph.graph import (
     GraphKeys,
     add_to_collection,
     get_collection_ref,
+    get_default_graph,
     graph_of,
     name_scope,
 )
@@ -24,11 +25,11 @@ from stepgate.graph.tensor import Tensor
 from stepgate.graph.variable_scope import get_variable, variable_scope
 from stepgate.graph.variables import Variable
 
-_TAKEN_NAMES = ("keras", "layer names")
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 
 
 def _snake_case(layer: object) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(layer).__name__).lower().lstrip("_")
+    return _WORD_START.sub("_", type(layer).__name__).lower().lstrip("_")
 
 
 class Layer:
@@ -53,10 +54,13 @@ class Layer:
         self._updates: list[Any] = []
 
     def _default_name(self) -> str:
-        base, taken = _snake_case(self), get_collection_ref(_TAKEN_NAMES)
-        count = taken.count(base)
-        taken.append(base)
-        return f"{base}_{count}" if count else base
+        base, number = self._kind_and_number()
+        return f"{base}_{number - 1}" if number > 1 else base
+
+    def _kind_and_number(self) -> tuple[str, int]:
+        kind, made = _snake_case(self), get_default_graph().layer_counts
+        made[kind] += 1
+        return kind, made[kind]
 
     def __getattr__(self, name: str) -> Any:
         raise missing_name(type(self).__name__, name, [*vars(self), *dir(type(self))])
@@ -190,25 +194,27 @@ class Layer:
 class ScopedLayer(Layer):
     """A tf.layers layer: its variables come from `get_variable`, so variable scopes share them."""
 
-    def __init__(self, *args: Any, _reuse: Any = None, **kwargs: Any) -> None:
-        self._reuse, self._has_name = _reuse, True
+    def __init__(self, *args: Any, _reuse: Any = None, _scope: Any = None, **kwargs: Any) -> None:
+        """`_scope` is the exact scope to use; without it, a taken name gets a number."""
+        self._reuse, self._home, self._base_name = _reuse, _scope, ""
         self._variable_scope: Any = None
         super().__init__(*args, **kwargs)
+        self._base_name = self._base_name or self.name
 
     def _default_name(self) -> str:
-        self._has_name = False
-        return _snake_case(self)
+        self._base_name, number = self._kind_and_number()
+        return f"{self._base_name}_{number}"  # TensorFlow counts these from 1, unlike their scopes.
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
         if self._variable_scope is None:
-            named = self.name if self._has_name or self._reuse else None
-            with variable_scope(named, self.name, reuse=self._reuse) as self._variable_scope:
+            exact = self._home or (self._base_name if self._reuse else None)
+            with variable_scope(exact, self._base_name, reuse=self._reuse) as self._variable_scope:
                 yield
         else:
             scope = self._variable_scope
             with (
-                variable_scope(scope, auxiliary_name_scope=False),
+                variable_scope(scope, reuse=self.built, auxiliary_name_scope=False),
                 name_scope(scope.original_name_scope),
             ):
                 yield

@@ -1,14 +1,22 @@
 """The layers, initializers and regularizers of `tf.contrib.layers` that scripts commonly use."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from stepgate.graph import dtypes
 from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import add_n
+from stepgate.graph.basic_ops import add_n, identity
 from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import GraphKeys, add_to_collection, get_collection
+from stepgate.graph.graph import (
+    GraphKeys,
+    add_to_collection,
+    control_dependencies,
+    get_collection,
+    get_collection_ref,
+)
 from stepgate.graph.layers import lookup, scoped
+from stepgate.graph.namespace import unsupported
+from stepgate.graph.ops.common import channels_first
 from stepgate.graph.tensor import Tensor
 from stepgate.graph.variable_scope import variable_scope
 
@@ -63,9 +71,11 @@ def _with_old_names(getter: Callable[..., Any], name: str, **kwargs: Any) -> Any
     return getter(f"{folder}/{_RENAMED.get(last, last)}", **kwargs)
 
 
-def fully_connected(
+def _weighted(
+    kind: str,
+    default_name: str,
     inputs: Any,
-    num_outputs: int,
+    geometry: Sequence[Any],
     activation_fn: Callable[[Tensor], Any] | None = ops.nn.relu,
     normalizer_fn: Callable[..., Any] | None = None,
     normalizer_params: Mapping[str, Any] | None = None,
@@ -77,10 +87,11 @@ def fully_connected(
     trainable: bool = True,
     scope: Any = None,
 ) -> Any:
+    """Apply a layer that has a kernel, with contrib's arguments and variable names."""
     inputs = convert_to_tensor(inputs)
-    with variable_scope(scope, "fully_connected", reuse=reuse, custom_getter=_with_old_names):
-        layer = scoped.CLASSES["Dense"](
-            num_outputs,
+    with variable_scope(scope, default_name, reuse=reuse, custom_getter=_with_old_names):
+        layer = scoped.CLASSES[kind](
+            *geometry,
             use_bias=normalizer_fn is None and biases_initializer is not None,
             kernel_initializer=weights_initializer,
             bias_initializer=biases_initializer,
@@ -93,6 +104,95 @@ def fully_connected(
         outputs = layer.call(inputs)
         if normalizer_fn is not None:
             outputs = normalizer_fn(outputs, **(normalizer_params or {}))
+        return outputs if activation_fn is None else activation_fn(outputs)
+
+
+def fully_connected(inputs: Any, num_outputs: int, *args: Any, **kwargs: Any) -> Any:
+    return _weighted("Dense", "fully_connected", inputs, [num_outputs], *args, **kwargs)
+
+
+def _layout(data_format: str | None) -> str:
+    return "channels_first" if channels_first(data_format) else "channels_last"
+
+
+def conv2d(
+    inputs: Any,
+    num_outputs: int,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: str = "SAME",
+    data_format: str | None = None,
+    rate: Any = 1,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    geometry = [num_outputs, kernel_size, stride, padding, _layout(data_format), rate]
+    return _weighted("Conv2D", "Conv", inputs, geometry, *args, **kwargs)
+
+
+def _pooling(function: str, default_name: str) -> Callable[..., Any]:
+    def pool(
+        inputs: Any,
+        kernel_size: Any,
+        stride: Any = 2,
+        padding: str = "VALID",
+        data_format: str | None = None,
+        *,
+        scope: str | None = None,
+    ) -> Any:
+        geometry = kernel_size, stride, padding, _layout(data_format)
+        return scoped.FUNCTIONS[function](inputs, *geometry, name=scope or default_name)
+
+    return pool
+
+
+max_pool2d = _pooling("max_pooling2d", "MaxPool2D")
+avg_pool2d = _pooling("average_pooling2d", "AvgPool2D")
+
+
+def batch_norm(
+    inputs: Any,
+    decay: Any = 0.999,
+    center: bool = True,
+    scale: bool = False,
+    epsilon: float = 0.001,
+    activation_fn: Callable[[Tensor], Any] | None = None,
+    *,
+    updates_collections: str | None = GraphKeys.UPDATE_OPS,
+    is_training: Any = True,
+    reuse: Any = None,
+    trainable: bool = True,
+    fused: bool | None = None,
+    data_format: str | None = None,
+    scope: Any = None,
+) -> Any:
+    """With `updates_collections=None`, computing the result also updates the moving averages."""
+    if updates_collections not in (None, GraphKeys.UPDATE_OPS):
+        unsupported("tf.contrib.layers.batch_norm", updates_collections=updates_collections)
+    inputs = convert_to_tensor(inputs)
+    with variable_scope(scope, "BatchNorm", reuse=reuse):
+        # contrib treats a matrix as a batch of one-pixel images, which changes the moving variance.
+        matrix = inputs.shape.rank == 2
+        images = inputs[:, None, None] if matrix else inputs
+        axis = 1 if channels_first(data_format) and not matrix else -1
+        layer = scoped.CLASSES["BatchNormalization"](
+            axis,
+            decay,
+            epsilon,
+            center,
+            scale,
+            fused=fused,
+            trainable=trainable,
+            dtype=inputs.dtype,
+        )
+        layer.build(images.shape)
+        outputs = layer.call(images, is_training)
+        outputs = outputs[:, 0, 0] if matrix else outputs
+        if updates_collections is None:
+            for update in layer.updates:
+                get_collection_ref(GraphKeys.UPDATE_OPS).remove(update)
+            with control_dependencies(layer.updates):
+                outputs = identity(outputs)
         return outputs if activation_fn is None else activation_fn(outputs)
 
 

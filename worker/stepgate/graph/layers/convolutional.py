@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from stepgate.graph.api import ops
 from stepgate.graph.layers.base import Layer
 from stepgate.graph.layers.core import KernelLayer, is_channels_first, known_size
+from stepgate.graph.ops.shaping import length
 from stepgate.graph.shapes import TensorShape
 from stepgate.graph.tensor import Tensor
 
@@ -85,6 +86,41 @@ class Conv1D(_Conv):
 
 class Conv2D(_Conv):
     rank = 2
+
+
+class Conv2DTranspose(KernelLayer):
+    """A convolution run backwards, which makes an image larger."""
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.filters = int(filters)
+        self._window = _Window(2, kernel_size, strides, padding, data_format)
+
+    def build(self, input_shape: TensorShape) -> None:
+        channels = known_size(self, input_shape, 1 if self._window.channels_first else -1)
+        self._add_weights([*self._window.size, self.filters, channels], self.filters)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self._window.over(inputs, self._enlarge)
+
+    def _enlarge(self, images: Tensor) -> Any:
+        window, sizes = self._window, [length(images, 0)]
+        for axis, (size, stride) in enumerate(zip(window.size, window.strides, strict=True), 1):
+            overhang = max(size - stride, 0) if window.padding == "VALID" else 0
+            sizes.append(length(images, axis) * stride + overhang)
+        sizes.append(self.filters)
+        return self._finish(
+            ops.nn.conv2d_transpose(images, self.kernel, sizes, window.strides, window.padding)
+        )
 
 
 class _Pooling(Layer):

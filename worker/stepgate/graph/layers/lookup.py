@@ -24,13 +24,6 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _scaled(scale: float, mode: str, distribution: str) -> Callable[..., Any]:
-    def make(seed: int | None = None) -> Any:
-        return ops.variance_scaling_initializer(scale, mode, distribution, seed)
-
-    return make
-
-
 def _random_normal(mean: float = 0.0, stddev: float = 0.05, seed: int | None = None) -> Any:
     return ops.random_normal_initializer(mean, stddev, seed)
 
@@ -56,10 +49,10 @@ INITIALIZERS: dict[str, Callable[..., Any]] = {
     "uniform": _random_uniform,
     "glorot_uniform": ops.glorot_uniform_initializer,
     "glorot_normal": ops.glorot_normal_initializer,
-    "he_uniform": _scaled(2.0, "fan_in", "uniform"),
-    "he_normal": _scaled(2.0, "fan_in", "truncated_normal"),
-    "lecun_uniform": _scaled(1.0, "fan_in", "uniform"),
-    "lecun_normal": _scaled(1.0, "fan_in", "truncated_normal"),
+    **{
+        name: getattr(ops.initializers, name)
+        for name in ("he_uniform", "he_normal", "lecun_uniform", "lecun_normal")
+    },
 }
 
 

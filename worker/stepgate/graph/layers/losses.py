@@ -5,7 +5,7 @@ from typing import Any
 
 from stepgate.graph import dtypes
 from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import add_n, identity, ones_like, stop_gradient, zeros_like
+from stepgate.graph.basic_ops import add_n, identity, ones_like, stop_gradient
 from stepgate.graph.constants import constant, convert_to_tensor
 from stepgate.graph.graph import GraphKeys, add_to_collection, get_collection, name_scope
 from stepgate.graph.tensor import Tensor
@@ -24,13 +24,6 @@ class Reduction:
 _DEFAULT = Reduction.SUM_BY_NONZERO_WEIGHTS
 _LOSSES = GraphKeys.LOSSES
 Name = str | None
-
-
-def safe_divide(numerator: Any, denominator: Any, name: Name = None) -> Tensor:
-    """Divide, giving zero where the denominator is zero."""
-    empty = ops.equal(denominator, 0)
-    quotient = numerator / ops.where(empty, ones_like(denominator), denominator)
-    return ops.where(empty, zeros_like(quotient), quotient, name=name)
 
 
 def match_rank(tensor: Any, other: Tensor) -> Tensor:
@@ -75,7 +68,7 @@ def compute_weighted_loss(
         if reduction != Reduction.NONE:
             loss = ops.reduce_sum(loss)
         if reduction in divisors:
-            loss = safe_divide(loss, ops.reduce_sum(divisors[reduction](spread)), "value")
+            loss = ops.div_no_nan(loss, ops.reduce_sum(divisors[reduction](spread)), "value")
         result: Tensor = ops.cast(loss, given.dtype)
         add_loss(result, loss_collection)
         return result

@@ -11,7 +11,7 @@ from stepgate.graph.basic_ops import identity, ones_like
 from stepgate.graph.constants import constant, convert_to_tensor
 from stepgate.graph.errors import InvalidArgumentError
 from stepgate.graph.graph import GraphKeys, add_to_collections
-from stepgate.graph.layers.losses import match_rank, safe_divide, spread_weights
+from stepgate.graph.layers.losses import match_rank, spread_weights
 from stepgate.graph.namespace import unsupported
 from stepgate.graph.registry import NO_GRADIENT, defop
 from stepgate.graph.state_ops import assign_add
@@ -60,7 +60,7 @@ def _mean(values: Any, weights: Any, *keys: Keys, then: Callable[..., Any] = ide
     values = ops.cast(values, dtypes.float32)
     spread = _weights(weights, values)
     amounts = {"total": ops.reduce_sum(values * spread), "count": ops.reduce_sum(spread)}
-    return _streaming(amounts, lambda total, count: then(safe_divide(total, count)), *keys)
+    return _streaming(amounts, lambda total, count: then(ops.div_no_nan(total, count)), *keys)
 
 
 def mean(
@@ -148,7 +148,7 @@ def _from_counts(name: str, formula: Callable[..., Any], *used: str) -> Callable
 
 
 def _share(part: Any, rest: Any) -> Tensor:
-    return safe_divide(part, part + rest)
+    return ops.div_no_nan(part, part + rest)
 
 
 true_positives, false_negatives, true_negatives, false_positives = (

@@ -14,6 +14,7 @@ SHARED_LAYERS: dict[str, type[Layer]] = {
     "flatten": core.Flatten,
     "conv1d": convolutional.Conv1D,
     "conv2d": convolutional.Conv2D,
+    "conv2d_transpose": convolutional.Conv2DTranspose,
     "max_pooling1d": convolutional.MaxPooling1D,
     "max_pooling2d": convolutional.MaxPooling2D,
     "average_pooling1d": convolutional.AveragePooling1D,
@@ -27,7 +28,7 @@ CLASSES: dict[str, Any] = {
 
 def _as_function(layer: Any) -> Callable[..., Any]:
     def apply(inputs: Any, *args: Any, reuse: Any = None, **kwargs: Any) -> Any:
-        return layer(*args, _reuse=reuse, **kwargs)(inputs)
+        return layer(*args, _reuse=reuse, _scope=kwargs.get("name"), **kwargs)(inputs)
 
     return apply
 
@@ -35,7 +36,8 @@ def _as_function(layer: Any) -> Callable[..., Any]:
 def batch_normalization(
     inputs: Any, *args: Any, training: Any = False, reuse: Any = None, **kwargs: Any
 ) -> Any:
-    return CLASSES["BatchNormalization"](*args, _reuse=reuse, **kwargs)(inputs, training=training)
+    layer = CLASSES["BatchNormalization"](*args, _reuse=reuse, _scope=kwargs.get("name"), **kwargs)
+    return layer(inputs, training=training)
 
 
 def dropout(

@@ -11,8 +11,7 @@ from stepgate.graph import dtypes
 from stepgate.graph.basic_ops import ones_like, placeholder
 from stepgate.graph.constants import constant_shape, convert_to_tensor
 from stepgate.graph.defaults import session_for
-from stepgate.graph.dtypes import DType
-from stepgate.graph.graph import Graph, control_dependencies, name_scope
+from stepgate.graph.graph import control_dependencies, name_scope
 from stepgate.graph.ops import (
     casts,
     checks,
@@ -35,7 +34,7 @@ from stepgate.graph.ops.common import (
 )
 from stepgate.graph.registry import NO_GRADIENT, defop
 from stepgate.graph.shapes import TensorShape, merge_size
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.tensor import Operation, Sparse, Tensor
 
 
 class SparseTensorValue(NamedTuple):
@@ -46,7 +45,7 @@ class SparseTensorValue(NamedTuple):
     dense_shape: Any
 
 
-class SparseTensor:
+class SparseTensor(Sparse):
     """`values` at the coordinates that are the rows of `indices`, in a tensor of `dense_shape`."""
 
     def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
@@ -58,18 +57,6 @@ class SparseTensor:
         merge_size(count, ranked(self.values, 1)[0])
         merge_size(rank, ranked(self.dense_shape, 1)[0])
         self.shape = constant_shape(self.dense_shape)
-
-    @property
-    def dtype(self) -> DType:
-        return self.values.dtype
-
-    @property
-    def op(self) -> Operation:
-        return self.values.op
-
-    @property
-    def graph(self) -> Graph:
-        return self.values.graph
 
     def get_shape(self) -> TensorShape:
         return self.shape

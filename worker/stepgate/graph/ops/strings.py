@@ -7,6 +7,7 @@ import farmhash
 import numpy as np
 
 from stepgate.graph import dtypes
+from stepgate.graph.app.compat import as_bytes
 from stepgate.graph.constants import convert_to_tensor
 from stepgate.graph.dtypes import DType, as_dtype
 from stepgate.graph.ops.common import BOOLS, REALS, either, invalid, ranked, require
@@ -90,10 +91,6 @@ _JOIN = defop("StringJoin", kernel=_join, infer=_infer_join, grad=NO_GRADIENT)
 _SPLIT = defop("StringSplit", kernel=_split, infer=_infer_split, grad=NO_GRADIENT)
 
 
-def _encoded(text: str | bytes) -> bytes:
-    return text.encode() if isinstance(text, str) else text
-
-
 def to_hash_bucket_fast(input: Any, num_buckets: int, name: str | None = None) -> Tensor:
     """Hash each string into one of `num_buckets`: the same one that TensorFlow picks."""
     if num_buckets < 1:
@@ -132,7 +129,7 @@ def length(input: Any, name: str | None = None) -> Tensor:
 
 
 def join(inputs: Sequence[Any], separator: str = "", name: str | None = None) -> Tensor:
-    return _JOIN(*inputs, name=name, separator=_encoded(separator))
+    return _JOIN(*inputs, name=name, separator=as_bytes(separator))
 
 
 def string_split(
@@ -144,6 +141,6 @@ def string_split(
 ) -> SparseTensor:
     """Split each string at any of the characters in `sep`, a space unless told."""
     sep = either("sep", sep, "delimiter", delimiter)
-    separators = _encoded(" " if sep is None else sep)
+    separators = as_bytes(" " if sep is None else sep)
     op = _SPLIT.op(source, name=name, separators=separators, skip_empty=skip_empty)
     return SparseTensor(*op.outputs)

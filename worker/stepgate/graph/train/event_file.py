@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 from stepgate.graph import errors
+from stepgate.graph.event_protos import Event, Summary
 from stepgate.graph.graph import Graph
-from stepgate.graph.namespace import unsupported
 from stepgate.graph.train.checkpoint_state import StrPath
-from stepgate.graph.train.event_protos import Event, GraphDef, Summary
 
 _FILE_VERSION = "brain.Event:2"
 _CASTAGNOLI = 0x82F63B78
@@ -65,7 +64,6 @@ class FileWriter:
         graph_def: Any = None,
         filename_suffix: str | None = None,
     ) -> None:
-        unsupported("tf.summary.FileWriter", graph_def=graph_def)
         self._logdir = os.fspath(logdir)
         os.makedirs(self._logdir, exist_ok=True)
         parts = (int(time.time()), socket.gethostname(), os.getpid(), next(_file_numbers))
@@ -73,8 +71,8 @@ class FileWriter:
         self._path = os.path.join(self._logdir, name)
         self._lock = threading.Lock()
         self.add_event(Event(wall_time=time.time(), file_version=_FILE_VERSION))
-        if graph is not None:
-            self.add_graph(graph)
+        if graph or graph_def:
+            self.add_graph(graph or graph_def)
 
     def get_logdir(self) -> str:
         return self._logdir
@@ -93,13 +91,9 @@ class FileWriter:
         parsed = Summary.FromString(summary) if isinstance(summary, bytes) else summary
         self._add(global_step, summary=parsed)
 
-    def add_graph(self, graph: Graph, global_step: Any = None) -> None:
-        """Add the graph's outline: its ops' names, types and edges."""
-        outline = GraphDef()
-        for op in graph.get_operations():
-            inputs = [tensor.name.removesuffix(":0") for tensor in op.inputs]
-            inputs += [f"^{control.name}" for control in op.control_inputs]
-            outline.node.add(name=op.name, op=op.type, input=inputs)
+    def add_graph(self, graph: Any, global_step: Any = None, graph_def: Any = None) -> None:
+        """Add the outline of a graph, or what `as_graph_def` gave."""
+        outline = graph.as_graph_def() if isinstance(graph, Graph) else graph or graph_def
         self._add(global_step, graph_def=outline.SerializeToString())
 
     def flush(self) -> None:

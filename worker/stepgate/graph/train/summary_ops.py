@@ -13,6 +13,7 @@ import numpy as np
 from stepgate.graph import dtypes
 from stepgate.graph.constants import as_bytes_array, convert_to_tensor
 from stepgate.graph.errors import InvalidArgumentError
+from stepgate.graph.event_protos import HistogramProto, Summary
 from stepgate.graph.graph import (
     GraphKeys,
     add_to_collections,
@@ -22,7 +23,6 @@ from stepgate.graph.graph import (
 )
 from stepgate.graph.registry import NO_GRADIENT, OpDef, defop
 from stepgate.graph.tensor import Tensor
-from stepgate.graph.train.event_protos import HistogramProto, Summary
 
 _PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}
 
