@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 
-from benchmarks import console, footprint, overhead, scale, transfer
+from benchmarks import console, footprint, large_graph, overhead, scale, transfer
 from benchmarks.figures import Figure
 from tests.support.processes import Lab
 
@@ -18,6 +18,7 @@ CASES: dict[str, Callable[[Lab, int], Iterator[Figure]]] = {
     "startup": footprint.startup,
     "console": console.measure,
     "transfer": transfer.measure,
+    "large graph": large_graph.measure,
     "scale": scale.measure,
 }
 
