@@ -173,7 +173,7 @@ class KerasFrame(CompiledFrame):
 
     def drop_update(self) -> None:
         """The seeds still move on, or the next step would draw the same numbers."""
-        variables = self._backend.variables
+        variables, self._backend.edited = self._backend.variables, True
         self._restore([n for n, each in enumerate(variables) if "seed_generator" not in each.path])
 
     def sources(self) -> Sequence[Node]:
@@ -239,7 +239,7 @@ class KerasFrame(CompiledFrame):
         super().write(tensor, value, dry_run=dry_run)
 
     def store(self, name: str, value: Array) -> None:
-        old = self.lookup(name)
+        old, self._backend.edited = self.lookup(name), True
         new = keras.ops.convert_to_tensor(np.array(value), dtype_of(old))
         if name in self._inputs:
             self._batch = tree.map_structure(lambda x: new if x is old else x, self._batch)

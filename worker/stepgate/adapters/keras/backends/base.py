@@ -18,6 +18,8 @@ class Backend(ABC):
 
     spread = False
     """True if a step involves other replicas, so that this one can neither replay nor undo it."""
+    edited = False
+    """Set when a console changes a value or skips a step."""
 
     def __init__(self, model: Any) -> None:
         self.model = model

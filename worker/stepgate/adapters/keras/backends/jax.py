@@ -25,17 +25,27 @@ class Backend(base.Backend):
 
     def train(self, function: Function, arguments: Values, step: Function) -> Any:
         state, iterator = arguments
-        batches = next(iterator)
+        feed, whole = next(iterator), False
         if self.model.steps_per_execution == 1:
-            batches = [batches]
-        elif not isinstance(batches, PartialBatchList):
-            count = jax.tree.leaves(batches)[0].shape[0]
-            batches = [jax.tree.map(lambda x, n=n: x[n], batches) for n in range(count)]
-        self._function = function
+            batches = [feed]
+        elif isinstance(feed, PartialBatchList):
+            batches = feed
+        else:
+            count = jax.tree.leaves(feed)[0].shape[0]
+            batches = [jax.tree.map(lambda x, n=n: x[n], feed) for n in range(count)]
+            whole = count == self.model.steps_per_execution
+        self._function, self.edited = function, False
         self._take(state)
+        # Keras compiles a whole group as one scan, which rounds differently from single steps. So
+        # those run on a copy, and count only if a console changed something in them.
+        if whole:
+            self._values = self.copies()
         logs = None
         for batch in batches:
             logs = step(batch)
+        if whole and not self.edited:
+            logs, state = function(state, iter([feed]))
+            self._take(state)
         return logs, self._state()
 
     def _take(self, state: Any) -> None:
