@@ -1,4 +1,4 @@
-"""Loops over the rows of tensors: `map_fn`, `scan` and `foldl`."""
+"""Loops over the rows of tensors: `map_fn`, `scan` and the folds."""
 
 from collections.abc import Callable
 from typing import Any
@@ -140,6 +140,11 @@ def foldl(
     with name_scope(name, "foldl", nest.flatten(elems)):
         state, rows = _start(_tensors(elems), initializer)
         return walk(lambda s, row: (fn(s, row), ()), rows, state, (), back_prop=back_prop)[0]
+
+
+def foldr(fn: Callable[[Any, Any], Any], elems: Any, *args: Any, **kwargs: Any) -> Any:
+    """As `foldl`, from the last row to the first."""
+    return foldl(fn, nest.map_structure(lambda t: t[::-1], _tensors(elems)), *args, **kwargs)
 
 
 def scan(

@@ -1,7 +1,7 @@
 """The ops that read and write variables."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -145,6 +145,8 @@ def assign(
     name: str | None = None,
 ) -> Tensor:
     """Give a variable a new value, and return that value."""
+    if isinstance(ref, Tensor) and "assign" in vars(ref):  # A slice of a variable.
+        return cast(Tensor, vars(ref)["assign"](value, name))
     return _write(_ASSIGN, ref, value, name=name, validate_shape=validate_shape is not False)
 
 

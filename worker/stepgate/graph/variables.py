@@ -18,6 +18,21 @@ from stepgate.graph.shapes import TensorShape
 from stepgate.graph.tensor import Operand, Operation, Tensor
 
 
+def _writing_method(write: Callable[..., Tensor]) -> Callable[..., Any]:
+    def method(
+        self: "Variable",
+        value: Any = None,
+        use_locking: bool = False,
+        name: str | None = None,
+        read_value: bool = True,
+        delta: Any = None,
+    ) -> Any:
+        result = write(self, delta if value is None else value, name=name)
+        return result if read_value else result.op
+
+    return method
+
+
 class Variable(Operand):
     """A tensor that keeps its value in each session. Run its `initializer` first."""
 
@@ -113,14 +128,9 @@ class Variable(Operand):
             )
         session_for(self, session).state.cell(self.op).write(array)
 
-    def assign(self, value: Any, use_locking: bool = False, name: str | None = None) -> Tensor:
-        return state_ops.assign(self, value, name=name)
-
-    def assign_add(self, delta: Any, use_locking: bool = False, name: str | None = None) -> Tensor:
-        return state_ops.assign_add(self, delta, name=name)
-
-    def assign_sub(self, delta: Any, use_locking: bool = False, name: str | None = None) -> Tensor:
-        return state_ops.assign_sub(self, delta, name=name)
+    assign = _writing_method(state_ops.assign)
+    assign_add = _writing_method(state_ops.assign_add)
+    assign_sub = _writing_method(state_ops.assign_sub)
 
     def scatter_sub(
         self, sparse_delta: Any, use_locking: bool = False, name: str | None = None

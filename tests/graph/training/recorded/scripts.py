@@ -209,3 +209,21 @@ def case_nests(tf):
     pairs = tf.nest.map_structure(lambda a, b: a + b, {"a": (1, 2)}, {"a": (10, 20)})
     uneven = failure(lambda: tf.nest.map_structure(max, [1, 2], [1]))
     return pairs, uneven, failure(lambda: tf.nest.pack_sequence_as([0], [1, 2]))
+
+
+def case_idioms(tf):
+    x, w, image = tf.constant(randn(3, 2)), tf.Variable(randn(2, 2)), tf.constant(randn(1, 4, 4, 1))
+    penalty = tf.keras.regularizers.l2(l=0.1)
+    dense = tf.keras.layers.Dense(2, batch_input_shape=(None, 2), kernel_regularizer=penalty)
+    fetches = [
+        w[0].assign([5.0, 6.0]),
+        tf.assign(w[:, tf.size(w) // 4], [7.0, 8.0]),
+        w.assign_add(delta=w * 2),
+        tf.foldr(lambda a, b: a * 2 + b, x),
+        tf.layers.average_pooling2d(image, image.shape[1:3], 1),
+        tf.layers.conv2d(image, 1, np.array([2, 2])),
+        tf.losses.cosine_distance(x, x, dim=1),
+        [dense(x), dense.losses],
+    ]
+    sess = start(tf, set_weights=True)
+    return isinstance(w.assign(w, read_value=False), tf.Operation), list(map(sess.run, fetches))

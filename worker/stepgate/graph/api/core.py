@@ -50,7 +50,7 @@ from stepgate.graph.dtypes import (
 )
 from stepgate.graph.dtypes import bool_ as bool
 from stepgate.graph.errors import OpError
-from stepgate.graph.functional import foldl, map_fn, scan
+from stepgate.graph.functional import foldl, foldr, map_fn, scan
 from stepgate.graph.gradients import gradients
 from stepgate.graph.graph import (
     Graph,
@@ -212,6 +212,7 @@ __all__ = [
     "float32",
     "float64",
     "foldl",
+    "foldr",
     "get_collection",
     "get_collection_ref",
     "get_default_graph",

@@ -43,7 +43,10 @@ class Layer:
         activity_regularizer: Any = None,
         input_shape: Any = None,
         input_dim: int | None = None,
+        batch_input_shape: Any = None,
     ) -> None:
+        if batch_input_shape is not None:
+            input_shape = batch_input_shape[1:]
         self.trainable, self.built = trainable, False
         self.name = name or self._default_name()
         self.dtype = None if dtype is None else dtypes.as_dtype(dtype).name

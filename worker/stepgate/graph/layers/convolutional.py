@@ -1,6 +1,6 @@
 """Convolution and pooling layers. One dimension is an image of height one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from stepgate.graph.api import ops
@@ -22,7 +22,7 @@ class _Window:
         self.size, self.strides = self.per_axis(size), self.per_axis(strides)
 
     def per_axis(self, value: Any) -> list[int]:
-        sizes = list(value) if isinstance(value, list | tuple) else [value] * self.rank
+        sizes = list(value) if isinstance(value, Iterable) else [value] * self.rank
         if len(sizes) != self.rank or min(sizes) < 1:
             raise ValueError(f"Expected a positive integer or {self.rank} of them, not {value!r}.")
         return [int(size) for size in sizes]
@@ -137,7 +137,9 @@ class _Pooling(Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        self._window = _Window(self.rank, pool_size, strides or pool_size, padding, data_format)
+        self._window = _Window(
+            self.rank, pool_size, pool_size if strides is None else strides, padding, data_format
+        )
 
     def call(self, inputs: Tensor) -> Tensor:
         window, pool = self._window, getattr(ops.nn, self.function)

@@ -76,8 +76,8 @@ def _l1_l2(l1: float = 0.01, l2: float = 0.01) -> L1L2:
 
 
 REGULARIZERS: dict[str, Callable[..., L1L2]] = {
-    "l1": lambda l1=0.01: L1L2(l1=l1),
-    "l2": lambda l2=0.01: L1L2(l2=l2),
+    "l1": lambda l1=0.01, l=None: L1L2(l1=l1 if l is None else l),  # noqa: E741
+    "l2": lambda l2=0.01, l=None: L1L2(l2=l2 if l is None else l),  # noqa: E741
     "l1_l2": _l1_l2,
 }
 

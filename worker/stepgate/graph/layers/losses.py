@@ -8,6 +8,7 @@ from stepgate.graph.api import ops
 from stepgate.graph.basic_ops import add_n, identity, ones_like, stop_gradient
 from stepgate.graph.constants import constant, convert_to_tensor
 from stepgate.graph.graph import GraphKeys, add_to_collection, get_collection, name_scope
+from stepgate.graph.ops import common
 from stepgate.graph.tensor import Tensor
 
 
@@ -149,8 +150,16 @@ def log_loss(
 
 
 def cosine_distance(
-    labels: Any, predictions: Any, axis: int, weights: Any = 1.0, *args: Any, **kwargs: Any
+    labels: Any,
+    predictions: Any,
+    axis: int | None = None,
+    weights: Any = 1.0,
+    *args: Any,
+    dim: int | None = None,
+    **kwargs: Any,
 ) -> Tensor:
+    axis = common.either("axis", axis, "dim", dim)
+    common.given("tf.losses.cosine_distance", axis=axis)
     loss = _plain_loss(
         "cosine_distance_loss", lambda y, p: 1 - ops.reduce_sum(y * p, axis, keepdims=True)
     )

@@ -1,5 +1,6 @@
 """Taking a box out of a tensor: `x[...]`, `tf.slice` and `tf.strided_slice`."""
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from stepgate.graph import dtypes
-from stepgate.graph.constants import partial_value
+from stepgate.graph.constants import convert_to_tensor, partial_value
 from stepgate.graph.graph import name_scope
 from stepgate.graph.namespace import unsupported
-from stepgate.graph.ops import gathering, joining, shaping
+from stepgate.graph.ops import gathering, joining, logic, shaping
 from stepgate.graph.ops.common import INDICES, ints, invalid, known_int, require
 from stepgate.graph.registry import Kernel, Spec, defop
 from stepgate.graph.shapes import Sizes
+from stepgate.graph.state_ops import assign
 from stepgate.graph.tensor import Operand, Operation, Tensor
+from stepgate.graph.variables import Variable
 
 # In a key, this stands for the next of the op's scalar inputs.
 _FED = "?"
@@ -141,7 +144,22 @@ def getitem(tensor: Any, key: Any, name: str | None = None) -> Tensor:
         raise ValueError("Multiple ellipses in slice spec not allowed")
     # With an ellipsis in the key, numpy always returns an array and never a bare element.
     parts = parts if ... in parts else (*parts, ...)
-    return _STRIDED_SLICE(tensor, *scalars, name=name or "strided_slice", key=parts)
+    part = _STRIDED_SLICE(tensor, *scalars, name=name or "strided_slice", key=parts)
+    if isinstance(tensor, Variable):
+        vars(part)["assign"] = functools.partial(_assign_part, tensor, part)
+    return part
+
+
+def _assign_part(variable: Variable, part: Tensor, value: Any, name: str | None = None) -> Tensor:
+    """`variable[key].assign(value)`: returns the whole variable's new value."""
+    with name_scope(name, "strided_slice_assign", [variable]) as scope:
+        old, new = variable.read_value(), convert_to_tensor(value, variable.dtype, "value")
+        part.shape.assert_is_compatible_with(new.shape)
+        marks, values = (
+            _STRIDED_SLICE_GRAD(x, shaping.shape(old), *part.op.inputs[1:], **part.op.attrs)
+            for x in (True, new)
+        )
+        return assign(variable, logic.where_v2(marks, values, old), name=scope)
 
 
 def strided_slice(
