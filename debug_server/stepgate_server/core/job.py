@@ -257,7 +257,10 @@ def _waits(status: pb.Status, held_count: int, held_inside_step: bool) -> bool:
     collective = status.collective
     if collective.inside and collective.count > held_count:
         return True
-    return status.idle_seconds >= STALLED_SECONDS and (held_inside_step or collective.inside)
+    if held_inside_step:
+        return status.idle_seconds >= STALLED_SECONDS
+    # Peers at the gate have left this collective, so it is far more likely slow than stuck.
+    return collective.inside and status.idle_seconds >= 4 * STALLED_SECONDS
 
 
 def _hold_of(directive: pb.Directive) -> tuple[int | None, int]:
