@@ -1,9 +1,13 @@
-"""Many simulated workers in one process: each has the real agent, and its own connection."""
+"""Simulated workers, many to a process: each has the real agent, and its own connection."""
 
+import multiprocessing
 import sys
 import threading
 import time
+from functools import partial
+from multiprocessing.synchronize import Barrier
 
+import grpc
 import numpy as np
 
 from benchmarks import bare
@@ -16,7 +20,7 @@ from tests.support.processes import ROOT, Lab, Process
 from tests.support.toy import ToyFrame
 
 STEP_SECONDS = 0.25
-PER_PROCESS = 125
+PER_PROCESS = 50
 
 
 class ReplicaFrame(ToyFrame):
@@ -35,36 +39,47 @@ class ReplicaFrame(ToyFrame):
         return "all"
 
 
-def start(lab: Lab, job: str, address: str, size: int, elements: int = 64) -> list[Process]:
+def start(lab: Lab, job: str, address: str, size: int, elements: int = 64) -> Process:
     """Start `size` workers with weights of so many elements. The job "bare" only echoes."""
-    return [
-        lab.python("-m", __name__, job, address, size, first, elements, cwd=ROOT)
-        for first in range(0, size, PER_PROCESS)
-    ]
+    return lab.python("-m", __name__, job, address, size, elements, cwd=ROOT)
 
 
-def train(job: str, address: str, size: int, rank: int, elements: int) -> None:
-    agent = Agent([parse_address(address)], Identity(job, job, rank, size, "crowd.py"), "toy")
+def train(who: Identity, address: str, elements: int, all_reduce: threading.Barrier) -> None:
+    agent = Agent([parse_address(address)], who, "toy")
     values = {"w": np.ones(elements), "x": np.zeros(2)}
     frame = ReplicaFrame(values, {})
     while True:
-        values["x"][:] = rank, agent.step
+        values["x"][:] = who.rank, agent.step
         agent.run(frame)
-        # All ranks end a step on the same tick of the clock, as an all-reduce would have them.
-        time.sleep(STEP_SECONDS - time.time() % STEP_SECONDS)
+        agent.collective("all_reduce")
+        all_reduce.wait()
+        agent.collective_done()
         agent.before_update(frame, Sentinels(1.0))
         agent.step_done(frame, load_seconds=0.0)
 
 
+def host(job: str, address: str, size: int, ranks: range, elements: int, hosts: Barrier) -> None:
+    # Hundreds of idle threads that poll would take the processor from the server.
+    sys.setswitchinterval(1.0)
+    grpc._common.MAXIMUM_WAIT_TIMEOUT = 60
+
+    def compute_and_meet() -> None:
+        time.sleep(STEP_SECONDS)
+        hosts.wait()
+
+    all_reduce = threading.Barrier(len(ranks), compute_and_meet)
+    for rank in ranks:
+        work = partial(train, Identity(job, job, rank, size), address, elements, all_reduce)
+        threading.Thread(target=partial(bare.echo, address) if job == "bare" else work).start()
+
+
 def main(job: str, address: str, *numbers: str) -> None:
-    size, first, elements = map(int, numbers)
-    for rank in range(first, min(size, first + PER_PROCESS)):
-        work = (
-            (bare.echo, [address])
-            if job == "bare"
-            else (train, [job, address, size, rank, elements])
-        )
-        threading.Thread(target=work[0], args=work[1]).start()
+    size, elements = map(int, numbers)
+    shares = [range(size)[first : first + PER_PROCESS] for first in range(0, size, PER_PROCESS)]
+    context = multiprocessing.get_context("fork")
+    hosts = context.Barrier(len(shares))
+    for ranks in shares:
+        context.Process(target=host, args=[job, address, size, ranks, elements, hosts]).start()
 
 
 if __name__ == "__main__":

@@ -48,8 +48,8 @@ def measure(lab: Lab, rounds: int) -> Iterator[Figure]:
     yield Figure("the server's processor while they run", cores, " core", most=0.5)
 
     def all_held() -> None:
-        if console("pause")["stop"]["workers"] != {"held": WORKERS}:
-            raise SystemExit(f"Not every worker was held:\n{console('workers')}")
+        if (states := console("pause")["stop"]["workers"]) != {"held": WORKERS}:
+            raise SystemExit(f"Not every worker was held: {states}")
 
     actions: dict[str, Callable[[], object]] = {
         "`pause`, until all are held": all_held,
