@@ -33,8 +33,10 @@ def describe_stack(thread: int, query: StacksQuery, crash: BaseException | None 
                 stacks.training.append(with_text(at))
         elif not mine:
             module = str(frame.f_globals.get("__name__", ""))
+            if module.startswith("stepgate.agent."):
+                stacks.calling = ""  # What holds a rank is our call, and not the script's.
             # A decorator's wrapper says less than the function that it wraps.
-            if not module.startswith("stepgate") and "<locals>" not in code.co_qualname:
+            elif not module.startswith("stepgate") and "<locals>" not in code.co_qualname:
                 stacks.calling = f"{module}.{code.co_qualname}"
     if query.HasField("locals_of"):
         if query.locals_of >= len(mine):
