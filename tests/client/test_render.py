@@ -160,3 +160,8 @@ def test_a_finding_is_compact_and_may_lack_anything():
         "  fix    Clip it.",
     ]
     assert show("findings", [dict.fromkeys(finding) | {"kind": "hang"}]) == ["hang"]
+
+
+def test_a_finding_in_an_installed_package_is_placed_within_the_package():
+    finding = {"kind": "hang", "file": "/env/lib/python3.11/site-packages/lab/train.py", "line": 3}
+    assert show("findings", [finding])[1].split() == ["at", "lab/train.py:3"]

@@ -79,7 +79,10 @@ def _headline(finding: Mapping[str, Any]) -> Text:
 
 
 def _short_path(path: str) -> str:
-    """A path from the working directory, if it lies below it."""
+    """A path from the folder of installed packages or the working directory, if it lies in one."""
+    _, installed, within = path.rpartition("/site-packages/")
+    if installed:
+        return within
     try:
         return path.removeprefix(os.getcwd() + os.sep)
     except OSError:
