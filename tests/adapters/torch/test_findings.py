@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.adapters.torch.conftest import JOBS
+
 NON_FINITE = {
     "nan_label": (5, "input", None),
     "nan_while_preparing": (5, "input", "faulty.ratio"),
@@ -108,6 +110,16 @@ def test_a_sound_job_has_no_finding_and_its_steps_are_counted(watched, job):
     job.finish()
     assert console("findings")["findings"] == []
     assert console("wait")["stop"]["step"] == 24
+
+
+def test_a_loaders_spawned_child_is_no_worker(lab):
+    server = lab.server("--no-hold")
+    env = {"STEPGATE_ADDRESS": server.address}
+    lab.python("-B", JOBS / "spawned_loader.py", env=env).finish()
+    console = lab.console(server)
+    assert [job["step"] for job in console("jobs")["jobs"]] == [12]
+    assert len(console("workers")["workers"]) == 1
+    assert console("findings")["findings"] == []
 
 
 @pytest.mark.parametrize("what", ["model", "step", "optimizer"])

@@ -43,6 +43,9 @@ def test_stops_inside_a_step_change_no_bit_on_any_rank(held, start, how):
         (["head_outside_ddp"], "replica_divergence"),
         (["trains", "flat", "data"], "duplicate_data"),
         (["slow_input"], "straggler"),
+        (["slow_logging", False], None),
+        (["slow_logging", True], None),
+        (["resizes_its_batch"], None),
         (["raises"], "exception"),
         (["trains", "hooks"], None),
         (["one_graph", "random"], None),
@@ -75,17 +78,20 @@ def test_a_rank_that_waits_in_a_collective_reads_as_inside_it(held, line, how):
 
 
 def test_a_hold_outlasts_the_groups_timeout_which_detach_restores(held):
-    job, console = held("parallel.impatient", ranks=2)
-    console("step 2")
-    console("break head/linear if max > 50")
-    console("focus 1")
-    console("until middle/tanh")
-    console("set middle/tanh = 1e4")
-    assert console("continue")["stop"]["workers"] == {"held": 1, "blocked": 1}
-    time.sleep(8)  # The passing of the 5 s timeout is what is tested.
-    console("detach")
-    job.finish()
-    assert [(job.folder / f"timeout-{rank}").read_text() for rank in (0, 1)] == ["5.0", "5.0"]
+    _, at_gate = gated = held("parallel.impatient", ranks=2)
+    _, inside = stopped = held("parallel.impatient", ranks=2)
+    assert at_gate("step 2")["stop"]["workers"] == {"held": 2}
+    inside("step 2")
+    inside("break head/linear if max > 50")
+    inside("focus 1")
+    inside("until middle/tanh")
+    inside("set middle/tanh = 1e4")
+    assert inside("continue")["stop"]["workers"] == {"held": 1, "blocked": 1}
+    time.sleep(15)  # The passing of the 5 s timeout is what is tested.
+    for job, console in (gated, stopped):
+        console("detach")
+        job.finish()
+        assert [(job.folder / f"timeout-{rank}").read_text() for rank in (0, 1)] == ["5.0", "5.0"]
 
 
 def test_the_example_is_diagnosed_under_torchrun_with_no_change(lab, tmp_path):

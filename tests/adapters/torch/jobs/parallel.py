@@ -135,6 +135,30 @@ def slow_input():
     train(DDP(Net()), data())
 
 
+def slow_logging(in_function):
+    model = DDP(Net())
+    optimizer = sgd(model)
+
+    def log():
+        time.sleep(0.1 * (rank() == 0))
+
+    def step(batch):
+        train(model, [batch], optimizer)
+        if in_function:
+            log()
+
+    for batch in batches():
+        step(batch)
+        if not in_function:
+            log()
+
+
+def resizes_its_batch():
+    model, x, y = DDP(Net()), torch.empty(0), torch.empty(0, dtype=torch.int64)
+    rows = range(1, 25)
+    train(model, ((x.resize_(n, 6).normal_(rank()), y.resize_(n).fill_(1)) for n in rows))
+
+
 def stuck(how):
     def data():
         yield from batches(3)

@@ -24,8 +24,6 @@ class Exchanges:
     """The part of a session that follows collectives."""
 
     def __init__(self, session: "Session") -> None:
-        self.early = 0
-        """How many collectives came before the first run."""
         self._session = session
         self._syncing: list[Any] = []
 
@@ -78,7 +76,7 @@ class Exchanges:
         # Only what every rank enters is counted, so that counts can be compared.
         shared = name not in _POINT_TO_POINT and group.size() == world_size()
         if session.agent is None:
-            self.early += shared
+            session.early_collectives += shared
             return
         if own or session.in_backward:
             session.follow()

@@ -57,8 +57,8 @@ class TorchFrame(LiveFrame):
         self._weights: tuple[Any, dict[str, Tensor], list[str]] = None, {}, []
         self.start_step()
 
-    def start_step(self, tape: Tape | None = None) -> None:
-        self.tape = tape or Tape()
+    def start_step(self) -> None:
+        self.tape = Tape()
         self.live: Recording | None = None
         self.live_is_whole = False
         self.losses: list[Any] = []
@@ -182,9 +182,9 @@ class TorchFrame(LiveFrame):
 
     def results(self) -> Sequence[tuple[str, Array]]:
         with torch._C.DisableTorchFunction():
-            values = [to_numpy(tensor) for tensor in tensors_in(self.output)]
             if all(map(is_finite, tensors_in(self.output))):
                 return ()
+            values = [to_numpy(tensor) for tensor in tensors_in(self.output)]
         return list(zip(self.recording().model_outputs, values, strict=False))
 
     def weight_names(self) -> Sequence[str]:

@@ -187,18 +187,15 @@ def _untaped(original: Function) -> Function:
 
 def _notice_compiling(frames: Any) -> None:
     """Take our modes off before compiled code runs, or the compiler would trace them."""
-
-    def make(original: Function) -> Function:
-        def choose(callback: Any) -> Any:
-            if callback and not focus.replaying:
-                recording = focus.recording is not None and focus.recording.off()
-                session.frame.compiled |= taper.off() or recording or focus.idle
-            return original(callback)
-
-        return hidden_from_compiler(choose)  # type: ignore[no-any-return]
-
     original = frames._callback_from_stance
-    frames._callback_from_stance = make(original)
+
+    def choose(callback: Any) -> Any:
+        if callback and not focus.replaying:
+            recording = focus.recording is not None and focus.recording.off()
+            session.frame.compiled |= taper.off() or recording or focus.idle
+        return original(callback)
+
+    frames._callback_from_stance = hidden_from_compiler(choose)
 
 
 class _SpawnedSys:

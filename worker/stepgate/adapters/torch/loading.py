@@ -1,10 +1,10 @@
 """Count epochs, and the time that a step waits for its input."""
 
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from stepgate.adapters.torch.gaps import Gaps
 from stepgate.agent.seam import UNKNOWN
 
 
@@ -29,12 +29,14 @@ class Loading:
         """The last batch fetched for this step."""
         self.fresh = False
         """Whether a batch has been fetched since the last step."""
+        self.has_peers = False
+        """With no other rank to compare with, the time between runs is of no use."""
         self._passes: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
         self._latest: _Pass | None = None
         self._training: _Pass | None = None
         self._batches = 0
         self._pending = self._in_loader = self._between = self._gap = 0.0
-        self._free_since: float | None = None
+        self._gaps = Gaps()
 
     def fetched(self, iterator: Any, batch: Any, seconds: float) -> None:
         known = self._passes.get(iterator)
@@ -57,11 +59,12 @@ class Loading:
 
     def free(self) -> None:
         """From now until the next run, the script may be making a batch with no DataLoader."""
-        self._free_since = perf_counter()
+        if self.has_peers:
+            self._gaps.open()
 
     def run_began(self) -> None:
-        if self._free_since is not None and not self._gap:
-            self._gap = perf_counter() - self._free_since
+        if self.has_peers and not self._gap:
+            self._gap = self._gaps.close(look_closer=not self.fresh)
 
     def run_discarded(self) -> None:
         self._gap = 0.0

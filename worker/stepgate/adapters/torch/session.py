@@ -5,32 +5,23 @@ The hooks call it on the training thread, with the tape's mode off.
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing.util
-import sys
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stepgate import _connection
+from stepgate.adapters.torch.attachment import Attachment
 from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.exchanges import MAX_NOTED, Exchanges
-from stepgate.adapters.torch.groups import Timeouts, identify
 from stepgate.adapters.torch.manual import ManualUpdates
-from stepgate.adapters.torch.modes import Args, Kwargs, site_of, without_modes
+from stepgate.adapters.torch.modes import Args, Kwargs, site_of
 from stepgate.adapters.torch.recording import Recording
 from stepgate.adapters.torch.replay import leaves_of
-from stepgate.adapters.torch.steps import Steps
 from stepgate.adapters.torch.tape import Entry, Kind, Tape, random_state
-from stepgate.adapters.torch.tensors import local, rebuilt, tensors_in
+from stepgate.adapters.torch.tensors import number, rebuilt, tensors_in
 from stepgate.adapters.torch.updates import weights_of
-from stepgate.agent.log import warn
 from stepgate_protos.frame import Node
-
-if TYPE_CHECKING:  # A process that never trains does not import gRPC.
-    from stepgate.agent.agent import Agent
 
 TRIAL_CALLS = 8
 """With no optimizer in sight, this many model calls are taped in case a backward pass follows."""
@@ -40,21 +31,15 @@ MAX_IDLE_CALLS = 8
 """After this many model calls that lead to no gradient, the tape lets go of their inputs."""
 
 
-class Session:
-    """One process's training. It has no agent until the process is seen to train."""
+class Session(Attachment):
+    """One process's training."""
 
     def __init__(self) -> None:
-        self.agent: Agent | None = None
-        self.ended = False
-        self.listening = False
-        """Whether torch functions outside modules are to be taped."""
-        self.steps = Steps()
-        self.frame = self.steps.frame
+        super().__init__()
         self.manual = ManualUpdates(self.steps)
         self._unscaled: Any = None
         self.exchanges = Exchanges(self)
         self.in_forward = self.in_backward = self.awaits_update = False
-        self._timeouts = Timeouts()
         self._trials = 0
         self._unclaimed = False
         """Whether a run was begun by something other than a model, which may yet claim it."""
@@ -63,43 +48,12 @@ class Session:
         """Whether runs begin with a call of a model, and not with ops on loose weights."""
         self._prepares = True
         """Whether torch functions are called between an update and the next call of a model."""
-        self._has_peers = False
-
-    def fail(self, error: Exception) -> None:
-        if self.agent is not None:
-            self.agent.fail(error)
-        else:
-            warn(f"cannot follow this PyTorch job, so it trains undebugged: {error!r}")
-        self.end()
-
-    def end(self) -> None:
-        self.ended, self.listening = True, False
-        self.frame.start_step()
-        try:
-            self._timeouts.follow(armed=False)
-        except Exception as error:
-            warn(f"cannot put back the process group's timeout: {error!r}")
 
     @contained
     def optimizer_made(self, optimizer: Any) -> None:
         self.steps.updates.add(optimizer)
         self.steps.forget_optimizers()
         self.listening = True
-
-    @contained
-    def finish(self) -> None:
-        """The process is ending, and no error was left uncaught."""
-        if self.agent is not None and self.agent.active and not hasattr(sys, "last_value"):
-            with without_modes():
-                self.steps.finish(self.agent)
-        self.ended = True
-
-    @contained
-    def crashed(self, error: Exception) -> None:
-        """Report an error that ends the process without reaching `sys.excepthook`."""
-        if self.agent is not None:
-            self.agent.crashed(error)
-            self.end()
 
     # Runs.
 
@@ -115,7 +69,7 @@ class Session:
         """Tape a call of a module or of a custom autograd function, and return its entry."""
         steps, frame = self.steps, self.frame
         is_module = isinstance(target, nn.Module)
-        weights = steps.names.weights_of(target, self._held) if is_module else ()
+        weights = steps.names.weights_of(target, steps.updates.weights) if is_module else ()
         if not weights:
             if not self.listening or frame.tape.full:
                 return None
@@ -202,26 +156,6 @@ class Session:
         if not self.frame.tape.full:
             self.frame.tape.begin(Kind.FUNCTION, func, args, kwargs, site_of(caller))
 
-    def _held(self) -> list[Tensor]:
-        return [w for optimizer in self.steps.updates.optimizers() for w in weights_of(optimizer)]
-
-    def _connect(self) -> bool:
-        if self.agent is None:
-            if torch.utils.data.get_worker_info() is None:
-                self.agent = _connection.connected_agent("torch", identify)
-            if self.agent is None or not self.agent.active:
-                self.end()
-                return False
-            self._has_peers = self.agent.identity.world_size > 1
-            atexit.register(self.finish)
-            # A forked child of multiprocessing runs these finalisers, and nothing from atexit.
-            multiprocessing.util.Finalize(None, self.finish, exitpriority=1)
-            self.steps.names.add_weights(self._held())
-            if self.exchanges.early:
-                self.agent.collective("collective", count=self.exchanges.early)
-                self.agent.collective_done()
-        return True
-
     def _begin_run(self, training: bool) -> None:
         agent, frame = self.agent, self.frame
         assert agent is not None
@@ -240,14 +174,6 @@ class Session:
         if agent.wants_ops:
             self._record()
         self.follow()
-
-    def follow(self) -> None:
-        """Keep up with the agent, which may have been armed, disarmed or switched off."""
-        agent = self.agent
-        if agent is None or not agent.active:
-            self.end()
-        elif self._has_peers:
-            self._timeouts.follow(agent.armed)
 
     def _record(self) -> Recording | None:
         """Return the live recording, which begins as soon as the agent wants ops."""
@@ -306,7 +232,7 @@ class Session:
     @contained
     def scaling(self, loss: Any) -> None:
         """A GradScaler is about to scale a loss, which may overflow by that alone."""
-        self._unscaled = _number(loss) if isinstance(loss, Tensor) and loss.numel() == 1 else None
+        self._unscaled = number(loss) if isinstance(loss, Tensor) and loss.numel() == 1 else None
 
     @contained
     def before_backward(self, tensors: Any, seeds: Any, caller: FrameType) -> Any:
@@ -321,7 +247,7 @@ class Session:
                 self._end_step(late=True)
         elif not steps.backwards:
             loose = [leaf for leaf in leaves_of(roots) if isinstance(leaf, nn.Parameter)]
-            steps.train(self, self._held())
+            steps.train(self, steps.updates.weights())
             steps.names.add_weights(loose)
         if not self._open:
             self._begin_run(training=True)
@@ -337,7 +263,7 @@ class Session:
         if (live := frame.live) is not None:
             for root in roots:
                 live.guarded(live.loss, root, live.stack_at(caller))
-        values = [_number(root) for root in roots if root.numel() == 1]
+        values = [number(root) for root in roots if root.numel() == 1]
         tape.roots += values
         if len(frame.losses) < MAX_NOTED:
             frame.losses += values if self._unscaled is None else [self._unscaled]
@@ -424,10 +350,3 @@ class Session:
 
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
-
-
-def _number(tensor: Tensor) -> Any:
-    """Return a loss's value, which the script may later overwrite, with no wait for a device."""
-    if type(tensor) is not Tensor:
-        tensor = local(tensor)
-    return tensor.item() if tensor.is_cpu else tensor.detach().float().reshape(()).clone()

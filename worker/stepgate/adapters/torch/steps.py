@@ -16,7 +16,7 @@ from stepgate.adapters.torch.replicas import Replicas
 from stepgate.adapters.torch.sentinels import judge
 from stepgate.adapters.torch.stale import StaleGradients
 from stepgate.adapters.torch.tensors import is_whole
-from stepgate.adapters.torch.updates import Updates, weights_of
+from stepgate.adapters.torch.updates import Updates
 from stepgate.agent.seam import Observation, Verdict
 
 if TYPE_CHECKING:  # A process that never trains does not import gRPC.
@@ -52,7 +52,7 @@ class Steps:
         if self._sizes.get(id(owner)) == len(weights) and self.frame.trained and self.updates.known:
             return
         self._sizes[id(owner)] = len(weights)
-        held = [w for each in self.updates.optimizers() for w in weights_of(each)] or weights
+        held = self.updates.weights() or weights
         if [id(weight) for weight in held] != [id(weight) for weight in self.frame.trained]:
             self.names.add_weights(held)
             # Ranks must agree on the order, which a set of optimizers does not give.

@@ -84,7 +84,7 @@ class Tape:
         entry = Entry(
             kind,
             target,
-            tuple([arg if type(arg) in _SCALARS else note(arg) for arg in args]),
+            tuple(map(note, args)),
             kwargs,
             site,
             torch.is_grad_enabled(),
@@ -143,6 +143,8 @@ class Tape:
 
     def _note(self, value: Any) -> Any:
         if type(value) is not Tensor:
+            if type(value) in _SCALARS:
+                return value
             if isinstance(value, list | tuple | dict):
                 return rebuilt(value, self._note_item)
             if not isinstance(value, Tensor):

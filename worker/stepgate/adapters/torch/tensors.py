@@ -19,6 +19,8 @@ MAX_ITEMS = 1024
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TAKEN = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64)
+_DOTTED_FROM = 2**15
 _PRIME = 2654435761
 
 
@@ -89,15 +91,29 @@ def total(tensors: Sequence[Tensor]) -> Any:
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.requires_grad or tensor.is_sparse:
             tensor = local(tensor)
-        if tensor.is_cpu:
-            on_host += abs(tensor.sum().item())
-        else:
+        if not tensor.is_cpu:
             elsewhere.append(tensor)
+        elif tensor.numel() < _DOTTED_FROM or not _has_finite_norm(tensor):
+            on_host += abs(tensor.sum().item())
     if not elsewhere:
         return on_host
     device = elsewhere[0].device
     norms = [norm.to(device, torch.float32) for norm in torch._foreach_norm(elsewhere)]
     return torch.stack(norms).sum() + on_host
+
+
+def _has_finite_norm(tensor: Tensor) -> bool:
+    """BLAS reads a large tensor about twice as fast as `sum` does. False proves nothing."""
+    if tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_contiguous() and math.isfinite((flat := tensor.view(-1)).dot(flat).item())
+
+
+def number(tensor: Tensor) -> Any:
+    """Return a loss's value, which the script may later overwrite, with no wait for a device."""
+    if type(tensor) is not Tensor:
+        tensor = local(tensor)
+    return tensor.item() if tensor.is_cpu else tensor.detach().float().reshape(()).clone()
 
 
 def all_finite(totals: Iterable[Any]) -> bool:
@@ -116,7 +132,10 @@ def sample(tensor: Tensor, limit: int) -> Array:
     """Return up to `limit` elements, from places that depend on the size alone."""
     values = local(tensor)
     if values.numel() > limit:
-        values = values.reshape(-1)[_places(values.numel(), limit, values.device)]
+        places = _places(values.numel(), limit, values.device)
+        # `take` copies no weight that is laid out channels-last, but is not always there.
+        takes = values.dtype in _TAKEN and (values.is_cpu or values.is_cuda)
+        values = values.take(places) if takes else values.reshape(-1)[places]
     return to_numpy(values)
 
 
@@ -131,11 +150,11 @@ def dtype_name(dtype: Any) -> str:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    """Return a tensor's value. On the CPU the array may share its memory."""
+    """Return a copy of a tensor's value. Memory that numpy has seen can never be resized again."""
     try:
         values = tensor.detach().to_dense() if tensor.is_sparse else local(tensor)
         values = values.dequantize() if values.is_quantized else values
-        values = values.as_subclass(Tensor).cpu().resolve_conj().resolve_neg()
+        values = values.as_subclass(Tensor).to("cpu", copy=True).resolve_conj().resolve_neg()
         narrow = EXTENSION_DTYPES.get(dtype_name(values.dtype))
         if narrow is None:
             return np.asarray(values.numpy())

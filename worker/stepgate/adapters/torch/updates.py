@@ -29,6 +29,9 @@ class Updates:
     def optimizers(self) -> list[Any]:
         return [each for weak in list(self.known.values()) if (each := weak()) is not None]
 
+    def weights(self) -> list[Tensor]:
+        return [weight for each in self.optimizers() for weight in weights_of(each)]
+
     def add(self, optimizer: Any) -> None:
         key = id(optimizer)
         self.known[key] = ref(optimizer, lambda _: self._drop(key))
