@@ -43,6 +43,17 @@ def is_bad(stats: TensorStats) -> bool:
 def find_origin(index: NodeIndex, stats: StatsOf, noticed: Iterable[str]) -> Origin | None:
     """Return the first cause of what is wrong with `noticed`, or None if nothing is."""
     known = [name for name in noticed if name in index.producer]
+    origin = _first_cause(index, stats, known)
+    loss = index.info.loss
+    if origin and loss in known and origin.path[-1] != loss:
+        # The way to a gradient may be shorter, but the way to the loss is the one in the source.
+        to_loss = _first_cause(index, stats, [loss])
+        if to_loss and (to_loss.node.name, to_loss.deliberate) == (origin.node.name, False):
+            return to_loss
+    return origin
+
+
+def _first_cause(index: NodeIndex, stats: StatsOf, known: Sequence[str]) -> Origin | None:
     with_nan = [[name] for name in known if has_nan(stats(name))]
     with_inf = [[name] for name in known if has_inf(stats(name))]
     nan_births = _births(index, with_nan, lambda name: has_nan(stats(name)))

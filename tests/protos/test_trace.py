@@ -1,0 +1,31 @@
+"""Which way back to a NaN's cause is shown."""
+
+import pytest
+
+from stepgate_protos.frame import Node, Output, RunInfo
+from stepgate_protos.nodes import NodeIndex
+from stepgate_protos.trace import find_origin
+from stepgate_protos.v1.tensor_pb2 import TensorStats
+
+INPUTS = {"x": [], "div": ["x"], "relu": ["div"], "loss": ["relu"], "gradient": ["div"]}
+
+
+@pytest.mark.parametrize(
+    ("with_nan", "path"),
+    [
+        ({"div", "relu", "loss", "gradient"}, ["div", "relu", "loss"]),
+        ({"div", "gradient"}, ["div", "gradient"]),
+        ({"div", "loss", "gradient"}, ["div", "gradient"]),
+    ],
+)
+def test_the_path_ends_at_the_loss_if_the_first_cause_reached_it(with_nan, path):
+    nodes = [
+        Node(name, "Op", inputs=inputs, outputs=[Output(name, "float32", ())])
+        for name, inputs in INPUTS.items()
+    ]
+    origin = find_origin(
+        NodeIndex(nodes, RunInfo(loss="loss")),
+        lambda name: TensorStats(nan=int(name in with_nan)),
+        ["loss", "gradient"],
+    )
+    assert origin.path == path
