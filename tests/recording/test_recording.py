@@ -67,6 +67,14 @@ def test_check_keeps_the_tensors_around_a_finding_though_nothing_is_held(lab, tm
     assert plot["series"][0]["steps"][:28] == list(range(28))
 
 
+def test_a_recording_with_no_stop_says_what_it_has(lab, tmp_path):
+    lab.start("stepgate", "check", "--dir", tmp_path, "--", sys.executable, MLP).wait()
+    with Console.open(tmp_path) as past:
+        assert past("plot")["series"][0]["steps"][0] == 0
+        with pytest.raises(CommandError, match="has no stop"):
+            past("lt")
+
+
 def test_50_mib_and_5000_steps_stay_inside_keep_the_finding_and_say_what_went(lab, tmp_path):
     long_name = "a:b/../" * 43
     extra = {long_name: np.arange(2**19, dtype=np.float64), "huge": np.zeros(2**20)}

@@ -13,6 +13,7 @@ from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, text
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
+from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
 
 SETTINGS = {
@@ -68,6 +69,11 @@ class Call:
     def live_job(self) -> Job:
         """Return the job, if it has not ended and its workers can obey this command."""
         job = self.job()
+        if isinstance(job, RecordedJob) and not job.stops:
+            raise StepgateError(
+                f"The recording has no stop of {job.name}, so no tensors and no stacks. "
+                "`findings` and `plot` show what it kept."
+            )
         if job.ended:
             raise StepgateError(f"The job {job.name} has ended. `findings` shows what it left.")
         for worker in job.live():
