@@ -52,10 +52,14 @@ def test_the_python_clients_examples_run(lab):
     ],
 )
 def test_a_pages_python_runs(lab, tmp_path, page):
-    """A page's blocks run in order, after a prelude that makes what they take for granted."""
+    """A page's blocks run in order, after a prelude that makes what they take for granted.
+
+    Where a page only defines something, its prelude's `afterwards` uses it.
+    """
     prelude = PRELUDES / page.replace(".md", ".py").replace("-", "_")
     shutil.copytree(ROOT / "tests" / "formats" / "recording_v1", tmp_path / "runs" / "tonight")
     code = "\n".join([prelude.read_text() if prelude.exists() else "", *blocks(page, "python")])
+    code += "\nafterwards()" * ("def afterwards" in code)
     (tmp_path / "page.py").write_text(pointed_at(code, lab.server("--no-hold")))
     script = lab.python("page.py", cwd=tmp_path)
     script.finish()
