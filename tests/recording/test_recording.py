@@ -75,6 +75,15 @@ def test_a_recording_with_no_stop_says_what_it_has(lab, tmp_path):
             past("lt")
 
 
+def test_run_records_too_and_refuses_to_when_another_server_has_the_job(lab, tmp_path):
+    job = ["--", sys.executable, MLP, "--steps", 5]
+    lab.start("stepgate", "run", "--dir", tmp_path, *job).finish()
+    with Console.open(tmp_path) as past:
+        assert past("plot")["series"][0]["steps"] == [0, 1, 2, 3, 4]
+    refused = lab.start("stepgate", "run", "--debugger", "127.0.0.1:1", "--dir", tmp_path, *job)
+    assert refused.wait() == 2 and "give --dir to that" in refused.stderr
+
+
 def test_50_mib_and_5000_steps_stay_inside_keep_the_finding_and_say_what_went(lab, tmp_path):
     long_name = "a:b/../" * 43
     extra = {long_name: np.arange(2**19, dtype=np.float64), "huge": np.zeros(2**20)}

@@ -1,4 +1,4 @@
-"""The `--hang-after` option, which `serve` and `check` share."""
+"""The `--hang-after` option, which `serve`, `run` and `check` share."""
 
 from typing import Annotated
 

@@ -8,7 +8,7 @@ import typer
 
 from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
-from stepgate_client.cli.run import JobCommand
+from stepgate_client.cli.run import JobCommand, serve_flags
 from stepgate_protos.errors import StepgateError
 
 
@@ -30,10 +30,8 @@ def check(
     from stepgate_client.launch.unattended import FAILED, check_job
     from stepgate_client.launch.watch import remark
 
-    passed_on = {"hang-after": hang_after, "dir": folder, "dir-size": dir_size}
-    serve_arguments = [f"--{flag}={value}" for flag, value in passed_on.items() if value]
     try:
-        status = check_job(command, report, *serve_arguments)
+        status = check_job(command, report, *serve_flags(hang_after, folder, dir_size))
     except StepgateError as error:  # The usual status for an error, 1, means findings here.
         remark(str(error))
         status = FAILED

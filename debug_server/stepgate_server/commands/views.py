@@ -209,6 +209,8 @@ def _ending(job: Job) -> tuple[str, str]:
 
 def why_silent(job: Job, worker: Worker) -> str:
     """Say why a worker that is not held cannot answer, as in "waits in all_reduce for rank 1"."""
+    if isinstance(job, RecordedJob):
+        return "was not recorded at this stop"
     if worker.state is not State.BLOCKED:
         return f"is {worker.state.value}"
     collective = worker.status.collective
