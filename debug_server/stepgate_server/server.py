@@ -123,7 +123,7 @@ class DebugServer:
                 await server.start()
                 self._started.set_result(asyncio.get_running_loop())
                 await self._stopping.wait()
-                hub.release_all()
+                await hub.release_all()
         await stock.drain()
         await checks.enter_graceful_shutdown()
         await server.stop(GRACE_SECONDS)

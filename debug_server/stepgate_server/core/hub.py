@@ -21,6 +21,9 @@ MAX_NAMES_KNOWN = 100_000
 LOST_SECONDS = 30.0
 LATECOMER_SECONDS = 10.0
 TICK_SECONDS = 0.5
+GOODBYE_SECONDS = 3.0
+_GOODBYE_POLL_SECONDS = 0.02
+_WORKERS_PER_RULE_SECOND = 2500
 _WORKERS_PER_BEAT_SECOND = 200
 _MAX_WITHDRAWN_FINDINGS = 1000
 _log = logging.getLogger("stepgate.server")
@@ -42,6 +45,7 @@ class _Told:
     """What listeners have been told of one job."""
 
     joined: bool = False
+    ruled_at: float = 0.0
     stop: int = 0
     ended: bool = False
     of_failure: bool = False
@@ -109,8 +113,8 @@ class Hub:
         if self.on_summary and message.HasField("summary"):
             self.on_summary(job, worker, message.summary)
         status = worker.status
-        if before.seq and not status.seq and worker.live:  # Its lease ran out.
-            job.direct(worker)
+        if before.seq and not status.seq and worker.live and not self._closed:
+            job.direct(worker)  # Its lease ran out.
         # A job that is simply running changes nothing that cannot wait for the next tick.
         quiet = job.plan.hold_at is None and not (status.HasField("stop") or status.done)
         if message.findings or (not quiet and _gate_view(before) != _gate_view(status)):
@@ -138,7 +142,7 @@ class Hub:
         """Have a job looked at soon: once, however many of its workers have just spoken."""
         if job not in self._dirty:
             self._dirty.add(job)
-            asyncio.get_running_loop().call_later(len(job.workers) * 2e-5, self.update, job)
+            asyncio.get_running_loop().call_later(len(job.workers) * 5e-5, self.update, job)
 
     def update(self, job: Job) -> None:
         """Bring a job's state and findings up to date, and tell those who wait."""
@@ -180,15 +184,22 @@ class Hub:
             for job in jobs:
                 self.touch(job)
 
-    def release_all(self) -> None:
-        """Free every worker of every hold and breakpoint, because the server is going away."""
+    async def release_all(self) -> None:
+        """Free every worker of every hold and breakpoint, because the server is going away.
+
+        Closing a stream can discard what is unread in it, so each worker's answer is awaited.
+        """
         self._closed = True
         self._changed.set()
-        for job in self.jobs.values():
-            for worker in job.live():
-                goodbye = pb.Directive(skip_step=job.plan.skip_step, abort=job.plan.aborted)
-                worker.reach().direct(goodbye)
-                worker.reach().close()
+        workers = [(job.plan, worker) for job in self.jobs.values() for worker in job.live()]
+        for plan, worker in workers:
+            worker.reach().direct(pb.Directive(skip_step=plan.skip_step, abort=plan.aborted))
+        deadline = time.monotonic() + GOODBYE_SECONDS
+        while time.monotonic() < deadline and any(w.live and w.status.seq for _, w in workers):
+            await asyncio.sleep(_GOODBYE_POLL_SECONDS)
+        for _, worker in workers:
+            if worker.port is not None:
+                worker.port.close()
 
     def claim_name(self, wanted: str) -> str:
         """Return a name for a new job, numbered if another job has had it.
@@ -217,7 +228,12 @@ class Hub:
 
     def _findings_of(self, job: Job) -> list[Finding]:
         """Run the rules. If one fails, the job must still stop, move and end."""
-        told = self._told[job]
+        told, now = self._told[job], time.monotonic()
+        # While a large job is stopping it is looked at many times a second, and the rules can wait.
+        fresh = now - told.ruled_at < (len(job.workers) - 1) / _WORKERS_PER_RULE_SECOND
+        if fresh and not job.stopped and not job.ended:
+            return told.verdict
+        told.ruled_at = now
         try:
             told.verdict = self._diagnose(job)
         except Exception:

@@ -168,9 +168,9 @@ class Job:
             self._follow_own_stops(live)
         hold_at = self.plan.hold_at
         if hold_at is not None and live and all(map(self._is_current, live)):
-            furthest = max(worker.status.next_gate for worker in live)
-            if furthest > hold_at:
-                self.plan.floor = furthest
+            gates = {max(worker.status.next_gate, hold_at) for worker in live}
+            if len(gates) > 1:  # Where all are heading for one gate, the hold is right as it is.
+                self.plan.floor = max(gates)
                 self.publish()
         self._judge_states(live)
         was_stopped = self.stopped

@@ -112,14 +112,15 @@ class Liaison:
         directive = self.gate.directive
         near = directive.HasField("hold_at") and self.gate.step + 1 >= directive.hold_at
         batch = directive.batch_seconds or _BATCH_SECONDS
-        return max(_URGENT_SECONDS, batch / 5) if near and self.gate.stop is None else batch
+        return max(_URGENT_SECONDS, batch / 2.5) if near and self.gate.stop is None else batch
 
     def hear(self, response: pb.LinkResponse) -> None:
         self._lease.renew()
         self._attended = response.attended
         if response.HasField("directive"):
             self._apply(response.directive)
-            self.link.wake()
+            if not self._will_report_soon():
+                self.link.wake()
             if response.directive.abort:
                 self._abort()
         if response.HasField("query"):
@@ -171,6 +172,13 @@ class Liaison:
         with self.gate.lock:
             self._on_directive(directive)
             self.gate.apply(directive)
+
+    def _will_report_soon(self) -> bool:
+        """Whether this rank is on its way to the gate that is wanted, and so has no news yet."""
+        with self.gate.lock:
+            directive, status = self.gate.directive, self.gate.report()
+        aligned = directive.HasField("hold_at") and status.next_gate <= directive.hold_at
+        return aligned and not status.HasField("stop") and not directive.HasField("goal")
 
     def _tick(self, held_seconds: float) -> None:
         self._check_lease()
