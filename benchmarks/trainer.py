@@ -11,6 +11,9 @@ import time
 from tests.support.processes import ROOT, Lab, Process
 
 ANSWER_SECONDS = 300
+# Left alone, glibc gives memory back at every step in some processes and not in others, which
+# moves a step's time by a third.
+STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25}
 ONE_THREAD = {
     "OPENBLAS_NUM_THREADS": 1,
     "MKL_NUM_THREADS": 1,
@@ -41,7 +44,7 @@ class Trainer:
         self.processes = [
             lab.python(
                 *("-m", __name__, workload, size, variant, address),
-                env={**ONE_THREAD, **group, "RANK": rank, "WORLD_SIZE": ranks},
+                env={**ONE_THREAD, **STEADY_MALLOC, **group, "RANK": rank, "WORLD_SIZE": ranks},
                 cwd=ROOT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -65,6 +65,22 @@ class Node:
     fills: bool = False
     """True if it writes an Inf that the program spelled out, as `masked_fill(m, -inf)` does."""
 
+    def in_run(self, why_not: str, run_count: int) -> "Node":
+        """Return a copy that says how it fared. `dataclasses.replace` is too slow for 5,000."""
+        return Node(
+            self.name,
+            self.type,
+            self.role,
+            self.inputs,
+            self.outputs,
+            self.control_inputs,
+            self.stack,
+            self.attributes,
+            why_not,
+            run_count,
+            self.fills,
+        )
+
     @property
     def has_value(self) -> bool:
         """Whether it ran, or is a variable, which holds a value in any run."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import select
 import signal
@@ -88,6 +89,7 @@ def serve(
         offer_token(server.address.port, token) if embedded and token else nullcontext(),
     ):
         print(f"{LISTENING}{server.address}", *doors.advice(server.address), sep="\n", flush=True)
+        gc.freeze()  # Or full collections walk every imported module, in mid-command.
         log_event("listening", address=server.address, token=bool(token), tls=doors.encryption)
         if embedded:
             # The parent reads that one line, so anything more would fill the pipe.

@@ -103,6 +103,7 @@ class Hub:
         worker.receive(pb.LinkRequest(status=message.status))
         worker.status.done = False
         job.attach(worker, port, hello.directive)
+        self._told[job].ruled_at = 0.0  # The last verdict may speak of a rank that was replaced.
         port.beat(self.consoles > 0)
         self.touch(job)
         return job, worker

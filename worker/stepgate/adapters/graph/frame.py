@@ -1,7 +1,6 @@
 """One run of a graph session, open to inspection."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,7 @@ class GraphFrame(LiveFrame):
         others = [op for op in self.graph.get_operations() if op not in reasons]
         reasons.update((op, absences.why_not(op)) for op in others)
         return [
-            replace(self.node(op), why_not=reason, run_count=counts[op] if op.flow is None else 0)
+            self.node(op).in_run(reason, counts[op] if op.flow is None else 0)
             for op, reason in sorted(reasons.items(), key=lambda item: bool(item[1]))
         ]
 
