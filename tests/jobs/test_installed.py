@@ -35,5 +35,12 @@ def test_a_wheel_without_extras_debugs_one_worker_and_with_them_runs_the_demo(la
     check = lab.start(stepgate, "check", "--", python, script, "--bad", 0, 5, 1e6, **plain)
     assert check.wait() == 1 and "loss/Log" in check.stdout
 
-    run("pip", "--python", python, "install", "--quiet", f"stepgate[demo] @ git+file://localhost{ROOT}")
+    run(
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--quiet",
+        f"stepgate[demo] @ git+file://localhost{ROOT}",
+    )
     assert "rank 2 · step 37" in lab.start(stepgate, "demo", **plain).finish()
