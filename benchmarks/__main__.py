@@ -26,7 +26,7 @@ CASES: dict[str, Callable[[Lab, int], Iterator[Figure]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"by their first letters: {', '.join(CASES)}")
-    parser.add_argument("--rounds", type=int, default=31, help="interleaved rounds per case")
+    parser.add_argument("--rounds", type=int, default=21, help="interleaved rounds per case")
     args = parser.parse_args()
     chosen = [name for name in CASES if name.startswith(tuple(args.cases) or "")]
     if not chosen or args.rounds < 2:
