@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.messages import copy_of
 from stepgate_protos.v1.worker_pb2 import Sample, Summary
 
 MAX_WATCHED_TENSORS = 200
@@ -57,5 +58,4 @@ class History:
                 point = Point(watched.step, *numbers, stats.zeros / max(stats.count, 1))
                 self.watched.setdefault(stats.name, deque(maxlen=self.limit)).append(point)
         for sample in summary.samples[-MAX_SAMPLES:]:
-            # A part of a message keeps the whole of it alive; a copy does not.
-            self.samples.append(Sample.FromString(sample.SerializeToString()))
+            self.samples.append(copy_of(sample))

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Protocol
 
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.messages import copy_of
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -54,10 +55,10 @@ class Worker:
 
     def __init__(self, hello: pb.Hello) -> None:
         # A part of a message keeps the whole of it alive, so only a bare copy is kept.
-        bare = pb.Hello.FromString(hello.SerializeToString())
+        bare = copy_of(hello)
         bare.ClearField("directive")
         bare.DiscardUnknownFields()
-        self.hello = pb.Hello.FromString(bare.SerializeToString())
+        self.hello = copy_of(bare)
         self.rank = hello.rank
         self.port: Port | None = None
         self.status = pb.Status()
@@ -90,14 +91,14 @@ class Worker:
     def receive(self, message: pb.LinkRequest) -> None:
         self.heard_at = time.monotonic()
         if message.HasField("status"):
-            self.status = pb.Status.FromString(message.status.SerializeToString())
+            self.status = copy_of(message.status)
         if message.HasField("summary"):
             self.history.add(message.summary)
         for finding in message.findings:
             if finding.id not in self.reports and len(self.reports) >= MAX_REPORTS:
                 handled = (old.id for old in self.reports.values() if old.handled)
                 del self.reports[next(handled, max(self.reports))]
-            report = self.reports[finding.id] = Finding.FromString(finding.SerializeToString())
+            report = self.reports[finding.id] = copy_of(finding)
             report.rank = self.rank
 
     def reach(self) -> Port:

@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 
+from stepgate_protos.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
-from stepgate_server.rules.reports import copy_of, name_ranks, reports
+from stepgate_server.rules.reports import name_ranks, reports
 
 _TRANSPORT = re.compile(r"gloo|nccl|process ?group|\bDist\w*Error|\bMPI|collective", re.IGNORECASE)
 _BROKEN = re.compile(

@@ -1,8 +1,9 @@
 """The first NaN or Inf that reached a loss, a gradient or a weight: where it was born."""
 
+from stepgate_protos.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
-from stepgate_server.rules.reports import copy_of, name_ranks, reports
+from stepgate_server.rules.reports import name_ranks, reports
 
 _PHASES = {"input": 0, "forward": 1, "backward": 2, "update": 4}
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
+from stepgate_protos.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 
@@ -17,12 +18,6 @@ def reports(job: Job, kind: str) -> list[Finding]:
         for report in worker.reports.values()
         if report.kind == kind
     ]
-
-
-def copy_of(report: Finding) -> Finding:
-    finding = Finding()
-    finding.CopyFrom(report)
-    return finding
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

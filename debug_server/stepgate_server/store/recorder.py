@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.messages import copy_of
 from stepgate_protos.recording.writer import EVIDENCE, STEPS, STOPS, RecordingWriter
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -68,7 +69,7 @@ class Recorder:
         return self._entries.setdefault(job, _Entry(job.name))
 
     def _hear_summary(self, job: Job, worker: Worker, summary: pb.Summary) -> None:
-        kept = pb.Summary.FromString(summary.SerializeToString())
+        kept = copy_of(summary)
         kept.ClearField("samples")
         if self._summary_bytes + kept.ByteSize() > MAX_SUMMARY_BYTES:
             self._unheard_steps += len(kept.steps)

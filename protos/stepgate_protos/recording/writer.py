@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from stepgate_protos.errors import RecordingError
+from stepgate_protos.messages import copy_of
 from stepgate_protos.recording.database import connect, explaining, file_in, pragma
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Snapshot
@@ -63,7 +64,7 @@ class RecordingWriter:
     def set_workers(self, job: int, workers: Sequence[tuple[Hello, Status]]) -> None:
         rows = []
         for hello, status in workers:
-            public = Hello.FromString(hello.SerializeToString())
+            public = copy_of(hello)
             public.ClearField("incarnation")
             public.ClearField("directive")
             rows.append((job, hello.rank, public.SerializeToString(), status.SerializeToString()))
