@@ -36,7 +36,9 @@ def shared(model, how):
     elif how == "fsdp":
         from torch.distributed.fsdp import fully_shard
 
-        model = fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        for part in (model.body, model):
+            fully_shard(part, mesh=mesh)
     by_hand = {"flat": flat, "each": lambda: average(weight.grad for weight in weights)}
     return model, by_hand.get(how, lambda: None)
 

@@ -98,7 +98,7 @@ class IdleWeights:
 
     def verdicts(self, step: int, *, final: bool) -> Iterator[Observation]:
         """Yield one observation for each cause, and each only once."""
-        suspects = list(self._suspects.values())
+        suspects = [each for each in self._suspects.values() if is_whole(each.weight)]
         woke = final and any(checksum(each.weight) != each.checksum for each in suspects)
         found: dict[tuple[str, str], list[str]] = {}
         for each in suspects:

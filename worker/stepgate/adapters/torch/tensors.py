@@ -53,13 +53,21 @@ def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = MAX_DEPTH) ->
 
 def is_whole(tensor: Tensor) -> bool:
     """Whether this rank holds all of the tensor, and not a shard."""
-    return not hasattr(tensor, "_local_tensor") and not hasattr(tensor, "_fsdp_flattened")
+    sharded = hasattr(tensor, "_local_tensor") or hasattr(tensor, "_fsdp_flattened")
+    return not sharded and not is_freed(tensor)
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP frees a gathered weight's memory and keeps the tensor. Reading it is a segfault."""
+    return bool(storage_of(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
 def local(tensor: Tensor) -> Tensor:
     """Return the dense values that this rank holds, outside autograd."""
     if type(tensor) not in _PLAIN:
         tensor = getattr(tensor, "_local_tensor", tensor)
+    if is_freed(tensor):
+        raise UnavailableError("its memory has been freed")
     tensor = tensor.detach()
     if tensor.is_sparse:
         return tensor._values()
