@@ -59,7 +59,8 @@ class Result(_Blocks):
 class Notice(_Blocks):
     """Something that happened to a job.
 
-    `event` is "joined", "stopped", "resumed", "finding", "lost" or "ended". `stop` numbers the
+    `event` is "joined", "stopped", "resumed", "finding", "warning", "lost" or "ended".
+    `stop` numbers the
     job's present stop, and is 0 while it runs. `dropped` counts notices missed before this one.
     """
 

@@ -47,6 +47,7 @@ class Settings:
     hang_seconds: float = HANG_SECONDS
     """How long ranks may wait for one another before the job counts as hung."""
     unattended: bool = False
+    every_op: bool = False
     """Whether consoles only read, so that nothing is held for their sake. It overrides `hold`."""
     duties: Duties = Duties()  # noqa: RUF009
     credentials: Credentials = Credentials()  # noqa: RUF009
@@ -97,6 +98,7 @@ class DebugServer:
             lost_seconds=self._settings.lost_seconds,
             unattended=self._settings.unattended,
         )
+        hub.every_op = self._settings.every_op
         hub.listeners.append(log_job_event)
         token, refused = self._settings.credentials.token, Counter[str]()
         # Probes cannot show a token. Nor can stock TensorFlow, so it is seldom served at all.

@@ -5,9 +5,9 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stepgate_protos.frame import Array
-
+Array = NDArray[Any]
 DType = np.dtype[Any]
 
 BLOCK_ELEMENTS = 1 << 16

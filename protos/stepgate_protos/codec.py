@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from stepgate_protos.arrays import BLOCK_ELEMENTS, NUMERIC_DTYPES, blocks, dtype_name
+from stepgate_protos.arrays import BLOCK_ELEMENTS, NUMERIC_DTYPES, Array, blocks, dtype_name
 from stepgate_protos.errors import CodecError, quoted
-from stepgate_protos.frame import Array
 from stepgate_protos.npy import load_npy, save_npy
 from stepgate_protos.v1.tensor_pb2 import TensorChunk, TensorHeader
 

@@ -8,15 +8,15 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from stepgate_protos.arrays import blocks, is_numeric, plain_dtype, widened
+from stepgate_protos.arrays import NUMERIC_DTYPES, blocks, is_numeric, plain_dtype, widened
 from stepgate_protos.frame import Array
 from stepgate_protos.patterns import near_names
-from stepgate_protos.stats import has_non_finite, summarise
+from stepgate_protos.stats import summarise
 from stepgate_protos.tokens import Tokens
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
@@ -42,21 +42,20 @@ class _Verdict(NamedTuple):
 
 
 class _Subject:
-    """The tensor under test. It is summarised at most once, and only if a term needs that."""
+    """The tensor under test. Only `change` needs more of it than a summary."""
 
-    def __init__(self, array: Array, previous: Array | None) -> None:
+    def __init__(self, stats: TensorStats, array: Array | None, previous: Array | None) -> None:
+        self.stats = stats
         self.array = array
         self.previous = previous
-        self.has_numbers = _has_numbers(array)
-
-    @cached_property
-    def stats(self) -> TensorStats:
-        return summarise("", self.array)
+        self.has_numbers = (
+            stats.count > 0 and stats.dtype != "bool" and stats.dtype in NUMERIC_DTYPES
+        )
 
     def measure(self, name: str) -> float:
         """Return one figure, leaving NaN elements out; NaN if there is none."""
         if name == "change":
-            return _change(self.array, self.previous)
+            return math.nan if self.array is None else _change(self.array, self.previous)
         stats = self.stats
         if name == "zeros":
             return stats.zeros / stats.count
@@ -84,8 +83,15 @@ class Condition:
     def test(self, array: Array, previous: Array | None = None) -> str | None:
         """Return the hit in words, with the value beside the threshold, or None."""
         before = None if previous is None else np.asarray(previous)
+        return self._words(_Subject(summarise("", array), np.asarray(array), before))
+
+    def test_summary(self, stats: TensorStats) -> str | None:
+        """The same, for a condition that does not need the previous value."""
+        return self._words(_Subject(stats, None, None))
+
+    def _words(self, subject: _Subject) -> str | None:
         with np.errstate(all="ignore"):
-            verdict = self._test(_Subject(np.asarray(array), before))
+            verdict = self._test(subject)
         return " and ".join(dict.fromkeys(verdict.facts)) if verdict and verdict.holds else None
 
 
@@ -122,13 +128,11 @@ def _change(array: Array, previous: Array | None) -> float:
 def _flag(name: str, subject: _Subject) -> _Verdict | None:
     if not subject.has_numbers:
         return None
-    found = {}
-    if has_non_finite(subject.array):
-        stats = subject.stats
-        counts = {"NaN": stats.nan, "Inf": stats.pos_inf + stats.neg_inf}
-        found = {kind: count for kind, count in counts.items() if count and kind in _FLAGS[name]}
+    stats = subject.stats
+    counts = {"NaN": stats.nan, "Inf": stats.pos_inf + stats.neg_inf}
+    found = {kind: count for kind, count in counts.items() if count and kind in _FLAGS[name]}
     facts = tuple(
-        f"{count:,} of {subject.array.size:,} values {'is' if count == 1 else 'are'} {kind}"
+        f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {kind}"
         for kind, count in found.items()
     )
     return _Verdict(bool(facts), facts or (f"no value is {_FLAGS[name]}",))
@@ -137,7 +141,7 @@ def _flag(name: str, subject: _Subject) -> _Verdict | None:
 def _compare(name: str, symbol: str, threshold: float, subject: _Subject) -> _Verdict | None:
     if not subject.has_numbers or math.isnan(value := subject.measure(name)):
         return None
-    if name in ("min", "max") and value == _as_element(threshold, subject.array):
+    if name in ("min", "max") and value == _as_element(threshold, subject.stats.dtype):
         value = threshold
     compare, opposite = _COMPARISONS[symbol]
     holds = compare(value, threshold)
@@ -151,16 +155,16 @@ def _compare(name: str, symbol: str, threshold: float, subject: _Subject) -> _Ve
     return _Verdict(holds, (fact,))
 
 
-def _as_element(number: float, array: Array) -> float:
+def _as_element(number: float, dtype: str) -> float:
     """Round a threshold as float32 does, so that a stored 0.1 is not greater than 0.1."""
-    if plain_dtype(array.dtype).kind != "f":
+    if plain_dtype(NUMERIC_DTYPES[dtype]).kind != "f":
         return number
-    rounded = float(np.array(number).astype(array.dtype))
+    rounded = float(np.array(number).astype(NUMERIC_DTYPES[dtype]))
     return rounded if math.isclose(rounded, number, rel_tol=1e-6) else number
 
 
 def _shape(wanted: list[int | None], equal: bool, subject: _Subject) -> _Verdict:
-    shape = list(subject.array.shape)
+    shape = list(subject.stats.shard.shape or subject.stats.shape)
     same = len(shape) == len(wanted) and all(
         want in (None, length) for want, length in zip(wanted, shape, strict=True)
     )

@@ -7,13 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numpy.typing import NDArray
+import numpy as np
 
+from stepgate_protos.arrays import Array
 from stepgate_protos.errors import UnsupportedError
+from stepgate_protos.stats import summarise
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
-Array = NDArray[Any]
+__all__ = ["Array", "Attribute", "Frame", "Location", "Node", "Output", "Role", "RunInfo"]
 
 
 class Role(StrEnum):
@@ -26,6 +29,18 @@ class Role(StrEnum):
     BACKWARD = "backward"
     COLLECTIVE = "collective"
     UPDATE = "update"
+
+
+class Attribute(StrEnum):
+    """The keys of a node's attributes that the debugger itself reads."""
+
+    PART_OF = "part of"  # The op whose kernel this is.
+    PHASE = "phase"  # Of a collective, whose role does not tell.
+    SENDER = "sender"  # The rank that a value was received from.
+    COMPILED = "compiled"  # It runs inside compiled code, so only a replay shows it.
+    PLACEMENT = "placement"  # How its tensors are spread over ranks, if they are.
+    UNSEEN = "unseen"  # It has no value here, though it may have run.
+    UNINITIALISED = "uninitialised"  # Of a variable: the call that gave it memory and no values.
 
 
 class Location(NamedTuple):
@@ -64,6 +79,8 @@ class Node:
     """In how many runs so far it has run; 0 if never or unknown."""
     fills: bool = False
     """True if it writes an Inf that the program spelled out, as `masked_fill(m, -inf)` does."""
+    repeats: str = ""
+    """In a later call of a model, the name that this op had in the first. Globs match it too."""
 
     def in_run(self, why_not: str, run_count: int) -> "Node":
         """Return a copy that says how it fared. `dataclasses.replace` is too slow for 5,000."""
@@ -100,6 +117,9 @@ class RunInfo:
     """0 if unknown."""
     partial: bool = False
     """True if the step may yet run ops that `nodes` does not list, as in an eager framework."""
+    micro_batch: int | None = None
+    """Which of the step's micro-batches is shown, from 0; None if unknown."""
+    micro_batches: int = 0
 
 
 class Frame(ABC):
@@ -108,6 +128,8 @@ class Frame(ABC):
     info: RunInfo
     replayed: bool = False
     """Whether the values shown came from a replay, and not from the run itself."""
+    reproduced: bool = True
+    """False if that replay is known to differ from the run."""
 
     @abstractmethod
     def nodes(self) -> Sequence[Node]:
@@ -117,8 +139,23 @@ class Frame(ABC):
     def read(self, tensor: str) -> Array:
         """Return the value of one of the nodes' outputs. A variable gives its present value.
 
-        Raises UnavailableError if it has none.
+        Of a sharded tensor it is this rank's part. Raises UnavailableError if it has none.
         """
+
+    def summary(self, tensor: str) -> TensorStats:
+        """Summarise one of the nodes' outputs, where it lives. This is the usual way to look.
+
+        Raises UnavailableError if it was not seen.
+        """
+        return summarise(tensor, self.read(tensor))
+
+    def take(self, tensor: str, indices: Sequence[Array]) -> Array:
+        """Return the grid of what `read` would give that has these indices along each axis."""
+        return np.asarray(np.asarray(self.read(tensor))[np.ix_(*indices)])
+
+    def is_kept(self, tensor: str) -> bool:
+        """Whether `read` can do without another replay."""
+        return True
 
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
         """Replace a value with one of its own dtype and shape, or only check that it can be.

@@ -1,19 +1,23 @@
 """Answer the server's queries from a frame: a live worker's, or a stored one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
+from stepgate_protos import regions
 from stepgate_protos.errors import StepgateError, UnavailableError, UnsupportedError
 from stepgate_protos.explain import explain
-from stepgate_protos.expressions import evaluate
-from stepgate_protos.frame import Array, Frame, Node, Output
+from stepgate_protos.expressions import evaluate, subscripted
+from stepgate_protos.frame import Array, Frame, Node, Output, Role
+from stepgate_protos.messages import copy_of
 from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.preview import preview
+from stepgate_protos.preview import preview, preview_corners
 from stepgate_protos.snapshot import capture
 from stepgate_protos.stats import has_non_finite, summarise
-from stepgate_protos.trace import Origin, find_origin
+from stepgate_protos.trace import Origin, find_origin, is_bad
 from stepgate_protos.v1 import inspect_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -23,6 +27,8 @@ NON_FINITE = "has_inf_or_nan"
 BUILT_IN_FILTERS: Mapping[str, TensorFilter] = {
     NON_FINITE: lambda node, output, value: has_non_finite(value)
 }
+LARGE = 2**20
+"""Of a tensor with more elements, only those that are shown leave its device."""
 
 
 class Inspector:
@@ -51,11 +57,14 @@ class Inspector:
 
     def read(self, name: str) -> Array:
         """Return a tensor's value, by any name that finds it."""
+        return np.asarray(self.frame.read(self._computed(name)))
+
+    def _computed(self, name: str) -> str:
         tensor = self.index.tensor(name).name
         node = self.index.producer[tensor]
         if not node.has_value:
             raise UnavailableError(node.why_not)
-        return np.asarray(self.frame.read(tensor))
+        return tensor
 
     def stats(self, name: str) -> TensorStats:
         if name not in self._stats:
@@ -69,6 +78,8 @@ class Inspector:
     def finding(self, origin: Origin) -> Finding:
         finding = explain(origin, self.index, self.stats, self._step)
         finding.evidence = "replayed" if self.frame.replayed else "observed"
+        if origin.unknown or not (self.frame.reproduced or origin.node.role is Role.VARIABLE):
+            finding.evidence = "not_reproduced"
         at = finding.location
         if at.line and at.line <= len(lines := self.source_lines(at.file)):
             at.text = lines[at.line - 1].strip()
@@ -114,29 +125,60 @@ class Inspector:
     def summarise(self, name: str, query: pb.StatsQuery) -> TensorStats:
         tensor = self.index.tensor(name).name
         try:
-            value = self.read(tensor)
+            stats = copy_of(self.frame.summary(self._computed(tensor)))
         except UnavailableError as error:
             return TensorStats(name=tensor, unavailable=str(error))
-        return summarise(tensor, value, bins=query.bins, fingerprint=query.fingerprint)
+        if query.bins or (query.fingerprint and not stats.fingerprint):
+            with suppress(UnavailableError):
+                wanted = {"bins": query.bins, "span": query.span, "fingerprint": query.fingerprint}
+                more = summarise(tensor, self.read(tensor), **wanted)  # type: ignore[arg-type]
+                stats.MergeFrom(TensorStats(fingerprint=more.fingerprint, histogram=more.histogram))
+        return stats
 
     def _whole(self, query: pb.ReadQuery) -> Array:
         if query.reproduction:
             return np.frombuffer(self.frame.save(), np.uint8)
+        if query.HasField("region"):
+            tensor = self._computed(query.region.tensor)
+            held, _ = regions.locate(self.stats(tensor).shard, regions.from_proto(query.region))
+            return self.frame.take(tensor, held)
         return self._value(query.expression)
 
+    def _is_name(self, expression: str) -> bool:
+        return expression in self.index.producer or expression in self.index.by_name
+
     def _value(self, expression: str) -> Array:
-        if expression in self.index.producer or expression in self.index.by_name:
+        if self._is_name(expression):
             return self.read(expression)
+        if (cut := subscripted(expression)) and cut[1] and (stats := self._large(cut[0])):
+            picked = regions.select(stats.shape, cut[1])
+            if picked and 0 < math.prod(picked.shape) <= LARGE:
+                return self._take(stats.name, picked.axes).reshape(picked.shape)
         return evaluate(expression, self.read)
+
+    def _large(self, name: str) -> TensorStats | None:
+        output = self.index.tensor(name)
+        if math.prod(length or 0 for length in output.shape or ()) <= LARGE:
+            return None
+        return stats if (stats := self.stats(output.name)).HasField("min") else None
+
+    def _take(self, tensor: str, axes: regions.Axes) -> Array:
+        return self.frame.take(tensor, regions.indices(axes))
 
     def _preview(self, query: pb.PreviewQuery) -> pb.Preview:
         try:
+            plain = self._is_name(query.expression) and not query.ranges
+            if plain and (stats := self._large(query.expression)) and stats.count > LARGE:
+                corners = self._take(stats.name, regions.corners(stats.shape))
+                return preview_corners(stats, corners, query)
             return preview(query.expression, self._value(query.expression), query)
         except UnavailableError as error:
             return pb.Preview(stats=TensorStats(name=query.expression, unavailable=str(error)))
 
     def _match(self, name: str) -> list[str]:
         test = find_filter(self._filters, name)
+        if self._filters[name] is BUILT_IN_FILTERS[NON_FINITE]:
+            return [tensor for tensor in self.index.producer if is_bad(self.stats(tensor))]
         passed = []
         for node in self.index.nodes:
             for output in node.outputs:

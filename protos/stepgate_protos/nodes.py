@@ -1,15 +1,21 @@
 """A run's ops, looked up by the names that people type, and their form on the wire."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Location, Node, Output, Role, RunInfo
+from stepgate_protos.frame import Attribute, Location, Node, Output, Role, RunInfo
 from stepgate_protos.patterns import compile_glob, near_names
 from stepgate_protos.v1 import finding_pb2, inspect_pb2
 
 _ROLES = {role.value: role for role in Role}
+_NTH_INPUT = re.compile(r"input(?:_(\d{1,4}))?")
+CANNOT_STOP = (
+    "runs inside torch.compile, where nothing can stop it. Stop at `*compiled` and look with `lt` "
+    "and `pt`, or start the job with TORCH_COMPILE_DISABLE=1"
+)
 
 
 class NodeIndex:
@@ -53,6 +59,10 @@ class NodeIndex:
             found = {node.name: node for other, node in names.items() if fits(other.casefold())}
             if len(found) == 1:
                 return next(iter(found.values()))
+        if nth := _NTH_INPUT.fullmatch(folded):
+            fed = [self.producer[feed] for feed in self.info.feeds if feed in self.producer]
+            if int(nth[1] or 0) < len(fed):
+                return fed[int(nth[1] or 0)]
         raise StepgateError(f"No op or tensor is named {name!r}. {self.suggest(name)}")
 
     def tensor(self, name: str) -> Output:
@@ -78,6 +88,8 @@ class NodeIndex:
             steps_per_epoch=info.steps_per_epoch,
             notes=self.notes,
             partial=info.partial,
+            micro_batch=info.micro_batch,
+            micro_batches=info.micro_batches,
         )
         stacks: dict[tuple[Location, ...], int] = {}
         for node in self.nodes:
@@ -125,7 +137,8 @@ class NodeIndex:
         info = RunInfo(
             graph.fetches[:], graph.feeds[:], graph.training, graph.loss, graph.steps_per_epoch
         )
-        info.partial = graph.partial
+        info.partial, info.micro_batches = graph.partial, graph.micro_batches
+        info.micro_batch = graph.micro_batch if graph.HasField("micro_batch") else None
         return cls(nodes, info, graph.notes[:])
 
 
@@ -143,7 +156,17 @@ def location_to_proto(location: Location, text: str = "") -> finding_pb2.Locatio
 def glob_test(glob: str) -> Callable[[Node], bool]:
     """Return a test for whether a glob matches an op's name, or one of its tensors'."""
     matches = compile_glob(glob)
-    return lambda node: matches(node.name) or any(matches(out.name) for out in node.outputs)
+
+    def test(node: Node) -> bool:
+        names = (node.name, node.repeats, *(output.name for output in node.outputs))
+        return any(matches(name) for name in names if name)
+
+    return test
+
+
+def are_compiled(nodes: Sequence[Node]) -> bool:
+    """Whether there are ops, and all of them run inside compiled code."""
+    return bool(nodes) and all(Attribute.COMPILED in node.attributes for node in nodes)
 
 
 def made_at(node: Node, file: str, line: int) -> bool:

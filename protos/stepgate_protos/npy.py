@@ -13,9 +13,8 @@ from typing import IO
 
 import numpy as np
 
-from stepgate_protos.arrays import EXTENSION_DTYPES, dtype_name, is_numeric, widened
+from stepgate_protos.arrays import EXTENSION_DTYPES, Array, dtype_name, is_numeric, widened
 from stepgate_protos.errors import CodecError
-from stepgate_protos.frame import Array
 
 File = str | os.PathLike[str] | IO[bytes]
 

@@ -10,8 +10,10 @@ from stepgate_protos.arrays import blocks, dtype_name, is_numeric, widened
 from stepgate_protos.codec import encode
 from stepgate_protos.errors import ExpressionError
 from stepgate_protos.frame import Array
+from stepgate_protos.regions import EDGE
 from stepgate_protos.stats import reals, summarise
 from stepgate_protos.v1.inspect_pb2 import Preview, PreviewQuery
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_LINES = 20
 MAX_WHOLE_ELEMENTS = 100_000
@@ -24,27 +26,30 @@ MAX_RANGES = 32
 _DEFAULT_WIDTH, _MIN_WIDTH, _MAX_WIDTH = 80, 20, 1000
 _MAX_UNCUT_ELEMENTS = 1000
 _MAX_CORNER_ELEMENTS = 256
-_EDGE = 3
 _GAP = "..."
 
 # Along each axis, the places shown. None stands for those left out.
 _Places = list[list[int | None]]
 
 
+def preview_corners(stats: TensorStats, corners: Array, query: PreviewQuery) -> Preview:
+    """Show a large tensor from its summary, and the region that `regions.corners` names."""
+    outline = np.broadcast_to(np.zeros((), corners.dtype), tuple(stats.shape))
+    if query.whole:
+        _check_whole(outline)
+    return Preview(stats=stats, text=_page(outline, corners, query).text)
+
+
 def preview(name: str, array: Array, query: PreviewQuery) -> Preview:
     """Show an array. Raises ExpressionError for bad ranges, or a `whole` that is too large."""
     array = np.asarray(array)
     ranges = _ranges(query.ranges)
-    width = min(max(query.width or _DEFAULT_WIDTH, _MIN_WIDTH), _MAX_WIDTH)
     if query.whole:
         _check_whole(array)
     result = Preview(stats=summarise(name, array), text="[]")
     complete = True
     if array.size:
-        for edges in _attempts(array, query.whole):
-            page = _Page(array, edges, width, query.whole)
-            if page.text.count("\n") < MAX_LINES:
-                break
+        page = _page(array, array, query)
         result.text, complete = page.text, page.complete
         if ranges and is_numeric(array):
             result.in_range = sum(int(_within(block, ranges).sum()) for block in blocks(array))
@@ -53,6 +58,15 @@ def preview(name: str, array: Array, query: PreviewQuery) -> Preview:
     if complete and _can_be_sent(array):
         result.value.extend(encode(array))
     return result
+
+
+def _page(outline: Array, values: Array, query: PreviewQuery) -> "_Page":
+    width = min(max(query.width or _DEFAULT_WIDTH, _MIN_WIDTH), _MAX_WIDTH)
+    for edges in _attempts(outline, query.whole):
+        page = _Page(outline.shape, values, edges, width, query.whole)
+        if page.text.count("\n") < MAX_LINES:
+            break
+    return page
 
 
 def _ranges(bounds: Sequence[float]) -> list[tuple[float, float]]:
@@ -108,7 +122,7 @@ def _attempts(array: Array, whole: bool) -> Iterator[list[int]]:
         yield list(array.shape)
     if whole:
         return
-    edges = [_EDGE] * array.ndim
+    edges = [EDGE] * array.ndim
     outer = range(array.ndim - 2)
     inner = range(max(0, array.ndim - 2), array.ndim)
     # Outer axes give way first: one legible matrix says more than many scraps.
@@ -128,10 +142,13 @@ class _Page:
     numpy's own summary keeps 6 places on every axis, so its length has no bound.
     """
 
-    def __init__(self, array: Array, edges: list[int], width: int, whole: bool) -> None:
-        self._places: _Places = [_places(n, e) for n, e in zip(array.shape, edges, strict=True)]
+    def __init__(
+        self, shape: Sequence[int], array: Array, edges: list[int], width: int, whole: bool
+    ) -> None:
+        """`array` is the tensor, or just its corners: places past the gap count from the end."""
+        self._places: _Places = [_places(n, e) for n, e in zip(shape, edges, strict=True)]
         self.shown = _picked(array, self._places)
-        self.complete = self.shown.size == array.size
+        self.complete = self.shown.size == math.prod(shape)
         if is_numeric(array):
             cells = _number_cells(self.shown)
         else:
@@ -188,7 +205,7 @@ class _Page:
 def _places(length: int, edge: int) -> list[int | None]:
     if length <= max(1, 2 * edge):
         return list(range(length))
-    return [*range(max(1, edge)), None, *range(length - edge, length)]
+    return [*range(max(1, edge)), None, *range(-edge, 0)]
 
 
 def _picked(array: Array, places: _Places) -> Array:

@@ -4,13 +4,14 @@ import io
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from stepgate_protos.codec import save_npy
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node, Role
 from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.stats import summarise
+from stepgate_protos.stats import fingerprint_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Snapshot
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 CAPTURE_SECONDS = 5.0
 MAX_SOURCE_FILES = 50
+MAX_FINGERPRINTED = 2**25
+"""A tensor with more elements is only summarised, and stays on its device."""
 _FIRST = (Role.INPUT, Role.VARIABLE)
 
 
@@ -44,16 +47,19 @@ def capture(
             break
         if name not in index.producer or not wanted(index.producer[name]):
             continue
-        try:
+        if (stats := inspector.stats(name)).unavailable:
+            continue
+        saved = snapshot.tensors.add(stats=stats)
+        if stats.count > max(MAX_FINGERPRINTED, max_bytes) or not inspector.frame.is_kept(name):
+            continue
+        with suppress(StepgateError):
             value = inspector.read(name)
-            saved = snapshot.tensors.add(stats=summarise(name, value, fingerprint=True))
+            saved.stats.fingerprint = fingerprint_of(value)
             if value.nbytes <= max_bytes:
                 save_npy(file := io.BytesIO(), value)
                 if file.tell() <= max_bytes:
                     saved.npy = file.getvalue()
                     max_bytes -= file.tell()
-        except StepgateError:
-            continue
     made_ops = (at.file for stack in snapshot.graph.stacks for at in stack.frames)
     for path in list(dict.fromkeys([*inspector.stop_files, *made_ops]))[:MAX_SOURCE_FILES]:
         snapshot.sources[path].lines.extend(inspector.source_lines(path))

@@ -3,12 +3,14 @@
 import hashlib
 import math
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stepgate_protos.arrays import (
     BLOCK_ELEMENTS,
+    Array,
     blocks,
     dtype_name,
     is_numeric,
@@ -17,10 +19,10 @@ from stepgate_protos.arrays import (
 )
 from stepgate_protos.codec import element_bytes
 from stepgate_protos.errors import CodecError
-from stepgate_protos.frame import Array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_BINS = 1024
+COUNTS = ("count", "nan", "pos_inf", "neg_inf", "zeros", "negatives")
 
 _LARGEST = sys.float_info.max
 # Between these magnitudes, a block's squares neither overflow nor vanish.
@@ -51,28 +53,55 @@ def has_non_finite(array: Array) -> bool:
     return not all(np.isfinite(widened(block)).all() for block in blocks(array))
 
 
-def summarise(name: str, array: Array, *, bins: int = 0, fingerprint: bool = False) -> TensorStats:
-    """Summarise an array a block at a time, with at most MAX_BINS bins.
+def summarise(
+    name: str,
+    array: Array,
+    *,
+    bins: int = 0,
+    span: Sequence[float] = (),
+    fingerprint: bool = False,
+) -> TensorStats:
+    """Summarise an array a block at a time, with at most MAX_BINS bins over `span`, or its range.
 
     Bools count as 0 and 1. A figure too large for float64 is given as the largest float64.
     """
     array = np.asarray(array)
     stats = TensorStats(name=name, dtype=dtype_name(array), shape=array.shape, count=array.size)
     if fingerprint:
-        stats.fingerprint = _fingerprint(array)
+        stats.fingerprint = fingerprint_of(array)
     if not is_numeric(array):
         return stats
     with np.errstate(all="ignore"):
-        parts = [part for block in blocks(array) if (part := _tally(block, stats))]
-        if parts:
-            whole = parts[0] if len(parts) == 1 else _merged(parts)
-            stats.min, stats.max = whole.low, whole.high
-            stats.mean = min(max(whole.mean, whole.low), whole.high)
-            stats.std = min(whole.std, _LARGEST) if whole.low < whole.high else 0.0
-            stats.norm = min(whole.norm, _LARGEST)
-            if bins > 0:
-                stats.histogram.extend(_histogram(array, whole, min(bins, MAX_BINS)))
+        _fill(stats, [part for block in blocks(array) if (part := _tally(block, stats))])
+        if bins > 0 and stats.HasField("min"):
+            low, high = span if len(span) == 2 else (stats.min, stats.max)
+            stats.histogram.extend(_histogram(array, low, high, min(bins, MAX_BINS)))
     return stats
+
+
+def join(name: str, dtype: str, shape: Sequence[int], parts: Sequence[TensorStats]) -> TensorStats:
+    """Summarise a tensor from the summaries of parts of it that do not overlap."""
+    whole = TensorStats(name=name, dtype=dtype, shape=shape)
+    for count in COUNTS:
+        setattr(whole, count, sum(getattr(part, count) for part in parts))
+    moments = [
+        _Moments(p.count - p.nan - p.pos_inf - p.neg_inf, p.min, p.max, p.mean, p.std, p.norm)
+        for p in parts
+        if p.HasField("min")
+    ]
+    _fill(whole, moments)
+    histograms = (part.histogram for part in parts if part.histogram)
+    whole.histogram.extend(map(sum, zip(*histograms, strict=False)))
+    return whole
+
+
+def _fill(stats: TensorStats, parts: list[_Moments]) -> None:
+    if parts:
+        whole = parts[0] if len(parts) == 1 else _merged(parts)
+        stats.min, stats.max = whole.low, whole.high
+        stats.mean = min(max(whole.mean, whole.low), whole.high)
+        stats.std = min(whole.std, _LARGEST) if whole.low < whole.high else 0.0
+        stats.norm = min(whole.norm, _LARGEST)
 
 
 def reals(block: Array) -> Array:
@@ -145,11 +174,11 @@ def _merged(parts: list[_Moments]) -> _Moments:
     )
 
 
-def _histogram(array: Array, whole: _Moments, bins: int) -> list[int]:
+def _histogram(array: Array, least: float, most: float, bins: int) -> list[int]:
     # numpy.histogram refuses a range that overflows, or that is too narrow for its bins.
-    shrink = 1.0 if max(-whole.low, whole.high) < _SAFE_HIGH else 0.5**12
-    low = whole.low * shrink
-    span = (whole.high * shrink - low) or 1.0
+    shrink = 1.0 if max(-least, most) < _SAFE_HIGH else 0.5**12
+    low = least * shrink
+    span = (most * shrink - low) or 1.0
     counts = np.zeros(bins, np.int64)
     for block in blocks(_in_memory_order(array)):
         values = reals(block)
@@ -158,7 +187,8 @@ def _histogram(array: Array, whole: _Moments, bins: int) -> list[int]:
     return [int(count) for count in counts]
 
 
-def _fingerprint(array: Array) -> str:
+def fingerprint_of(array: Array) -> str:
+    """Return a hash of dtype, shape and every bit."""
     digest = hashlib.sha256(f"{dtype_name(array)}{array.shape}".encode())
     try:
         for part in element_bytes(array):

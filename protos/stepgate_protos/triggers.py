@@ -1,6 +1,7 @@
 """What a directive asks a worker to look out for: its goal, breakpoints and watches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from stepgate_protos.conditions import Condition, parse_condition
 from stepgate_protos.errors import StepgateError, UnavailableError
 from stepgate_protos.frame import Array, Frame, Node, Output
 from stepgate_protos.inspector import NON_FINITE, TensorFilter, find_filter
-from stepgate_protos.nodes import glob_test, made_at
+from stepgate_protos.nodes import are_compiled, glob_test, made_at
 from stepgate_protos.patterns import compile_regex
 from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_WATCHED_OPS = 100
 MAX_CACHED_OPS = 200_000
@@ -28,6 +30,15 @@ def values_of(frame: Frame, node: Node) -> list[tuple[Output, Array]]:
         except UnavailableError:
             continue
     return values
+
+
+def summaries_of(frame: Frame, node: Node) -> list[TensorStats]:
+    """Return a summary of each of an op's tensors that was seen."""
+    summaries = []
+    for output in node.outputs:
+        with suppress(UnavailableError):
+            summaries.append(frame.summary(output.name))
+    return summaries
 
 
 class Progress:
@@ -61,6 +72,10 @@ class Progress:
             or (self._excluded and self._excluded(node.name))
             or (self._types and not self._types(node.type))
         )
+
+    def is_blind(self, nodes: Sequence[Node]) -> bool:
+        """Whether the op that it waits for runs only inside compiled code."""
+        return self._until is not None and are_compiled(list(filter(self._until, nodes)))
 
     def after_op(self, frame: Frame, node: Node) -> str | None:
         self._ops += 1
@@ -145,14 +160,33 @@ class OpTriggers:
         for breakpoint in self._interest_in(node).breakpoints:
             if (condition := breakpoint.condition) is None:
                 return breakpoint.id, ""
-            for output, value in values_of(frame, node):
-                before = self._swap(output.name, value, step) if condition.needs_previous else None
-                if (reason := condition.test(value, before)) is not None:
-                    return breakpoint.id, f"{output.name}: {reason}"
+            for name, reason in self._tests(condition, frame, node, step):
+                if reason is not None:
+                    return breakpoint.id, f"{name}: {reason}"
         return None
 
+    def blind(self, nodes: Sequence[Node]) -> int | None:
+        """Return a breakpoint that matches only ops inside compiled code, and so cannot fire."""
+        blind = (b.id for b in self._breakpoints if are_compiled(list(filter(b.matches, nodes))))
+        return next(blind, None)
+
+    def _tests(
+        self, condition: Condition, frame: Frame, node: Node, step: int
+    ) -> Iterator[tuple[str, str | None]]:
+        if condition.needs_previous:
+            for output, value in values_of(frame, node):
+                yield output.name, condition.test(value, self._swap(output.name, value, step))
+        else:
+            for stats in summaries_of(frame, node):
+                whose = " (this rank's shard)" * stats.HasField("shard")
+                yield stats.name + whose, condition.test_summary(stats)
+
     def _interest_in(self, node: Node) -> _Interest:
-        key = node.name, node.stack  # Eager frameworks may make one name on different lines.
+        key = (
+            node.name,
+            node.repeats,
+            node.stack,
+        )  # Eager frameworks may make one name on different lines.
         if (interest := self._interest.get(key)) is None:
             if len(self._interest) >= MAX_CACHED_OPS:
                 self._interest.clear()

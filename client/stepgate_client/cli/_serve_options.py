@@ -40,4 +40,5 @@ OnFinding = Annotated[
 # How `run`, `check`, `open` and the others start a server of their own. These are not public.
 Playback = Annotated[str | None, typer.Option(hidden=True)]
 Embedded = Annotated[bool, typer.Option("--embedded", hidden=True)]
+EveryOp = Annotated[bool, typer.Option("--every-op", hidden=True)]
 Unattended = Annotated[bool, typer.Option("--unattended", hidden=True)]

@@ -21,6 +21,12 @@ def check(
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
+    every_op: Annotated[
+        bool,
+        typer.Option(
+            "--every-op", help="PyTorch: look at each op as it runs, with no replay. It is slow."
+        ),
+    ] = False,
 ) -> None:
     """Run a training command unattended, and name the root cause of what goes wrong.
 
@@ -31,7 +37,8 @@ def check(
     from stepgate_client.launch.watch import remark
 
     try:
-        status = check_job(command, report, *serve_flags(hang_after, folder, dir_size))
+        flags = serve_flags(hang_after, folder, dir_size) + ["--every-op"] * every_op
+        status = check_job(command, report, *flags)
     except StepgateError as error:  # The usual status for an error, 1, means findings here.
         remark(str(error))
         status = FAILED

@@ -49,6 +49,7 @@ def serve(
     playback: options.Playback = None,
     embedded: options.Embedded = False,
     unattended: options.Unattended = False,
+    every_op: options.EveryOp = False,
 ) -> None:
     """Run the debug server. In a terminal, it shows the console too.
 
@@ -76,6 +77,7 @@ def serve(
         insecure=insecure,
         hang_seconds=hang_after or Settings.hang_seconds,
         unattended=unattended,
+        every_op=every_op,
         duties=Duties(folder, dir_size, max_hold, on_finding, playback),
         credentials=doors.credentials,
         metrics=None if metrics is None else parse_address(metrics, listening=True),

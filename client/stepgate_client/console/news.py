@@ -116,7 +116,7 @@ class News:
 def _identity(finding: Any) -> str:
     """What stays the same while a finding gathers consequences."""
     if isinstance(finding, dict):
-        return repr([finding.get(key) for key in ("kind", "rank", "step", "subject")])
+        return repr([finding.get(key) for key in ("kind", "rank", "step", "subject", "warning")])
     return repr(finding)
 
 

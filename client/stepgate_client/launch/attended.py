@@ -119,7 +119,7 @@ def _see_out(job: JobProcess, watch: Watch) -> None:
 
     def show(older_than: float) -> None:
         now = time.monotonic()
-        for finding in watch.findings:
+        for finding in (*watch.findings, *watch.warnings):
             key = _identity(finding)
             if key not in shown and now - first_seen.setdefault(key, now) >= older_than:
                 shown.add(key)
@@ -135,4 +135,4 @@ def _see_out(job: JobProcess, watch: Watch) -> None:
 
 
 def _identity(finding: Row) -> str:
-    return repr([finding[key] for key in ("kind", "rank", "step")])
+    return repr([finding[key] for key in ("kind", "rank", "step", "warning")])

@@ -49,25 +49,28 @@ def check_job(command: Sequence[str], report: str | None, *serve_arguments: str)
                 by_itself = _follow(job, watch, signals)
                 # The findings are final here: what ending the job does to its ranks is our doing.
                 if report is not None:
-                    write_report(report, watch.findings, command)
+                    write_report(report, watch.findings, watch.warnings, command)
                     report = None
         finally:
             if report is not None:
-                write_report(report, watch.findings, command)
-            if watch.findings:
-                print(findings_text(watch.findings, sys.stdout), flush=True)
+                write_report(report, watch.findings, watch.warnings, command)
+            if listed := watch.findings + watch.warnings:
+                print(findings_text(listed, sys.stdout), flush=True)
         if signals:
             remark(f"interrupted, with {_count(watch.findings)} so far. The job was ended.")
             return 128 + signals[0]
         return _verdict(watch, job.status if by_itself else None)
 
 
-def write_report(path: str, findings: list[Row], command: Sequence[str]) -> None:
+def write_report(
+    path: str, findings: list[Row], warnings: list[Row], command: Sequence[str]
+) -> None:
     """Writes the report whole, or leaves the file as it was. Its name chooses HTML or JSON."""
     if path.lower().endswith((".html", ".htm")):
-        text = findings_page(findings, command)
+        text = findings_page(findings, command, warnings)
     else:
-        text = json.dumps({"version": REPORT_VERSION, "findings": findings}, indent=2)
+        report = {"version": REPORT_VERSION, "findings": findings, "warnings": warnings}
+        text = json.dumps(report, indent=2)
     with replacing(path) as file:
         file.write(f"{text}\n".encode())
 
@@ -119,9 +122,10 @@ def _verdict(watch: Watch, status: int | None) -> int:
         return FAILED
     if watch.jobs:
         steps = sum(job["step"] for job in watch.jobs.values())
-        remark(f"no findings in {steps:,} step{'s' * (steps != 1)}.")
+        warned = f", and {_count(watch.warnings, 'warning')}" * bool(watch.warnings)
+        remark(f"no findings in {steps:,} step{'s' * (steps != 1)}{warned}.")
     return CLEAN
 
 
-def _count(findings: list[Row]) -> str:
-    return f"{len(findings) or 'no'} finding{'s' * (len(findings) != 1)}"
+def _count(findings: list[Row], noun: str = "finding") -> str:
+    return f"{len(findings) or 'no'} {noun}{'s' * (len(findings) != 1)}"

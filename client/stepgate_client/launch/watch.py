@@ -31,6 +31,7 @@ class Watch:
         """Whether the server has gone, so that what is known may be incomplete."""
         self._client = Client(address)
         self._findings: dict[str, list[Row]] = {}
+        self._warnings: dict[str, list[Row]] = {}
         self._released: set[str] = set()
 
     def close(self) -> None:
@@ -41,6 +42,10 @@ class Watch:
         """Every job's findings, the oldest job first."""
         return [finding for name in self.jobs for finding in self.findings_of(name)]
 
+    @property
+    def warnings(self) -> list[Row]:
+        return [warning for name in self.jobs for warning in self._warnings.get(name, [])]
+
     def findings_of(self, name: str) -> list[Row]:
         return self._findings.get(name, [])
 
@@ -50,9 +55,10 @@ class Watch:
             if job["state"] == "ended" and job == self.jobs.get(name):
                 continue
             self.jobs[name] = job
-            found = self._ask("findings --all", "findings", name) if job["findings"] else []
-            if found is not None:
-                self._findings[name] = found
+            for key, known in (("findings", self._findings), ("warnings", self._warnings)):
+                found = self._ask("findings --all", key, name) if job[key] else []
+                if found is not None:
+                    known[name] = found
 
     def hear_last_words(self) -> None:
         """After the command has exited, waits for the server to see each job end."""

@@ -25,7 +25,11 @@ footer { margin-top: 32px; font-size: 12px; }
 """)
 
 
-def findings_page(findings: Sequence[Mapping[str, Any]], command: Sequence[str]) -> str:
+def findings_page(
+    findings: Sequence[Mapping[str, Any]],
+    command: Sequence[str],
+    warnings: Sequence[Mapping[str, Any]] = (),
+) -> str:
     """`findings` are in the server's order, root cause first."""
     count = f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)}"
     cards = [finding_card(finding) for finding in findings]
@@ -36,6 +40,7 @@ def findings_page(findings: Sequence[Mapping[str, Any]], command: Sequence[str])
         tag("pre.faint", shlex.join(command)),
         [tag("h2", "Root cause"), cards[0]] if cards else None,
         [tag("h2", "Other findings"), cards[1:]] if cards[1:] else None,
+        [tag("h2", "Warnings"), list(map(finding_card, warnings))] if warnings else None,
         tag("footer.faint", made),
     )
     head = tag(

@@ -43,7 +43,10 @@ def findings(block: Block, screen: Screen) -> Lines:
 
 
 def _finding(finding: Mapping[str, Any]) -> Lines:
-    yield labelled(f"{one_line(finding.get('kind') or 'finding')}  ", _headline(finding), BAD)
+    kind, style = one_line(finding.get("kind") or "finding"), BAD
+    if finding.get("warning"):
+        kind, style = f"warning: {kind}", _STATE_STYLES["held"]
+    yield labelled(f"{kind}  ", _headline(finding), style)
     if finding.get("file"):
         place = _short_path(finding["file"])
         if finding.get("line"):
@@ -63,6 +66,8 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
 def finding_headline(finding: Mapping[str, Any]) -> str:
     """Where a finding is, as in `rank 2 · step 37 · forward · loss/Log:0`."""
     parts = [f"{key} {finding[key]}" for key in ("rank", "step") if finding.get(key) is not None]
+    if finding.get("micro_batch") is not None and (finding.get("micro_batches") or 0) > 1:
+        parts.append(f"micro-batch {finding['micro_batch']}")
     subject, op = finding.get("subject"), finding.get("op")
     parts.append(finding.get("phase") or "")
     parts.append(subject or "")

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.v1.console_pb2 import Context
-from stepgate_protos.v1.inspect_pb2 import Query, StatsQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, text
+from stepgate_server.commands.sharded import Shards
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.recorded import RecordedJob
@@ -121,12 +121,13 @@ class Call:
         return await self.held_worker().index()
 
     async def stats(self, tensors: Sequence[str], *, bins: int = 0) -> dict[str, TensorStats]:
-        """Return summaries from the rank in focus, by the names given."""
+        """Return summaries as the rank in focus has them, by the names given."""
         if not tensors:
             return {}
-        query = Query(stats=StatsQuery(tensors=tensors, bins=bins))
-        answer = await self.held_worker().ask(query)
-        return dict(zip(tensors, answer.stats.tensors, strict=True))
+        return dict(zip(tensors, await self.shards().stats(tensors, bins), strict=True))
+
+    def shards(self) -> Shards:
+        return Shards(self.job(), self.held_worker())
 
     def setting(self, name: str) -> int:
         value = self.context.settings.get(name, "")

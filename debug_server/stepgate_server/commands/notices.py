@@ -20,7 +20,7 @@ def notice(event: Event) -> SubscribeResponse:
 def _blocks(event: Event) -> list[Block]:
     job = event.job
     if event.finding is not None:
-        return [views.findings_block([event.finding])]
+        return [views.findings_block([event.finding], key=f"{event.kind}s")]
     if event.worker is not None:
         hello = event.worker.hello
         return [text(f"Job {job.name} lost rank {hello.rank} on {hello.host} (pid {hello.pid}).")]

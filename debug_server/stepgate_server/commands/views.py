@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from stepgate_protos.explain import count_bad
 from stepgate_protos.frame import Location
+from stepgate_protos.stats import COUNTS
 from stepgate_protos.trace import is_bad
 from stepgate_protos.v1 import console_pb2
 from stepgate_protos.v1 import worker_pb2 as pb
@@ -17,7 +18,6 @@ from stepgate_server.core.worker import State, Worker
 from stepgate_server.rules.reports import name_ranks
 
 MOMENTS = ("min", "max", "mean", "std", "norm")
-COUNTS = ("count", "nan", "pos_inf", "neg_inf", "zeros", "negatives")
 
 
 def short_place(file: str, line: int) -> str:
@@ -46,10 +46,22 @@ def value_words(stats: TensorStats) -> str:
     return ", ".join(words)
 
 
+def value_and_place(stats: TensorStats) -> str:
+    """The same, and how it is spread over ranks if it is."""
+    shard = stats.shard
+    if not stats.HasField("shard"):
+        return value_words(stats)
+    if not shard.joined:
+        place = f"this rank's {'term' if shard.terms else 'shard'} of {list(shard.shape)}"
+        return f"{value_words(stats)} · {place}, {shard.placement}"
+    lacking = f", leaving out {shard.unseen:,} on ranks that are not held" * bool(shard.unseen)
+    return f"{value_words(stats)} · {shard.placement} on {name_ranks(shard.ranks)}{lacking}"
+
+
 def summary_line(stats: TensorStats) -> str:
     if stats.unavailable:
         return stats.unavailable
-    return f"{stats.dtype}{list(stats.shape)} {value_words(stats)}".strip()
+    return f"{stats.dtype}{list(stats.shape)} {value_and_place(stats)}".strip()
 
 
 def stats_row(stats: TensorStats) -> Row:
@@ -60,6 +72,7 @@ def stats_row(stats: TensorStats) -> Row:
         **{name: getattr(stats, name) for name in COUNTS},
         **{name: getattr(stats, name) if stats.HasField("min") else None for name in MOMENTS},
         "unavailable": stats.unavailable or None,
+        "placement": stats.shard.placement or None,
         "summary": summary_line(stats),
     }
 
@@ -69,6 +82,8 @@ def finding_row(finding: Finding) -> Row:
         "kind": finding.kind,
         "rank": finding.rank if finding.HasField("rank") else None,
         "step": finding.step if finding.HasField("step") else None,
+        "micro_batch": finding.micro_batch if finding.HasField("micro_batch") else None,
+        "micro_batches": finding.micro_batches or None,
         "phase": finding.phase or None,
         "subject": finding.subject or None,
         "op": finding.op or None,
@@ -81,12 +96,13 @@ def finding_row(finding: Finding) -> Row:
         "inputs": [stats_row(stats) for stats in finding.inputs],
         "path": list(finding.path),
         "consequences": list(finding.consequences),
+        "warning": finding.warning,
     }
 
 
-def findings_block(findings: Sequence[Finding], title: str = "") -> Block:
+def findings_block(findings: Sequence[Finding], title: str = "", key: str = "findings") -> Block:
     rows = [finding_row(finding) for finding in findings]
-    return block(console_pb2.BLOCK_KIND_FINDINGS, "findings", rows, title)
+    return block(console_pb2.BLOCK_KIND_FINDINGS, key, rows, title)
 
 
 def fault_of(job: Job, worker: Worker) -> Finding | None:

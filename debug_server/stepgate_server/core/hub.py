@@ -34,7 +34,7 @@ class Event:
     """Something that happened to a job."""
 
     kind: str
-    """"joined", "stopped", "resumed", "finding", "lost" or "ended"."""
+    """"joined", "stopped", "resumed", "finding", "warning", "lost" or "ended"."""
     job: Job
     worker: Worker | None = None
     finding: Finding | None = None
@@ -51,7 +51,7 @@ class _Told:
     of_failure: bool = False
     verdict: list[Finding] = field(default_factory=list)
     """What the rules last said."""
-    findings: set[tuple[str, int, int, str]] = field(default_factory=set)
+    findings: set[tuple[object, ...]] = field(default_factory=set)
 
 
 class Hub:
@@ -72,6 +72,8 @@ class Hub:
         self.on_summary: Callable[[Job, Worker, pb.Summary], None] | None = None
         self.evidence_bytes = 0
         """How much of a faulty run the workers of new jobs are to keep, for a recording."""
+        self.every_op = False
+        """Whether the workers of new jobs are to summarise every op as it runs."""
         self._diagnose = diagnose
         self._hold = hold and not unattended
         self._unattended = unattended
@@ -118,7 +120,8 @@ class Hub:
             job.direct(worker)  # Its lease ran out.
         # A job that is simply running changes nothing that cannot wait for the next tick.
         quiet = job.plan.hold_at is None and not (status.HasField("stop") or status.done)
-        if message.findings or (not quiet and _gate_view(before) != _gate_view(status)):
+        urgent = message.findings or status.replay.number != before.replay.number
+        if urgent or (not quiet and _gate_view(before) != _gate_view(status)):
             self.touch(job)
 
     def leave(self, job: Job, worker: Worker, port: Port) -> None:
@@ -270,7 +273,7 @@ class Hub:
                 del self._known[worker.hello.incarnation]
         name = self.claim_name(hello.job)
         job = Job(name, hello, hold=self._hold, stops_on_faults=self._hold or self.consoles > 0)
-        job.evidence_bytes = self.evidence_bytes
+        job.evidence_bytes, job.every_op = self.evidence_bytes, self.every_op
         self.jobs[name], self._told[job] = job, _Told()
         return job
 
@@ -278,13 +281,14 @@ class Hub:
         if not told.joined:
             told.joined = True
             self._tell(Event("joined", job))
-        if len(told.findings) > len(job.findings) + _MAX_WITHDRAWN_FINDINGS:
-            told.findings &= set(map(_finding_key, job.findings))
-        for finding in job.findings:
+        verdict = [*job.findings, *job.warnings]
+        if len(told.findings) > len(verdict) + _MAX_WITHDRAWN_FINDINGS:
+            told.findings &= set(map(_finding_key, verdict))
+        for finding in verdict:
             key = _finding_key(finding)
             if key not in told.findings:
                 told.findings.add(key)
-                self._tell(Event("finding", job, finding=finding))
+                self._tell(Event("warning" if finding.warning else "finding", job, finding=finding))
         if job.stop_number != told.stop and (job.complete or job.commanded) and not job.ended:
             told.stop = job.stop_number
             self._tell(Event("stopped" if job.stopped else "resumed", job))
@@ -300,8 +304,8 @@ class Hub:
                 _log.exception("a listener failed on %s", event.kind)
 
 
-def _finding_key(finding: Finding) -> tuple[str, int, int, str]:
-    return finding.kind, finding.rank, finding.step, finding.subject
+def _finding_key(finding: Finding) -> tuple[object, ...]:
+    return finding.kind, finding.rank, finding.step, finding.subject, finding.warning
 
 
 def _has_seat(job: Job, rank: int) -> bool:

@@ -13,11 +13,10 @@ from typing import Any
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.plan import Plan
+from stepgate_server.core.replays import STALLED_SECONDS, ReplayRounds
 from stepgate_server.core.worker import Port, State, Worker
 
 EVERY_STOP = 2**63
-STALLED_SECONDS = 5.0
-"""A rank that makes no progress for this long, beside a held one, is taken to wait for it."""
 MAX_SKIPS_KNOWN = 100
 MAX_INHERITED_FINDINGS = 100
 _WORKERS_PER_BATCH_SECOND = 500
@@ -34,10 +33,13 @@ class Job:
         self.plan = Plan()
         self.findings: list[Finding] = []
         """The rules' verdict, root cause first."""
+        self.warnings: list[Finding] = []
         self.hung = False
         """Set by the hang rule while the ranks wait for one that is not coming."""
         self.stops_on_faults = stops_on_faults
         self.evidence_bytes = 0
+        self.every_op = False
+        self._replays = ReplayRounds()
         self.saving = 0
         """How many snapshots are on their way from the workers to a recording."""
         self.change: asyncio.Task[Any] | None = None
@@ -177,9 +179,14 @@ class Job:
         self.stopped = bool(live) and all(worker.state is not State.RUNNING for worker in live)
         if not live and not self.ended:
             self.ended_at = time.monotonic()
-        self.findings = [*self._inherited, *diagnose(self)]
+        self._replays.follow(live)
+        self.take_verdict([*self._inherited, *diagnose(self)])
         if self.stopped and not was_stopped:
             self.focus = max(live, key=self._claim_to_focus).rank
+
+    def take_verdict(self, verdict: list[Finding]) -> None:
+        self.findings = [finding for finding in verdict if not finding.warning]
+        self.warnings = [finding for finding in verdict if finding.warning]
 
     def _vacate(self, rank: int) -> None:
         """Make way for a restarted rank. It counts its steps afresh, and knows of no old fault."""
@@ -239,7 +246,7 @@ class Job:
         directive = self.plan.directive()
         hunting = bool(self.plan.goal and self.plan.goal.filter)
         directive.stop_on_fault = not self.plan.detached and (self.stops_on_faults or hunting)
-        directive.evidence_bytes = self.evidence_bytes
+        directive.evidence_bytes, directive.every_op = self.evidence_bytes, self.every_op
         directive.released = EVERY_STOP if self.plan.detached else 0
         directive.batch_seconds = min(5.0, max(0.25, self.world_size / _WORKERS_PER_BATCH_SECOND))
         return directive

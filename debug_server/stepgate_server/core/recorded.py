@@ -69,7 +69,8 @@ class RecordedJob(Job):
         first = next(iter(self._last.values()))[0]
         super().__init__(name, first, hold=False, stops_on_faults=False)
         self.recording = recording
-        self.findings, self.commanded = recording.findings(job), True
+        self.take_verdict(recording.findings(job))
+        self.commanded = True
         self.stops = [
             stop for stop in recording.stops(job) if stop.runs.keys() <= self._last.keys()
         ]

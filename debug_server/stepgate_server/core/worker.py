@@ -67,6 +67,8 @@ class Worker:
         self.reports: dict[int, Finding] = {}
         """What the worker itself found. The rules turn these into the job's findings."""
         self.released = 0
+        self.replay_answered = 0
+        """The number of its last request for a joint replay that has had its roster."""
         self.heard_at = time.monotonic()
         self.left_at = 0.0
         """When its last connection ended."""

@@ -33,7 +33,7 @@ class FindingProgram:
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue(MAX_WAITING)
 
     def hear(self, event: Event) -> None:
-        if event.finding is None:
+        if event.finding is None or event.finding.warning:
             return
         data = strict({"job": event.job.name, **finding_row(event.finding)})
         try:

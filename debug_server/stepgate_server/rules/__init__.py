@@ -8,7 +8,14 @@ from weakref import WeakKeyDictionary
 
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
-from stepgate_server.rules import causes, non_finite, not_updated, stale_gradients, workers_alike
+from stepgate_server.rules import (
+    causes,
+    dropped_update,
+    non_finite,
+    not_updated,
+    stale_gradients,
+    workers_alike,
+)
 from stepgate_server.rules.breakdown import Breakdown
 from stepgate_server.rules.duplicate_data import Duplicates
 from stepgate_server.rules.hang import HANG_SECONDS
@@ -34,7 +41,7 @@ _casebooks: WeakKeyDictionary[Job, _Casebook] = WeakKeyDictionary()
 
 
 def diagnose(job: Job, hang_seconds: float = HANG_SECONDS) -> list[Finding]:
-    """Return a job's findings, root cause first, and set `job.hung`."""
+    """Return a job's findings, root cause first, then its warnings, and set `job.hung`."""
     if (book := _casebooks.get(job)) is None:
         book = _casebooks[job] = _Casebook()
     for entry in book.rounds.take(job):
@@ -50,4 +57,4 @@ def diagnose(job: Job, hang_seconds: float = HANG_SECONDS) -> list[Finding]:
         *book.stragglers.find(job, book.rounds.group_of),
         *workers_alike.find(job),
     ]
-    return causes.arrange(job, findings)
+    return [*causes.arrange(job, findings), *dropped_update.find(job, findings)]

@@ -1,16 +1,19 @@
 """The first NaN or Inf that reached a loss, a gradient or a weight: where it was born."""
 
+import math
+
 from stepgate_protos.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules.reports import name_ranks, reports
 
-_PHASES = {"input": 0, "forward": 1, "backward": 2, "update": 4}
+_PHASES = {"input": 0, "forward": 1, "backward": 2}
 
 
 def find(job: Job) -> list[Finding]:
     episodes: list[list[Finding]] = []
-    for report in sorted(reports(job, "non_finite"), key=_order):
+    faults = [report for report in reports(job, "non_finite") if not report.warning]
+    for report in sorted(faults, key=_order):
         if episodes and _follows(job, episodes[-1][-1], report):
             episodes[-1].append(report)
         else:
@@ -28,8 +31,11 @@ def _follows(job: Job, last: Finding, report: Finding) -> bool:
     return report.phase == "update" or (unexplained and report.step == last.step + 1)
 
 
-def _order(report: Finding) -> tuple[int, int, int]:
-    return report.step, 3 if report.secondary else _PHASES.get(report.phase, 2), report.rank
+def _order(report: Finding) -> tuple[float, ...]:
+    """What a rank is seen to have made comes first, then what it may have, then what it got."""
+    standing = 3 if report.phase == "update" else 2 if report.secondary else not report.phase
+    batch = report.micro_batch if report.HasField("micro_batch") else math.inf
+    return report.step, standing, batch, _PHASES.get(report.phase, 0), report.rank
 
 
 def _is_decided(job: Job, episode: list[Finding]) -> bool:
@@ -42,12 +48,19 @@ def _root(episode: list[Finding]) -> Finding:
     root, rest = copy_of(episode[0]), episode[1:]
     if root.secondary:
         root.ClearField("rank")
-    elif infected := [report.rank for report in rest if report.secondary]:
-        root.consequences.append(f"the all-reduce took it to {name_ranks(infected)}")
+    else:
+        infected = [report for report in rest if report.secondary]
+        for via in dict.fromkeys(report.via for report in infected):
+            ranks = name_ranks(report.rank for report in infected if report.via == via)
+            root.consequences.append(f"the {via or 'all-reduce'} took it to {ranks}")
     own = [report for report in rest if not report.secondary]
-    alike = {r.rank for r in own if r.phase != "update" or root.phase == "update"}
+    alike = {r.rank for r in own if r.phase and (r.phase != "update" or root.phase == "update")}
     if others := alike - {root.rank}:
         root.consequences.append(f"{name_ranks(others)} made one too")
+    if unexplained := {r.rank for r in own if not r.phase} - {root.rank}:
+        root.consequences.append(f"{name_ranks(unexplained)} had one too")
+        if not root.phase:  # Any of them may have got it from another.
+            root.ClearField("rank")
     if root.phase != "update" and (spoiled := [r.rank for r in own if r.phase == "update"]):
         root.consequences.append(f"the update then spoiled the weights of {name_ranks(spoiled)}")
     return root

@@ -68,9 +68,12 @@ class ConsoleService:
         self, request: pb.ReadTensorRequest, context: Context
     ) -> AsyncIterator[pb.ReadTensorResponse]:
         try:
-            worker = Call(self._hub, request.context).held_worker()
+            call = Call(self._hub, request.context)
+            worker, shards, wanted = call.held_worker(), call.shards(), request.read.expression
             query = Query(stop=worker.status.stop.number, read=request.read)
-            async with aclosing(worker.reach().read(query)) as chunks:
+            sharded = wanted and await shards.are_in(wanted)
+            source = shards.read(wanted) if sharded else worker.reach().read(query)
+            async with aclosing(source) as chunks:
                 async for chunk in chunks:
                     yield pb.ReadTensorResponse(chunk=chunk)
         except StepgateError as error:

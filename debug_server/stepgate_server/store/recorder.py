@@ -116,7 +116,7 @@ class Recorder:
             entry.workers_at = time.monotonic()
             workers = [(worker.hello, worker.status) for worker in job.workers.values()]
             self._scribe.submit(Task(lambda w: w.set_workers(entry.id_in(w), workers)))
-        packed = [finding.SerializeToString() for finding in job.findings]
+        packed = [finding.SerializeToString() for finding in (*job.findings, *job.warnings)]
         if again or packed != entry.findings:
             entry.findings, findings = packed, [Finding.FromString(data) for data in packed]
             self._scribe.submit(Task(lambda w: w.set_findings(entry.id_in(w), findings)))

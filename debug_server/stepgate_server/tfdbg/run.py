@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from stepgate_protos.errors import UnavailableError, UnsupportedError
-from stepgate_protos.frame import Array, Frame, Node, Output, Role
+from stepgate_protos.frame import Array, Attribute, Frame, Node, Output, Role
 from stepgate_protos.stats import has_non_finite
 from stepgate_server.tfdbg.code import Code
 from stepgate_server.tfdbg.events import NO_ROOM
@@ -144,7 +144,10 @@ class Run(Frame):
         ]
         why_not = "" if ran or (self.finished and not outputs) else self._why_not(node)
         count = self.program.run_count
-        return dataclasses.replace(node, outputs=outputs, why_not=why_not, run_count=count)
+        shown = dataclasses.replace(node, outputs=outputs, why_not=why_not, run_count=count)
+        if why_not.startswith(("not sent", "not fetched")):
+            shown.attributes = {**node.attributes, Attribute.UNSEEN: "it may have run"}
+        return shown
 
     def _why_not(self, node: Node) -> str:
         if self.muted:

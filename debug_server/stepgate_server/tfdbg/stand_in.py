@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from stepgate_protos.frame import Array, Location, Node
 from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector
 from stepgate_protos.nodes import location_to_proto
-from stepgate_protos.stats import summarise
-from stepgate_protos.triggers import OpTriggers, Progress, values_of
+from stepgate_protos.triggers import OpTriggers, Progress, summaries_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
@@ -134,8 +133,8 @@ class StandIn:
     def _after_op(self, run: Run, node: Node, steppable: bool) -> pb.Stop | None:
         triggers, progress = self._triggers, self._progress
         if triggers.watches(node) and len(self._summary.watched) < MAX_OPS:
-            for output, value in values_of(run, node):
-                self._summary.watched.add(step=run.step, stats=summarise(output.name, value))
+            for stats in summaries_of(run, node):
+                self._summary.watched.add(step=run.step, stats=stats)
         # A variable and its read come as one tensor, which counts as one op.
         counted = steppable and (node.type != "VarHandleOp" or not self._directive.goal.ops)
         reached = progress.after_op(run, node) if progress and counted else None

@@ -8,10 +8,11 @@ import numpy as np
 
 from stepgate_protos.errors import ExpressionError, StepgateError, quoted
 from stepgate_protos.expressions.budget import Budget
-from stepgate_protos.expressions.parser import Call, Constant, Read, parse
+from stepgate_protos.expressions.functions import subscript
+from stepgate_protos.expressions.parser import Call, Constant, Read, Step, parse
 from stepgate_protos.frame import Array
 
-__all__ = ["evaluate", "tensor_names"]
+__all__ = ["evaluate", "subscripted", "tensor_names"]
 
 
 def tensor_names(text: str) -> list[str]:
@@ -24,10 +25,32 @@ def evaluate(text: str, read: Callable[[str], Array]) -> Array:
 
     `read` is called once for each tensor, and what it raises passes through.
     """
-    read_once = cache(read)
+    return np.asarray(_run(parse(text), cache(read), text).pop())
+
+
+def subscripted(text: str) -> tuple[str, list[Any]] | None:
+    """If an expression is one tensor with a subscript of constants, return its name and keys."""
+    first, *rest = parse(text)
+    if not isinstance(first, Read) or any(isinstance(step, Read) for step in rest):
+        return None
+    if not rest:
+        return first.name, []
+    last = rest[-1]
+    if not isinstance(last, Call) or last.function is not subscript:
+        return None
+    left = [0]
+    for step in rest[:-1]:
+        left.append(left[-1] + 1 - (step.arguments if isinstance(step, Call) else 0))
+    if 0 in left[1:]:  # Something has been done to the tensor before this subscript.
+        return None
+    keys = _run(rest[:-1], np.asarray, text)
+    return None if any(isinstance(key, bool) for key in keys) else (first.name, keys)
+
+
+def _run(steps: list[Step], read_once: Callable[[str], Array], text: str) -> list[Any]:
     budget = Budget()
     stack: list[Any] = []
-    for step in parse(text):
+    for step in steps:
         if isinstance(step, Constant):
             stack.append(step.value)
         elif isinstance(step, Read):
@@ -35,7 +58,7 @@ def evaluate(text: str, read: Callable[[str], Array]) -> Array:
         else:
             first = len(stack) - step.arguments
             stack[first:] = [_call(step, stack[first:], budget, text)]
-    return np.asarray(stack.pop())
+    return stack
 
 
 def _call(call: Call, values: list[Any], budget: Budget, text: str) -> Any:

@@ -14,7 +14,7 @@ from stepgate_protos.inspector import Inspector
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.recording.database import connect, explaining, file_in
 from stepgate_protos.v1.finding_pb2 import Finding
-from stepgate_protos.v1.inspect_pb2 import Snapshot, StatsQuery
+from stepgate_protos.v1.inspect_pb2 import Snapshot
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
 
@@ -127,6 +127,11 @@ class StoredFrame(Frame):
         summarised = tensor in self.summaries
         raise UnavailableError("too large to record" if summarised else "not recorded")
 
+    def summary(self, tensor: str) -> TensorStats:
+        if tensor not in self.summaries:
+            raise UnavailableError("not recorded")
+        return self.summaries[tensor]
+
     def notes(self) -> Sequence[str]:
         large = len(self.summaries.keys() - self.sizes.keys())
         cut = [f"{large:,} of these were too large to record, and have only a summary."]
@@ -134,16 +139,10 @@ class StoredFrame(Frame):
 
 
 class StoredInspector(Inspector):
-    """Answers from the recorded summaries, which cover the tensors whose values did not fit."""
+    """Answers from a recorded run, and the source files that were recorded with it."""
 
     frame: StoredFrame
 
     def __init__(self, frame: StoredFrame, step: int) -> None:
         sources = frame.sources
         super().__init__(frame, step, lambda path: sources.get(path, ()), stop_files=list(sources))
-
-    def summarise(self, name: str, query: StatsQuery) -> TensorStats:
-        tensor = self.index.tensor(name).name
-        if tensor in self.frame.summaries and not (query.bins and tensor in self.frame.sizes):
-            return self.frame.summaries[tensor]
-        return super().summarise(name, query)

@@ -20,7 +20,7 @@ class Location(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Finding(_message.Message):
-    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept")
+    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept", "micro_batch", "micro_batches", "warning", "via")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,10 @@ class Finding(_message.Message):
     HANDLED_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCHES_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    VIA_FIELD_NUMBER: _ClassVar[int]
     id: int
     kind: str
     rank: int
@@ -57,4 +61,8 @@ class Finding(_message.Message):
     handled: bool
     time: float
     kept: bool
-    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ...) -> None: ...
+    micro_batch: int
+    micro_batches: int
+    warning: bool
+    via: str
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ..., warning: bool = ..., via: _Optional[str] = ...) -> None: ...

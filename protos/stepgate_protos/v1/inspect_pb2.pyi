@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Query(_message.Message):
-    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks", "snapshot")
+    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks", "snapshot", "invitation", "roster")
     ID_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,8 @@ class Query(_message.Message):
     WRITE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    INVITATION_FIELD_NUMBER: _ClassVar[int]
+    ROSTER_FIELD_NUMBER: _ClassVar[int]
     id: int
     stop: int
     graph: GraphQuery
@@ -36,7 +38,9 @@ class Query(_message.Message):
     write: WriteQuery
     stacks: StacksQuery
     snapshot: SnapshotQuery
-    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ...) -> None: ...
+    invitation: ReplayInvitation
+    roster: ReplayRoster
+    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ..., invitation: _Optional[_Union[ReplayInvitation, _Mapping]] = ..., roster: _Optional[_Union[ReplayRoster, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot")
@@ -69,14 +73,16 @@ class GraphQuery(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsQuery(_message.Message):
-    __slots__ = ("tensors", "bins", "fingerprint")
+    __slots__ = ("tensors", "bins", "fingerprint", "span")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     BINS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedScalarFieldContainer[str]
     bins: int
     fingerprint: bool
-    def __init__(self, tensors: _Optional[_Iterable[str]] = ..., bins: _Optional[int] = ..., fingerprint: bool = ...) -> None: ...
+    span: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tensors: _Optional[_Iterable[str]] = ..., bins: _Optional[int] = ..., fingerprint: bool = ..., span: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class MatchQuery(_message.Message):
     __slots__ = ("filter",)
@@ -97,12 +103,50 @@ class PreviewQuery(_message.Message):
     def __init__(self, expression: _Optional[str] = ..., whole: bool = ..., ranges: _Optional[_Iterable[float]] = ..., width: _Optional[int] = ...) -> None: ...
 
 class ReadQuery(_message.Message):
-    __slots__ = ("expression", "reproduction")
+    __slots__ = ("expression", "reproduction", "region")
     EXPRESSION_FIELD_NUMBER: _ClassVar[int]
     REPRODUCTION_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
     expression: str
     reproduction: bool
-    def __init__(self, expression: _Optional[str] = ..., reproduction: bool = ...) -> None: ...
+    region: Region
+    def __init__(self, expression: _Optional[str] = ..., reproduction: bool = ..., region: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ("tensor", "axes")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    tensor: str
+    axes: _containers.RepeatedCompositeFieldContainer[Indices]
+    def __init__(self, tensor: _Optional[str] = ..., axes: _Optional[_Iterable[_Union[Indices, _Mapping]]] = ...) -> None: ...
+
+class Indices(_message.Message):
+    __slots__ = ("ranges",)
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    ranges: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ranges: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ReplayInvitation(_message.Message):
+    __slots__ = ("round", "step", "micro_batch")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    step: int
+    micro_batch: int
+    def __init__(self, round: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
+
+class ReplayRoster(_message.Message):
+    __slots__ = ("round", "request", "ranks", "micro_batch")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    request: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    micro_batch: int
+    def __init__(self, round: _Optional[int] = ..., request: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class TraceQuery(_message.Message):
     __slots__ = ("tensor",)
@@ -180,7 +224,7 @@ class SavedTensor(_message.Message):
     def __init__(self, stats: _Optional[_Union[_tensor_pb2.TensorStats, _Mapping]] = ..., npy: _Optional[bytes] = ...) -> None: ...
 
 class Graph(_message.Message):
-    __slots__ = ("nodes", "stacks", "fetches", "feeds", "loss", "training", "notes", "steps_per_epoch", "partial")
+    __slots__ = ("nodes", "stacks", "fetches", "feeds", "loss", "training", "notes", "steps_per_epoch", "partial", "micro_batch", "micro_batches")
     NODES_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     FETCHES_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +234,8 @@ class Graph(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     STEPS_PER_EPOCH_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCHES_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[Node]
     stacks: _containers.RepeatedCompositeFieldContainer[Stack]
     fetches: _containers.RepeatedScalarFieldContainer[str]
@@ -199,7 +245,9 @@ class Graph(_message.Message):
     notes: _containers.RepeatedScalarFieldContainer[str]
     steps_per_epoch: float
     partial: bool
-    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., feeds: _Optional[_Iterable[str]] = ..., loss: _Optional[str] = ..., training: bool = ..., notes: _Optional[_Iterable[str]] = ..., steps_per_epoch: _Optional[float] = ..., partial: bool = ...) -> None: ...
+    micro_batch: int
+    micro_batches: int
+    def __init__(self, nodes: _Optional[_Iterable[_Union[Node, _Mapping]]] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., fetches: _Optional[_Iterable[str]] = ..., feeds: _Optional[_Iterable[str]] = ..., loss: _Optional[str] = ..., training: bool = ..., notes: _Optional[_Iterable[str]] = ..., steps_per_epoch: _Optional[float] = ..., partial: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ...) -> None: ...
 
 class Node(_message.Message):
     __slots__ = ("name", "type", "role", "inputs", "outputs", "control_inputs", "stack", "attributes", "why_not", "run_count", "fills")

@@ -25,7 +25,7 @@ class TensorHeader(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., byte_count: _Optional[int] = ...) -> None: ...
 
 class TensorStats(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "unavailable", "count", "nan", "pos_inf", "neg_inf", "zeros", "negatives", "min", "max", "mean", "std", "norm", "fingerprint", "histogram")
+    __slots__ = ("name", "dtype", "shape", "unavailable", "count", "nan", "pos_inf", "neg_inf", "zeros", "negatives", "min", "max", "mean", "std", "norm", "fingerprint", "histogram", "shard")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class TensorStats(_message.Message):
     NORM_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     HISTOGRAM_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -60,4 +61,35 @@ class TensorStats(_message.Message):
     norm: float
     fingerprint: str
     histogram: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., unavailable: _Optional[str] = ..., count: _Optional[int] = ..., nan: _Optional[int] = ..., pos_inf: _Optional[int] = ..., neg_inf: _Optional[int] = ..., zeros: _Optional[int] = ..., negatives: _Optional[int] = ..., min: _Optional[float] = ..., max: _Optional[float] = ..., mean: _Optional[float] = ..., std: _Optional[float] = ..., norm: _Optional[float] = ..., fingerprint: _Optional[str] = ..., histogram: _Optional[_Iterable[int]] = ...) -> None: ...
+    shard: Shard
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., unavailable: _Optional[str] = ..., count: _Optional[int] = ..., nan: _Optional[int] = ..., pos_inf: _Optional[int] = ..., neg_inf: _Optional[int] = ..., zeros: _Optional[int] = ..., negatives: _Optional[int] = ..., min: _Optional[float] = ..., max: _Optional[float] = ..., mean: _Optional[float] = ..., std: _Optional[float] = ..., norm: _Optional[float] = ..., fingerprint: _Optional[str] = ..., histogram: _Optional[_Iterable[int]] = ..., shard: _Optional[_Union[Shard, _Mapping]] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("shape", "placement", "ranks", "axes", "flat", "terms", "term", "averaged", "joined", "unseen")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    AXES_FIELD_NUMBER: _ClassVar[int]
+    FLAT_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    AVERAGED_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    UNSEEN_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    placement: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    axes: _containers.RepeatedCompositeFieldContainer[Spans]
+    flat: bool
+    terms: int
+    term: int
+    averaged: bool
+    joined: bool
+    unseen: int
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., placement: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., axes: _Optional[_Iterable[_Union[Spans, _Mapping]]] = ..., flat: bool = ..., terms: _Optional[int] = ..., term: _Optional[int] = ..., averaged: bool = ..., joined: bool = ..., unseen: _Optional[int] = ...) -> None: ...
+
+class Spans(_message.Message):
+    __slots__ = ("bounds",)
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    bounds: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, bounds: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -89,7 +89,7 @@ class Hello(_message.Message):
     def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes")
+    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes", "every_op")
     SEQ_FIELD_NUMBER: _ClassVar[int]
     HOLD_AT_FIELD_NUMBER: _ClassVar[int]
     BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,7 @@ class Directive(_message.Message):
     ABORT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EVERY_OP_FIELD_NUMBER: _ClassVar[int]
     seq: int
     hold_at: int
     breakpoints: _containers.RepeatedCompositeFieldContainer[Breakpoint]
@@ -112,7 +113,8 @@ class Directive(_message.Message):
     abort: bool
     batch_seconds: float
     evidence_bytes: int
-    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ..., evidence_bytes: _Optional[int] = ...) -> None: ...
+    every_op: bool
+    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ..., evidence_bytes: _Optional[int] = ..., every_op: bool = ...) -> None: ...
 
 class Goal(_message.Message):
     __slots__ = ("id", "runs", "ops", "until", "epoch", "idle_runs", "filter", "name_pattern", "exclude_pattern", "type_pattern", "dtype_pattern", "ignore_breakpoints")
@@ -173,7 +175,7 @@ class Position(_message.Message):
     def __init__(self, step: _Optional[int] = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ..., training: bool = ..., step_runs: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done")
+    __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done", "replay")
     SEQ_FIELD_NUMBER: _ClassVar[int]
     NEXT_GATE_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +184,7 @@ class Status(_message.Message):
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    REPLAY_FIELD_NUMBER: _ClassVar[int]
     seq: int
     next_gate: int
     position: Position
@@ -190,7 +193,18 @@ class Status(_message.Message):
     idle_seconds: float
     dropped: int
     done: bool
-    def __init__(self, seq: _Optional[int] = ..., next_gate: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., collective: _Optional[_Union[Collective, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., dropped: _Optional[int] = ..., done: bool = ...) -> None: ...
+    replay: ReplayRequest
+    def __init__(self, seq: _Optional[int] = ..., next_gate: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., collective: _Optional[_Union[Collective, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., dropped: _Optional[int] = ..., done: bool = ..., replay: _Optional[_Union[ReplayRequest, _Mapping]] = ...) -> None: ...
+
+class ReplayRequest(_message.Message):
+    __slots__ = ("number", "step", "micro_batch")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    step: int
+    micro_batch: int
+    def __init__(self, number: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class Collective(_message.Message):
     __slots__ = ("name", "count", "inside")

@@ -22,8 +22,8 @@ from stepgate_protos.address import Address
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node
 from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
-from stepgate_protos.stats import summarise
-from stepgate_protos.triggers import OpTriggers, Progress, values_of
+from stepgate_protos.nodes import CANNOT_STOP
+from stepgate_protos.triggers import OpTriggers, Progress, summaries_of
 from stepgate_protos.v1 import worker_pb2 as pb
 
 LEASE_SECONDS = 30.0
@@ -71,6 +71,8 @@ class Agent:
         """False in a forked child, after `close`, and after a fault of ours."""
         self.wants_ops = False
         """Whether to call `op`."""
+        self.every_op = False
+        """Whether to summarise each op as it runs, so that a fault needs no replay."""
         self.armed = False
         """Whether a stop inside a step is possible, so that collectives need a long timeout."""
         self.filters: dict[str, TensorFilter] = dict(BUILT_IN_FILTERS)
@@ -82,6 +84,7 @@ class Agent:
         )
         self._gate, self._outbox = self._liaison.gate, self._liaison.outbox
         self._activity = self._liaison.activity
+        self.replays = self._liaison.replays
         self._turn = threading.RLock()  # Held through a hold, so other threads wait their turn.
         self._triggers = OpTriggers(pb.Directive())
         self._progress: Progress | None = None
@@ -95,6 +98,7 @@ class Agent:
         self._skip_step: int | None = None
         self._updating = False
         self._epoch_told = False
+        self._ops_unchecked = False
 
     @property
     def step(self) -> int:
@@ -112,7 +116,12 @@ class Agent:
     @property
     def trip_is_news(self) -> bool:
         """Once a NaN is loose every step trips, so only the first of a streak is explained."""
-        return not self._sentry.nan_is_loose or bool(self._progress and self._progress.hunting)
+        return not self._sentry.nan_is_loose or self.hunting
+
+    @property
+    def hunting(self) -> bool:
+        """Whether a console has asked for the next NaN, even one that the job would drop."""
+        return bool(self._progress and self._progress.hunting)
 
     @property
     def skipping(self) -> bool:
@@ -153,8 +162,7 @@ class Agent:
         with self._turn:  # A thread that waited its turn must not act on a deleted breakpoint.
             triggers, progress = self._triggers, self._progress
             if triggers.watches(node):
-                for output, value in values_of(frame, node):
-                    stats = summarise(output.name, value)
+                for stats in summaries_of(frame, node):
                     self._outbox.add_watched(pb.Watched(step=self.step, stats=stats))
             reached = progress.after_op(frame, node) if progress else None
             if hit := triggers.hit(frame, node, self.step):
@@ -169,7 +177,8 @@ class Agent:
     def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
         """Report the sentinels, after every all-reduce and before any weight changes."""
         self._loss, self._activity.training = sentinels.loss, True
-        if sentinels.bad or self._progress or self._health.checks or self._gate.stop is not None:
+        wanted = self._progress or self._health.checks or self._ops_unchecked
+        if sentinels.bad or wanted or self._sampler.awaited or self._gate.stop is not None:
             self._judge(frame, sentinels)
         self._updating = True
         if self._skip_step == self._gate.step and self.active:
@@ -182,8 +191,13 @@ class Agent:
         with self._turn:
             self._updating |= sentinels.applied
             stop = None
-            if sentinels.bad:
+            if sentinels.dropped:
+                self._sentry.dropped(frame, sentinels)
+            elif sentinels.bad:
                 stop = self._sentry.tripped(frame, sentinels, news=self.trip_is_news)
+            stop = self._collect(frame) or stop
+            if self._ops_unchecked and not stop:
+                stop = self._blind_stop(frame)
             if self._health.checks and not stop:
                 stop = _check_stop(self._health.before_update(frame, sentinels.loss))
             progress = self._progress
@@ -204,7 +218,10 @@ class Agent:
             self._step_began, self._loss, self._updating = now, UNKNOWN, False
             run = self._activity.run
             self._activity.step_runs, self._run_at_gate = run - self._run_at_gate, run
-            stop = None if step % self._sampler.stride else self._sample(frame, step)
+            stop = None
+            if not step % self._sampler.stride:
+                self._sampler.request(frame, step)
+                stop = self._collect(frame)
             if self._health.checks and not stop:
                 stop = _check_stop(self._health.after_update(frame))
             if progress := self._progress:
@@ -288,7 +305,12 @@ class Agent:
 
     def abandon(self) -> None:
         """Do nothing more, and touch neither locks nor the link: all that a forked child may do."""
-        self.active = self.wants_ops = self.armed = False
+        self.active = self.wants_ops = self.every_op = self.armed = False
+
+    @_contained
+    def last_samples(self, frame: LiveFrame) -> None:
+        """Report the samples that were still on a device when training ended."""
+        self._collect(frame)
 
     def close(self) -> None:
         """Tell the server that this worker is done."""
@@ -302,12 +324,15 @@ class Agent:
         if not self.active:  # What failed may be in here, and must not keep the gate shut.
             return
         self._health.follow(directive)
+        self.every_op = directive.every_op
         if not self._triggers.serves(directive):
             self._triggers = OpTriggers(directive)
+            self._ops_unchecked = self._triggers.wants_ops
         if not directive.HasField("goal"):
             self._progress = None
         elif self._progress is None or self._progress.goal.id != directive.goal.id:
             self._progress = Progress(directive.goal, self.filters)
+            self._ops_unchecked |= bool(directive.goal.until)
         wanted = self._triggers.wants_ops or bool(self._progress and self._progress.wants_ops)
         self.wants_ops = self.active and wanted
         can_stop = directive.stop_on_fault or directive.breakpoints or self._progress
@@ -335,11 +360,23 @@ class Agent:
             warn("the job was aborted from a console.")
             raise SystemExit(1)
 
-    def _sample(self, frame: LiveFrame, step: int) -> pb.Stop | None:
-        sample, spoiled = self._sampler.take(frame, step)
+    def _collect(self, frame: LiveFrame) -> pb.Stop | None:
+        awaited = self._sampler.awaited
+        sample, spoiled = self._sampler.collect()
         if sample is not None:
             self._outbox.add_sample(sample)
-        return self._sentry.spoiled(frame, spoiled) if spoiled else None
+        return self._sentry.spoiled(frame, spoiled, awaited[0]) if awaited and spoiled else None
+
+    def _blind_stop(self, frame: LiveFrame) -> pb.Stop | None:
+        """Stop once for a breakpoint or a move that could never stop the job, and say so."""
+        self._ops_unchecked = False
+        nodes = frame.with_compiled_ops() if self.wants_ops else ()
+        if (number := self._triggers.blind(nodes)) is not None:
+            detail = f"it can never fire. What it matches {CANNOT_STOP}"
+            return pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=number, detail=detail)
+        if self._progress and self._progress.is_blind(nodes):
+            return pb.Stop(reason=pb.REASON_GOAL, detail=f"that op {CANNOT_STOP}")
+        return None
 
     def _goal_stop(self, progress: Progress, ends_run: bool) -> pb.Stop | None:
         reached = progress.after_run() if ends_run else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stepgate.agent.seam import Observation, Sentinels
 from stepgate.agent.usercode import raise_stack, user_stack, with_text
-from stepgate_protos.explain import MAX_INPUTS
+from stepgate_protos.explain import MAX_INPUTS, SUM_OVERFLOWED
 from stepgate_protos.frame import Location, Node, Role
 from stepgate_protos.inspector import Inspector
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -15,12 +15,27 @@ _PHASES = {Role.INPUT: "input", Role.BACKWARD: "backward", Role.UPDATE: "update"
 
 def non_finite(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding:
     """Explain tripped sentinels. Whatever becomes of the replay, the trip itself is reported."""
+    finding = _explained(inspector, sentinels, step)
+    finding.message = f"{finding.message} {sentinels.note}".strip()
+    if sentinels.since is not None:
+        finding.step = min(finding.step, sentinels.since)
+    return finding
+
+
+def _explained(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding:
     subject = sentinels.bad[0]
     finding = Finding(kind="non_finite", step=step, subject=subject, evidence="observed")
     if sentinels.infected:
-        finding.secondary, finding.phase = True, "backward"
-        finding.message = f"{subject} was finite on this rank until the all-reduce."
-        finding.fix = "If no rank made it, the sum overflowed: scale the loss down."
+        finding.secondary, finding.phase, finding.via = True, "backward", sentinels.via
+        until = sentinels.via or "all-reduce"
+        finding.message = f"{subject} was finite on this rank until the {until}."
+        finding.fix = sentinels.remedy or SUM_OVERFLOWED
+        return finding
+    if sentinels.unexplained:
+        info = inspector.frame.info
+        finding.MergeFrom(Finding(micro_batch=info.micro_batch, micro_batches=info.micro_batches))
+        finding.message, finding.fix = f"{subject} holds a NaN or an Inf.", sentinels.remedy
+        finding.evidence = "observed" if sentinels.dropped else "not_reproduced"
         return finding
     try:
         origin = inspector.origin(sentinels.bad)
@@ -37,8 +52,16 @@ def non_finite(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding
         finding.message = f"{subject} holds a NaN or an Inf, but {outcome}."
         finding.fix = "Stop where it is born: `break * if nan or inf`, then run the job again."
         _locate(finding, user_stack())
-    finding.message = f"{finding.message} {sentinels.note}".strip()
     return finding
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether this is a kernel's failure, which comes out at whichever call next waits."""
+    text = str(error)[:MAX_MESSAGE]
+    named = type(error).__name__ == "AcceleratorError" or text.startswith(
+        ("CUDA error", "HIP error")
+    )
+    return named and "out of memory" not in text
 
 
 def exception(
@@ -56,7 +79,13 @@ def exception(
         fix="Look at the values that this line was given: `stacks --locals 0` lists them.",
     )
     _locate(finding, (node and node.stack) or raise_stack(error) or user_stack())
-    if node is not None and inspector is not None:
+    if is_device_error(error):
+        finding.fix = (
+            "A device reports an error some time after the kernel that made it, so this line may "
+            "be innocent. Run again with CUDA_LAUNCH_BLOCKING=1. After an assert, check the "
+            "range of indices and labels."
+        )
+    elif node is not None and inspector is not None:
         finding.op, finding.phase = node.name, _PHASES.get(node.role, "forward")
         finding.fix = f"Compare the op's inputs with what it expects: `ni {node.name}`."
         known = [name for name in node.inputs if name in inspector.index.producer]

@@ -19,8 +19,9 @@ from stepgate_protos.checks import CHECKS, read_threshold
 from stepgate_protos.errors import StepgateError, UnavailableError
 from stepgate_protos.frame import Array, Node, Role
 from stepgate_protos.stats import summarise
-from stepgate_protos.triggers import values_of
+from stepgate_protos.triggers import summaries_of, values_of
 from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 RECENT_LOSSES, FEWEST_LOSSES = 50, 10
 NEW_LOW = 0.01
@@ -48,7 +49,7 @@ class _Step:
     @cached_property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         variables = [node for node in self.nodes if node.role is Role.VARIABLE]
-        return {o.name: v.shape for node in variables for o, v in values_of(self.frame, node)}
+        return {s.name: _shape(s) for node in variables for s in summaries_of(self.frame, node)}
 
     @cached_property
     def gradients(self) -> list[tuple[float, str, Node, int]]:
@@ -62,12 +63,11 @@ class _Step:
         found = []
         for node in backward:
             if any(output.name not in passed_on for output in node.outputs):
-                for output, value in values_of(self.frame, node):
-                    if output.name not in passed_on and value.shape in shapes:
-                        stats = summarise(output.name, value)
-                        if stats.HasField("norm") and not stats.nan:
-                            norm = math.inf if stats.pos_inf or stats.neg_inf else stats.norm
-                            found.append((norm, output.name, node, value.ndim))
+                for stats in summaries_of(self.frame, node):
+                    ends = stats.name not in passed_on and _shape(stats) in shapes
+                    if ends and stats.HasField("norm") and not stats.nan:
+                        norm = math.inf if stats.pos_inf or stats.neg_inf else stats.norm
+                        found.append((norm, stats.name, node, len(_shape(stats))))
         return found
 
     def activations(self, kinds: Sequence[str]) -> Iterator[tuple[Node, str, str, Array]]:
@@ -77,6 +77,10 @@ class _Step:
                 for output, value in values_of(self.frame, node):
                     if value.size:
                         yield node, kind, output.name, value
+
+
+def _shape(stats: TensorStats) -> tuple[int, ...]:
+    return tuple(stats.shard.shape or stats.shape)
 
 
 class _Check:

@@ -16,7 +16,10 @@ from stepgate.agent.lease import Lease
 from stepgate.agent.link import FLUSH_SECONDS, Link
 from stepgate.agent.log import warn
 from stepgate.agent.outbox import Outbox
+from stepgate.agent.replays import JointReplays
+from stepgate.agent.seam import LiveFrame
 from stepgate.agent.stacks import describe_stack
+from stepgate.agent.usercode import user_stack
 from stepgate_protos.address import Address
 from stepgate_protos.codec import encode
 from stepgate_protos.errors import StepgateError
@@ -69,6 +72,7 @@ class Liaison:
         self._evidence = Evidence()
         self.activity = Activity()
         self.link = Link(addresses, self, dial)
+        self.replays = JointReplays(self.link.wake, lambda: self.link.is_up)
         self._identity = identity
         self._framework = framework
         self._lease = Lease(lease_seconds)
@@ -134,13 +138,22 @@ class Liaison:
     def hold(self, stop: pb.Stop, goal: int, inspector: Inspector) -> None:
         """Wait at a stop until the server, or the end of the lease, releases it."""
         self._check_lease()
-        self.activity.thread = threading.get_ident()
+        if user_stack():  # A backward pass may be held on a device's thread, which shows nothing.
+            self.activity.thread = threading.get_ident()
         self.gate.enter(stop, goal)
         self.link.wake()
         self.gate.wait(
-            lambda query: self._reply(query, lambda: inspector.answer(query)), self._tick
+            lambda query: self._reply(query, lambda: self._answer(query, inspector)), self._tick
         )
         self._moved_at = time.monotonic()
+
+    def _answer(self, query: Query, inspector: Inspector) -> Answer | Array:
+        if not query.HasField("invitation"):
+            return inspector.answer(query)
+        call, frame = query.invitation, inspector.frame
+        if call.round != self.replays.last_round and isinstance(frame, LiveFrame):
+            frame.join_replay(call.step, call.micro_batch if call.HasField("micro_batch") else None)
+        return Answer()
 
     def keep_evidence(self, finding: Finding, inspector: Inspector, max_bytes: int) -> None:
         self.outbox.number(finding)
@@ -209,11 +222,13 @@ class Liaison:
             )
         status.position.step_runs = activity.step_runs
         progress = (step, activity.run, activity.collectives, activity.in_collective)
-        if progress != self._progress or status.HasField("stop"):
+        if progress != self._progress or status.HasField("stop") or self.replays.running:
             self._progress, self._moved_at = progress, now
         if activity.collectives:
             status.collective.name = activity.collective
             status.collective.count, status.collective.inside = progress[2:]
+        if request := self.replays.request:
+            status.replay.CopyFrom(request)
         status.idle_seconds = now - self._moved_at
         status.dropped, status.done = self.outbox.dropped, activity.done
         return status
@@ -222,6 +237,9 @@ class Liaison:
         if query.HasField("stacks"):
             thread, crash = self.activity.thread, self.activity.crash
             self._reply(query, lambda: Answer(stacks=describe_stack(thread, query.stacks, crash)))
+        elif query.HasField("roster"):
+            self.replays.hear(query.roster)
+            self._reply(query, Answer)
         elif query.snapshot.finding:
             self._reply(query, lambda: self._evidence.answer(query.snapshot))
         elif not self.gate.post(query):

@@ -80,6 +80,10 @@ class Link:
         if self._stub is not None and threading.current_thread() is not self._thread:
             self._thread.join(seconds)
 
+    @property
+    def is_up(self) -> bool:
+        return self._stub is not None
+
     def wake(self) -> None:
         """Send the news now, and not at the end of the batch."""
         self._wake.set()

@@ -2,12 +2,11 @@
 
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from stepgate.agent.seam import LiveFrame
-from stepgate_protos.errors import UnavailableError
+from stepgate.agent.seam import LiveFrame, Samples
 from stepgate_protos.frame import Array
 from stepgate_protos.stats import has_non_finite
 from stepgate_protos.v1.worker_pb2 import Sample
@@ -27,29 +26,16 @@ class Sampler:
 
     def __init__(self) -> None:
         self.stride = 1
+        self.awaited: tuple[int, str, Callable[[], Samples | None]] | None = None
         self._last = time.perf_counter()
         self._seen_finite: set[str] = set()
 
-    def take(self, frame: LiveFrame, step: int) -> tuple[Sample | None, list[str]]:
-        """Return fingerprints, if the rank has replicas, and weights that are no longer finite."""
+    def request(self, frame: LiveFrame, step: int) -> None:
+        """Sample the weights as this step left them. On an accelerator, nothing waits for that."""
         began = time.perf_counter()
         group = frame.replica_group()
-        sample = Sample(step=step, replica_group=group) if group else None
-        spoiled = []
-        for name in _choose(list(frame.weight_names()), step):
-            try:
-                values = frame.sample_weight(name, ELEMENTS)
-            except UnavailableError:
-                continue
-            if not has_non_finite(values):
-                self._seen_finite.add(name)
-            elif name in self._seen_finite:
-                self._seen_finite.remove(name)
-                spoiled.append(name)
-            if sample is not None:
-                sample.weights[name] = _hash([values])
-        if sample is not None and (batch := frame.sample_batch(ELEMENTS)):
-            sample.batch = _hash(batch)
+        names = _choose(list(frame.weight_names()), step)
+        self.awaited = step, group, frame.request_samples(names, ELEMENTS, of_batch=bool(group))
         now = time.perf_counter()
         if step >= EARLY_STEPS:
             share = (now - began) / max(began - self._last, 1e-9)
@@ -60,7 +46,24 @@ class Sampler:
             longest = MAX_REPLICA_STRIDE if group else MAX_STRIDE
             self.stride = min(max(self.stride, MIN_STRIDE), longest)
         self._last = now
-        return sample, spoiled
+
+    def collect(self) -> tuple[Sample | None, list[str]]:
+        """Return fingerprints, if the rank has replicas, and weights that are no longer finite."""
+        if self.awaited is None or (samples := self.awaited[2]()) is None:
+            return None, []
+        (step, group, _), self.awaited = self.awaited, None
+        spoiled = []
+        for name, values in samples.weights.items():
+            if not has_non_finite(values):
+                self._seen_finite.add(name)
+            elif name in self._seen_finite:
+                self._seen_finite.remove(name)
+                spoiled.append(name)
+        if not group:
+            return None, spoiled
+        hashes = {name: _hash([values]) for name, values in samples.weights.items()}
+        batch = _hash(samples.batch) if samples.batch else None
+        return Sample(step=step, replica_group=group, weights=hashes, batch=batch), spoiled
 
 
 def _choose(names: list[str], step: int) -> list[str]:

@@ -1,12 +1,13 @@
 """What an adapter and the agent say to each other. `Agent` documents the calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from stepgate_protos.errors import UnavailableError
-from stepgate_protos.frame import Array, Frame, Location
+from stepgate_protos.frame import Array, Frame, Location, Node
 
 UNKNOWN = float("nan")
 
@@ -32,6 +33,21 @@ class Sentinels(NamedTuple):
     """True if the update is made and cannot be taken back, so that `skip` must be refused."""
     remedy: str = ""
     """If the step cannot be replayed, what would let it be. Only an input is then ever blamed."""
+    unexplained: bool = False
+    """True if there is nothing to trace it in. `note` then says why, and `remedy` what to do."""
+    via: str = ""
+    """What brought it here, if it is `infected` and that was not the all-reduce."""
+    dropped: bool = False
+    """True if the job has kept the value from its weights by itself. That is only a warning."""
+    since: int | None = None
+    """The step in which it began, if that was before this one."""
+
+
+class Samples(NamedTuple):
+    """A few elements of some weights, by name, and of each of a step's inputs."""
+
+    weights: dict[str, Array]
+    batch: Sequence[Array]
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class Observation:
 class LiveFrame(Frame):
     """A running worker's frame. The methods here supply the evidence that rules compare.
 
-    They are called while the job runs, on a time budget, and must not replay anything.
+    Those that sample are called while the job runs, on a time budget, and must not replay.
     """
 
     def results(self) -> Sequence[tuple[str, Array]]:
@@ -68,6 +84,23 @@ class LiveFrame(Frame):
 
     def sample_batch(self, limit: int) -> Sequence[Array]:
         """Return at most `limit` elements of each of the step's inputs; none if unknown."""
+        return ()
+
+    def request_samples(
+        self, names: Sequence[str], limit: int, *, of_batch: bool
+    ) -> Callable[[], Samples | None]:
+        """Take samples now. The result gives them, or None until they have reached the host."""
+        samples = Samples({}, self.sample_batch(limit) if of_batch else ())
+        for name in names:
+            with suppress(UnavailableError):
+                samples.weights[name] = self.sample_weight(name, limit)
+        return lambda: samples
+
+    def join_replay(self, step: int, micro_batch: int | None) -> None:
+        """Replay a step, if that can be done from here, for the sake of another rank's replay."""
+
+    def with_compiled_ops(self) -> Sequence[Node]:
+        """If `op` was not told of some ops, since they are compiled, return all of the step's."""
         return ()
 
     def replica_group(self) -> str:

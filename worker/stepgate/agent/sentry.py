@@ -8,6 +8,7 @@ from stepgate.agent.seam import LiveFrame, Sentinels
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack
 from stepgate_protos.frame import Node
 from stepgate_protos.inspector import Inspector, TensorFilter
+from stepgate_protos.messages import copy_of
 from stepgate_protos.stats import has_non_finite
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -25,6 +26,8 @@ class Sentry:
         self._rank = rank
         self._filters = filters
         self._last_bad_step = _LONG_AGO
+        self._warning: Finding | None = None
+        self._drops = 0
 
     @property
     def nan_is_loose(self) -> bool:
@@ -52,11 +55,23 @@ class Sentry:
         inspector = self.inspect(frame)
         return self._stop(faults.non_finite(inspector, sentinels, step), inspector)
 
-    def spoiled(self, frame: LiveFrame, weights: Sequence[str]) -> pb.Stop | None:
-        """Explain weights that were sampled after this step's update, and are not finite."""
+    def dropped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
+        """Warn of the first bad step that the job deals with by itself, and count the others."""
+        step, self._drops = self._gate.step, self._drops + 1
+        if self._warning is None:
+            self._warning = faults.non_finite(self.inspect(frame), sentinels, step)
+            self._warning.warning = True
+        else:
+            self._warning = copy_of(self._warning)
+            count = f"it came again in {self._drops - 1:,} more, the last being step {step}"
+            self._warning.consequences[:] = [count]
+        self.record(self._warning)
+
+    def spoiled(self, frame: LiveFrame, weights: Sequence[str], step: int) -> pb.Stop | None:
+        """Explain weights that were sampled after that step's update, and are not finite."""
         if self.nan_is_loose:
             return None
-        step = self._last_bad_step = self._gate.step
+        self._last_bad_step = self._gate.step
         inspector = Inspector(frame, step + 1, source_lines)
         return self._stop(faults.non_finite(inspector, Sentinels(bad=weights), step), inspector)
 

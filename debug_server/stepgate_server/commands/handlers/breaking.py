@@ -6,7 +6,14 @@ from stepgate_protos.checks import CHECKS, read_threshold
 from stepgate_protos.conditions import parse_condition
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node
-from stepgate_protos.nodes import NodeIndex, glob_test, made_at, same_file
+from stepgate_protos.nodes import (
+    CANNOT_STOP,
+    NodeIndex,
+    are_compiled,
+    glob_test,
+    made_at,
+    same_file,
+)
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.commands.blocks import Block, Row, plural, record, some_of, table, text
 from stepgate_server.commands.call import Call
@@ -36,20 +43,26 @@ async def check_glob(call: Call, glob: str) -> tuple[str, list[Node] | None]:
     if (index := await _known_ops(call)) is None:
         return glob, None
     if matched := list(filter(glob_test(glob), index.nodes)):
-        return glob, matched
+        return glob, _stoppable(repr(glob), matched)
     try:
         node = index.node(glob)
     except StepgateError:
         hint = index.suggest(glob.strip("*?"))
         raise StepgateError(f"{glob!r} matches no op. {hint}") from None
-    return node.name, [node]
+    return node.name, _stoppable(node.name, [node])
+
+
+def _stoppable(target: str, matched: list[Node]) -> list[Node]:
+    if are_compiled(matched):
+        raise StepgateError(f"{target} {CANNOT_STOP}.")
+    return [node for node in matched if not are_compiled([node])]
 
 
 async def _check_line(call: Call, file: str, line: int) -> list[Node] | None:
     if (index := await _known_ops(call)) is None:
         return None
     if matched := [node for node in index.nodes if made_at(node, file, line)]:
-        return matched
+        return _stoppable(f"Line {line} of {file}", matched)
     lines = {at.line for node in index.nodes for at in node.stack if same_file(at.file, file)}
     if not lines:
         raise StepgateError(f"No op was made in {file}. `ls` lists the files that made some.")

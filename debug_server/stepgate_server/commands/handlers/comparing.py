@@ -11,6 +11,7 @@ from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, table, text, tree
 from stepgate_server.commands.call import Call
+from stepgate_server.commands.sharded import part_key
 from stepgate_server.commands.table import ALL, PAGE, Option, command, whole_number
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State, Worker
@@ -69,7 +70,8 @@ async def diff(call: Call) -> list[Block]:
     """Compare a tensor across the ranks, bit for bit, and name the odd one out.
 
     Each rank sends a fingerprint and a summary, not the tensor. Replicas should agree on weights
-    and on averaged gradients; inputs, activations and the shards of a split model rightly differ.
+    and on averaged gradients; inputs and activations rightly differ. Of a sharded tensor, only the
+    copies of each shard are compared.
     """
     job = call.stopped_job()
     held = [worker for worker in job.live() if worker.state is State.HELD]
@@ -90,6 +92,8 @@ async def diff(call: Call) -> list[Block]:
     for worker in job.workers.values():
         if worker.state is not State.HELD:
             reasons[worker.rank] = f"it {views.why_silent(job, worker)}"
+    if any(each.HasField("shard") for each in stats.values()):
+        return [*_diff_shards(call, tensor, stats), *_left_out(reasons)]
     groups = _grouped({rank: each.fingerprint for rank, each in stats.items()})
     majority = len(groups) > 1 and 2 * len(groups[-1]) > len(stats)
     odd = sorted(rank for ranks in groups[:-1] for rank in ranks) if majority else []
@@ -103,6 +107,34 @@ async def diff(call: Call) -> list[Block]:
         table("groups", rows, ["on", "value", "norm", "fingerprint"], title),
         record("diff", verdict, hidden=list(verdict)),
         *_left_out(reasons),
+        *more,
+    ]
+
+
+def _diff_shards(call: Call, tensor: str, stats: Mapping[int, TensorStats]) -> list[Block]:
+    rows, odd, split = list[Row](), list[int](), list[int]()
+    parts = _grouped({rank: part_key(each.shard) for rank, each in stats.items()})
+    for holders in parts:
+        copies = _grouped({rank: stats[rank].fingerprint for rank in holders})
+        if len(copies) > 1:
+            split += holders
+            if 2 * len(copies[-1]) > len(holders):
+                odd += [rank for ranks in copies[:-1] for rank in ranks]
+        rows += [_copy_row(ranks, stats[ranks[0]], bad=len(copies) > 1) for ranks in copies]
+    placement = next(each.shard.placement for each in stats.values() if each.HasField("shard"))
+    title = f"{tensor} is sharded ({placement}), so its {len(parts):,} parts rightly differ. "
+    if split:
+        title += f"But copies of one part differ, on {name_ranks(split)}."
+    elif len(parts) < len(stats):
+        title += "The copies of each are the same."
+    else:
+        title += "No two ranks hold the same one."
+    rows.sort(key=lambda row: not row["bad"])
+    shown, more = call.page(rows, -(-call.page_size // MAX_DIFF_ROWS))
+    verdict = {"tensor": tensor, "same": not split, "odd_ranks": sorted(odd), "sharded": True}
+    return [
+        table("groups", shown, ["on", "value", "norm", "fingerprint"], title),
+        record("diff", verdict, hidden=list(verdict)),
         *more,
     ]
 

@@ -57,6 +57,8 @@ async def _why_stopped(call: Call) -> list[Block]:
         return await _fault(call, fault)
     if job.findings:
         return [views.findings_block(job.findings[:1])]
+    if job.warnings:
+        return [views.findings_block([]), views.findings_block(job.warnings[:1], key="warnings")]
     advice = "No fault so far. `why loss` shows what feeds the loss."
     return [views.stop_block(job, worker), views.findings_block([]), text(advice)]
 
@@ -130,7 +132,8 @@ async def _what_feeds(call: Call, index: NodeIndex, root: Node) -> list[Block]:
 
 @command("findings", "explain", options=[PAGE, ALL], examples=["findings"])
 async def findings(call: Call) -> list[Block]:
-    """List what has gone wrong in the job, root cause first."""
-    found = call.job().findings
-    shown, more = call.page(found, _FINDING_LINES)
-    return [views.findings_block(shown, "" if found else "No findings."), *more]
+    """List what has gone wrong in the job, root cause first, and then any warnings."""
+    job = call.job()
+    shown, more = call.page(job.findings, _FINDING_LINES)
+    found = views.findings_block(shown, "" if job.findings else "No findings.")
+    return [found, views.findings_block(job.warnings, key="warnings"), *more]

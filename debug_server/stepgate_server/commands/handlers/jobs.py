@@ -29,6 +29,7 @@ async def jobs(call: Call) -> list[Block]:
             "world_size": job.world_size,
             "step": job.step,
             "findings": len(job.findings),
+            "warnings": len(job.warnings),
             "framework": job.workers[job.focus].hello.framework,
             "program": job.workers[job.focus].hello.program,
             "focus": job is focused,

@@ -88,7 +88,7 @@ async def lt(call: Call) -> list[Block]:
         row.update(value=plural(len(members), "tensor"), count=len(members), stats=None)
         if len(members) == 1:
             value = stats[output.name]
-            row.update(name=output.name, type=node.type, value=views.value_words(value))
+            row.update(name=output.name, type=node.type, value=views.value_and_place(value))
             row.update(dtype=value.dtype or output.dtype, stats=views.stats_row(value))
             row.update(shape=output.shape if value.unavailable else list(value.shape))
             row.update(bad=is_bad(value))
@@ -96,6 +96,8 @@ async def lt(call: Call) -> list[Block]:
     run = worker.status.position.run
     typed = call.columns >= _WIDE or options["sort_by"] == "op_type"
     title = f"{plural(len(entries), 'tensor')} of run {run} on rank {worker.rank}"
+    if index.info.micro_batches > 1 and index.info.micro_batch is not None:
+        title = title.replace(f"run {run}", f"micro-batch {index.info.micro_batch}")
     if len(groups) < len(entries):
         title += "; `lt NAME` opens a scope"
     return [

@@ -7,6 +7,7 @@ from stepgate_protos.codec import decode
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.expressions import tensor_names
 from stepgate_protos.nodes import NodeIndex
+from stepgate_protos.stats import COUNTS
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_TENSOR
 from stepgate_protos.v1.inspect_pb2 import PreviewQuery, Query
 from stepgate_server.commands import views
@@ -70,7 +71,10 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
     query = PreviewQuery(
         expression=expression, whole=bool(options["all"]), ranges=ranges, width=call.columns
     )
-    preview = (await worker.ask(Query(preview=query))).preview
+    if await (shards := call.shards()).are_in(expression):
+        preview = await shards.preview(query)
+    else:
+        preview = (await worker.ask(Query(preview=query))).preview
     preview.stats.name = label
     stats, spans = views.stats_row(preview.stats), list(preview.highlights)
     data = {
@@ -94,7 +98,7 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
             text(f"{preview.in_range:,} of {preview.stats.count:,} are in range.", "note")
         )
     if options.get("numeric_summary"):
-        blocks.append(record("summary", {key: stats[key] for key in views.COUNTS + views.MOMENTS}))
+        blocks.append(record("summary", {key: stats[key] for key in COUNTS + views.MOMENTS}))
     if options["write_path"]:
         blocks.append(download(options["write_path"], expression, worker.rank))
     return blocks
@@ -115,7 +119,10 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
     completes="tensor",
 )
 async def pt(call: Call) -> list[Block]:
-    """Print a tensor, or a slice of it. The worker slices it, so its size does not matter."""
+    """Print a tensor, or a slice of it. The worker slices it, so its size does not matter.
+
+    A sharded tensor is put together from the ranks that are held.
+    """
     return await _print(call, *_name_and_slice(await call.index(), call.words))
 
 

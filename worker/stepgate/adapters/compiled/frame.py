@@ -15,6 +15,8 @@ from stepgate.agent.seam import LiveFrame, Sentinels
 from stepgate_protos.errors import StepgateError, UnavailableError, UnsupportedError
 from stepgate_protos.frame import Array, Node, Role
 from stepgate_protos.stats import has_non_finite
+from stepgate_protos.trace import is_bad
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 LOSS = "loss"
 NEW = "new/"
@@ -95,19 +97,23 @@ class CompiledFrame(LiveFrame):
     def to_array(self, value: Any) -> Array:
         """Bring one of the framework's tensors to the host."""
 
+    @abstractmethod
+    def summarise(self, name: str, value: Any) -> TensorStats:
+        """Summarise one of the framework's tensors on its device."""
+
     def foreseen(self) -> Sequence[Node] | None:
         """Return the ops that will run, if they are known with no replay."""
         return None
 
     def _recorded(self, wanted: str | None = None) -> tuple[Sequence[Node], Recording]:
         if self._replay is None or wanted:
-            recording = Recording(wanted)
+            recording = Recording(self.summarise, wanted)
             self._replay = (), recording
             if self._failure is None and self.obstacle() is None:
                 try:
                     self._replay, self.replayed = (self.replay(recording), recording), True
                 except Exception as error:
-                    self._replay = (), Recording()
+                    self._replay = (), Recording(self.summarise)
                     self._failure = Obstacle(
                         f"A replay of the step failed ({type(error).__name__}: {error!s:.200}).",
                         "Look at the step's inputs and weights with `lt` and `pt`.",
@@ -155,22 +161,33 @@ class CompiledFrame(LiveFrame):
 
     def read(self, tensor: str) -> Array:
         if (value := self.lookup(tensor)) is None:
-            return self._replayed_value(tensor)
+            return self.to_array(self._replayed_value(tensor))
         array = self.to_array(value)
         # A NaN that only the compiled step makes has no op to blame, and is "not reproduced".
         made = self._replay[1].made if self._replay else ()
         if tensor in made and has_non_finite(array):
-            return self._replayed_value(tensor)
+            return self.to_array(self._replayed_value(tensor))
         return array
 
-    def _replayed_value(self, tensor: str) -> Array:
+    def summary(self, tensor: str) -> TensorStats:
+        if (value := self.lookup(tensor)) is not None:
+            stats = self.summarise(tensor, value)
+            if not (self._replay and tensor in self._replay[1].made and is_bad(stats)):
+                return stats
+        let_go = self._recorded()[1].summaries.get(tensor)
+        return let_go or self.summarise(tensor, self._replayed_value(tensor))
+
+    def is_kept(self, tensor: str) -> bool:
+        return self.lookup(tensor) is not None or tensor in self._recorded()[1].values
+
+    def _replayed_value(self, tensor: str) -> Any:
         recording = self._recorded()[1]
         if tensor in recording.made and tensor not in recording.values:
             recording = self._recorded(tensor)[1]
         if tensor not in recording.values:
             obstacle = self._hindrance()
             raise UnavailableError(obstacle.reason if obstacle else "this step did not make it")
-        return self.to_array(recording.values[tensor])
+        return recording.values[tensor]
 
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
         role = next((node.role for node in self.sources() if node.name == tensor), None)

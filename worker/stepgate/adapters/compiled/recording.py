@@ -1,6 +1,11 @@
-"""The values that a replay made, within a limit on their size."""
+"""The values that a replay made, within a limit on their size, and a summary of the others."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+from stepgate_protos.errors import UnavailableError
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_RECORDED_BYTES = 2**31
 
@@ -8,8 +13,13 @@ MAX_RECORDED_BYTES = 2**31
 class Recording:
     """Keeps the latest values that fit or, if one is `wanted`, those on either side of it."""
 
-    def __init__(self, wanted: str | None = None) -> None:
+    def __init__(
+        self, summarise: Callable[[str, Any], TensorStats], wanted: str | None = None
+    ) -> None:
         self.values: dict[str, Any] = {}
+        self.summaries: dict[str, TensorStats] = {}
+        """Of the values that were let go."""
+        self._summarise = summarise
         self.made: set[str] = set()
         """Every tensor that the replay made, kept or not."""
         self._wanted = wanted
@@ -22,6 +32,7 @@ class Recording:
         if past_wanted:
             self._bytes_after_wanted += size
             if self._bytes_after_wanted > MAX_RECORDED_BYTES // 2:
+                self._let_go(name, value)
                 return
         self.values[name], self._sizes[name] = value, size
         self._bytes += size
@@ -29,5 +40,9 @@ class Recording:
             oldest = next(iter(self.values))
             if oldest == self._wanted or len(self.values) == 1:
                 break
-            del self.values[oldest]
+            self._let_go(oldest, self.values.pop(oldest))
             self._bytes -= self._sizes.pop(oldest)
+
+    def _let_go(self, name: str, value: Any) -> None:
+        with suppress(UnavailableError):
+            self.summaries[name] = self._summarise(name, value)

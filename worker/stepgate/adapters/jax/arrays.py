@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stepgate.adapters.figures import figures, from_figures
 from stepgate_protos.errors import UnavailableError
 from stepgate_protos.frame import Array, Output
-from stepgate_protos.stats import has_non_finite
+from stepgate_protos.stats import has_non_finite, join, summarise
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 
 def is_tensor(value: Any) -> bool:
@@ -63,6 +65,25 @@ def to_array(value: Any) -> Array:
     if not is_tensor(value) or getattr(value, "dtype", None) == jax.dtypes.float0:
         raise UnavailableError("an internal handle")
     return np.asarray(jax.random.key_data(value) if is_key(value) else value)
+
+
+def summary(name: str, value: Any) -> TensorStats:
+    """Summarise an array. Of floats on an accelerator, only the figures come to the host."""
+    whole = isinstance(value, jax.Array) and not is_deleted(value) and is_local(value)
+    floats = whole and value.size and jnp.issubdtype(value.dtype, jnp.floating)
+    if floats and next(iter(value.devices())).platform != "cpu":
+        return summary_on_device(name, value)
+    return summarise(name, to_array(value))
+
+
+def summary_on_device(name: str, value: Any) -> TensorStats:
+    row = [float(each) for each in jax.device_get(_figures(value))]
+    return join(name, str(value.dtype), value.shape, [from_figures(row, value.size)])
+
+
+@jax.jit  # type: ignore[untyped-decorator]
+def _figures(value: Any) -> list[Any]:
+    return figures(jnp, value if value.dtype == jnp.float64 else value.astype(jnp.float32))
 
 
 def sample(value: Any, limit: int) -> Array:

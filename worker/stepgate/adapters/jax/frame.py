@@ -18,6 +18,7 @@ from stepgate.adapters.jax.replay import Replay
 from stepgate.adapters.jax.tracing import Plan, Step, Trace, describe
 from stepgate.agent.seam import UNKNOWN, Sentinels
 from stepgate_protos.frame import Array, Node, Role
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 _DONATED = Obstacle(
     "The step's inputs were donated, so it cannot be replayed or skipped.",
@@ -256,6 +257,9 @@ class JaxFrame(CompiledFrame):
 
     def to_array(self, value: Any) -> Array:
         return arrays.to_array(value)
+
+    def summarise(self, name: str, value: Any) -> TensorStats:
+        return arrays.summary(name, value)
 
     def weight_names(self) -> Sequence[str]:
         return self._plan.weights if self._plan else ()

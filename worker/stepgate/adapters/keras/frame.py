@@ -19,7 +19,8 @@ from stepgate.agent.seam import UNKNOWN, Sentinels
 from stepgate.agent.usercode import user_stack
 from stepgate_protos.errors import UnsupportedError
 from stepgate_protos.frame import Array, Node, Output, Role, RunInfo
-from stepgate_protos.stats import has_non_finite
+from stepgate_protos.stats import has_non_finite, summarise
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_COPIED_BYTES = 2**26
 _NOT_COPIED = Obstacle(
@@ -251,6 +252,11 @@ class KerasFrame(CompiledFrame):
 
     def to_array(self, value: Any) -> Array:
         return np.asarray(value if isinstance(value, np.generic) else self._backend.to_array(value))
+
+    def summarise(self, name: str, value: Any) -> TensorStats:
+        if isinstance(value, np.ndarray | np.generic):
+            return summarise(name, np.asarray(value))
+        return self._backend.summary(name, value)
 
     def weight_names(self) -> Sequence[str]:
         return self._fit.names[: self._backend.groups[0]]

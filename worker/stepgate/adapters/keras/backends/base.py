@@ -1,5 +1,6 @@
 """What the adapter needs of a backend."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,7 +8,14 @@ from typing import Any
 
 import keras
 
+from stepgate.adapters.figures import figures, from_figures
+from stepgate.adapters.keras.tensors import dtype_of
 from stepgate_protos.frame import Array
+from stepgate_protos.stats import join, summarise
+from stepgate_protos.v1.tensor_pb2 import TensorStats
+
+FETCHED_WHOLE = 2**16
+"""Up to this many elements, one copy to the host is quicker than a summary on the device."""
 
 Function = Callable[..., Any]
 Values = Sequence[Any]
@@ -80,6 +88,15 @@ class Backend(ABC):
         """Return at most `limit` elements, and move no others off the device."""
         flat = keras.ops.reshape(value, [-1])
         return self.to_array(flat[:: -(-flat.shape[0] // limit) or 1])
+
+    def summary(self, name: str, value: Any) -> TensorStats:
+        """Summarise a tensor. Of many floats, only the figures come to the host."""
+        count, dtype = math.prod(value.shape), dtype_of(value)
+        if count <= FETCHED_WHOLE or "float" not in dtype:
+            return summarise(name, self.to_array(value))
+        wide = keras.ops.cast(value, "float64" if dtype == "float64" else "float32")
+        row = [float(each) for each in figures(keras.ops, keras.ops.stop_gradient(wide))]
+        return join(name, dtype, tuple(value.shape), [from_figures(row, count)])
 
     def to_array(self, value: Any) -> Array:
         array: Array = keras.ops.convert_to_numpy(value)

@@ -11,6 +11,7 @@ from stepgate.adapters.jax import arrays
 from stepgate.adapters.keras.backends import base
 from stepgate.adapters.keras.backends.base import Function, Values
 from stepgate_protos.frame import Array
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 
 class Backend(base.Backend):
@@ -85,6 +86,9 @@ class Backend(base.Backend):
 
     def sample(self, value: Any, limit: int) -> Array:
         return arrays.sample(value, limit)
+
+    def summary(self, name: str, value: Any) -> TensorStats:
+        return arrays.summary(name, value)
 
     def to_array(self, value: Any) -> Array:
         return arrays.to_array(value)
