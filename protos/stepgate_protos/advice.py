@@ -29,7 +29,13 @@ def advise(node: Node, made: TensorStats, index: NodeIndex, stats: StatsOf) -> A
     inputs = [each for each in known if not each.unavailable and each.count]
     kind = kind_of(node)
     if "empty" in kind:
-        return Advice("its memory was never written", "Fill it before use, or use zeros.")
+        return Advice(
+            "no op was seen to write all of that memory", "Fill it before use, or use zeros."
+        )
+    if kind == "gradient":
+        return Advice(
+            "", "Check what the script does to gradients, such as dividing by their norm."
+        )
     if not inputs:
         return Advice("it had no values to work on", "Check for an empty batch or selection.")
     return (
@@ -127,6 +133,8 @@ def _outside_domain(node: Node, kind: str, inputs: Sequence[TensorStats]) -> Adv
             _share(with_zero.zeros, with_zero, "inputs", "0, where the gradient is not finite"),
             "Add a small epsilon inside the op, as in sqrt(x + 1e-12).",
         )
+    if "backward" in node.type.lower():
+        return None  # Its inputs are not those of the function that it is named for.
     if kind in ("log", "log2", "log10", "rsqrt", "reciprocal") and first.zeros:
         fix = "Clip the input away from 0"
         if kind == "log":

@@ -30,9 +30,10 @@ def explain(origin: Origin, index: NodeIndex, stats: StatsOf, step: int) -> Find
         path=[*origin.path[:-1][: MAX_PATH - 1], origin.path[-1]],
     )
     if node.role is not Role.VARIABLE:
-        finding.MergeFrom(
-            Finding(micro_batch=index.info.micro_batch, micro_batches=index.info.micro_batches)
-        )
+        batch, count = index.info.micro_batch, index.info.micro_batches
+        if batch is None and count > 1:  # Several are shown together, as a pipeline ran them.
+            batch = int(node.attributes.get(Attribute.CALL, 0))
+        finding.MergeFrom(Finding(micro_batch=batch, micro_batches=count))
     what, blamed = count_bad(value), node
     if origin.unknown:
         lacking = stats(origin.unknown[0])

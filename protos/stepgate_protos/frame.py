@@ -35,6 +35,7 @@ class Attribute(StrEnum):
     """The keys of a node's attributes that the debugger itself reads."""
 
     PART_OF = "part of"  # The op whose kernel this is.
+    CALL = "model call"  # Which call of its model it is of, from 0, where several overlap.
     PHASE = "phase"  # Of a collective, whose role does not tell.
     SENDER = "sender"  # The rank that a value was received from.
     COMPILED = "compiled"  # It runs inside compiled code, so only a replay shows it.

@@ -1,6 +1,6 @@
-"""What a training script imports: `connect`, `watch`, `set_epoch`, and `tf` with `tf_debug`."""
+"""What a training script imports: `connect`, `watch`, `step`, `set_epoch`, `tf` and `tf_debug`."""
 
-from stepgate._connection import connect, set_epoch
+from stepgate._connection import connect, set_epoch, step
 from stepgate._watch import watch
 
-__all__ = ["connect", "set_epoch", "watch"]
+__all__ = ["connect", "set_epoch", "step", "watch"]

@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -45,6 +45,15 @@ def set_epoch(epoch: int) -> None:
         from stepgate.agent.registry import tell_epoch
 
         tell_epoch(int(epoch))
+
+
+def step() -> AbstractContextManager[None]:
+    """Say what one step is, where Stepgate cannot tell: `with stepgate.step(): ...`.
+
+    Only PyTorch needs it. With no debugger, and in other frameworks, it does nothing.
+    """
+    adapter = sys.modules.get("stepgate.adapters.torch")
+    return adapter.explicit_step() if adapter is not None else nullcontext()
 
 
 def is_connected() -> bool:

@@ -17,15 +17,15 @@ from stepgate_protos.inspector import Inspector
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
-FRAMEWORKS = ("graph", "torch", "jax", "keras")
+_READERS = {"graph": "graph.bundle", "torch": "torch.capture.bundle"}
 MAX_PATH_SHOWN = 8
 
 
 def _open(bundle: Bundle) -> Any:
     """Return the frame of a bundle. Its `error` and `failed_node`, if set, tell of a failed op."""
     try:
-        if bundle.framework in FRAMEWORKS:
-            module = importlib.import_module(f"stepgate.adapters.{bundle.framework}.bundle")
+        if bundle.framework in _READERS:
+            module = importlib.import_module(f"stepgate.adapters.{_READERS[bundle.framework]}")
             return module.load(bundle)
         reason = "this Stepgate does not know it"
     except ImportError as error:

@@ -295,8 +295,14 @@ class Agent:
             sentry.record(faults.exception(error, self.step, None, None))
 
     def fail(self, error: Exception) -> None:
-        """Switch off after a fault of ours. An adapter calls this for faults in its own hooks."""
-        if self.active:
+        """Switch off after a fault of ours. An adapter calls this for faults in its own hooks.
+
+        A device's error that surfaces where we wait for it is the job's, and is reported as such.
+        """
+        if self.active and self._frame is not None and faults.is_device_error(error):
+            if self._sentry.error is None:
+                self.failed(self._frame, error)
+        elif self.active:
             reason = str(error) if isinstance(error, StepgateError) else repr(error)
             warn(f"the debugger is switched off, and training goes on without it: {reason}")
             self.abandon()

@@ -29,6 +29,7 @@ def work(request, rank):
         os.environ["STEPGATE_JOB"] = request["job"]
         stepgate.connect(request["address"])
     if ranks > 1:
+        os.environ["LOCAL_RANK"] = str(rank)  # DeepSpeed asks for it.
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     torch.manual_seed(0)
     module, function = request["name"].split(".")

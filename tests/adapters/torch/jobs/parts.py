@@ -62,7 +62,8 @@ def train(model, data=None, optimizer=None, loss_of=F.cross_entropy, between=lam
 
 def digest(*models):
     """Print a hash of all that training leaves behind."""
-    tensors = [t for model in models for t in model.state_dict().values()] + [torch.get_rng_state()]
+    tensors = [t for model in models for t in (*model.parameters(), *model.buffers())]
+    tensors = [t.detach() for t in tensors] + [torch.get_rng_state()]
     tensors = [t.to_local() if hasattr(t, "to_local") else t for t in tensors]
-    data = b"".join(t.reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors)
+    data = b"".join(t.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() for t in tensors)
     print("digest", hashlib.sha256(data).hexdigest(), flush=True)

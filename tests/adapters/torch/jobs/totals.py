@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from stepgate.adapters.torch.tensors import total
+from stepgate.adapters.torch.devices import total
 
 
 def with_last(value):

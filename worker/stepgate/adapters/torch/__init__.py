@@ -1,9 +1,9 @@
 """The PyTorch adapter: it finds runs, steps and epochs in a script that knows nothing of it.
 
-`hooks` tells the `session` what PyTorch is doing. Each step leaves a small `tape`, from which
-`replay` makes an op-by-op `recording` when somebody needs one.
+`patches` tell the `session` what PyTorch is doing, and `steps` says what that means. Each step
+leaves a short tape, which `capture` replays under a trace when a step must be explained.
 """
 
-from stepgate.adapters.torch.hooks import install, suspended
+from stepgate.adapters.torch.patches.install import explicit_step, install, suspended
 
-__all__ = ["install", "suspended"]
+__all__ = ["explicit_step", "install", "suspended"]

@@ -11,9 +11,10 @@ import torch
 
 from stepgate import _connection
 from stepgate.adapters.torch.containment import contained
-from stepgate.adapters.torch.groups import Timeouts, identify
+from stepgate.adapters.torch.devices import accelerator
+from stepgate.adapters.torch.distributed.groups import Timeouts, identify
 from stepgate.adapters.torch.modes import without_modes
-from stepgate.adapters.torch.steps import Steps
+from stepgate.adapters.torch.updates import Updates
 from stepgate.agent.log import warn
 
 if TYPE_CHECKING:  # A process that never trains does not import gRPC.
@@ -30,17 +31,17 @@ class Attachment:
         """Whether torch functions outside modules are to be taped."""
         self.early_collectives = 0
         """How many collectives came before the first run."""
-        self.steps = Steps()
-        self.frame = self.steps.frame
+        self.has_peers = False
+        self.updates = Updates()
+        self.frame = self.updates.frame
         self._timeouts = Timeouts()
-        self._has_peers = False
 
     def follow(self) -> None:
         """Keep up with the agent, which may have been armed, disarmed or switched off."""
         agent = self.agent
         if agent is None or not agent.active:
             self.end()
-        elif self._has_peers:
+        elif self.has_peers:
             self._timeouts.follow(agent.armed)
 
     def fail(self, error: Exception) -> None:
@@ -63,10 +64,9 @@ class Attachment:
         """The process is ending, and no error was left uncaught."""
         if self.agent is not None and self.agent.active and not hasattr(sys, "last_value"):
             with without_modes():
-                self.steps.finish(self.agent)
+                self.updates.finish(self.agent)
         self.ended = True
 
-    @contained
     def crashed(self, error: Exception) -> None:
         """Report an error that ends the process without reaching `sys.excepthook`."""
         if self.agent is not None:
@@ -80,12 +80,13 @@ class Attachment:
             if self.agent is None or not self.agent.active:
                 self.end()
                 return False
-            self._has_peers = self.agent.identity.world_size > 1
-            self.steps.loading.has_peers = self._has_peers
+            accelerator.find()
+            self.has_peers = self.updates.loading.has_peers = self.agent.identity.world_size > 1
+            self.frame.replays = self.agent.replays
             atexit.register(self.finish)
             # A forked child of multiprocessing runs these finalisers, and nothing from atexit.
             multiprocessing.util.Finalize(None, self.finish, exitpriority=1)
-            self.steps.names.add_weights(self.steps.updates.weights())
+            self.updates.names.add_weights(self.updates.optimizers.weights())
             if self.early_collectives:
                 self.agent.collective("collective", count=self.early_collectives)
                 self.agent.collective_done()

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from stepgate.adapters.torch.modes import hidden_from_compiler
+from stepgate.adapters.torch._internals import hidden_from_compiler
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -1,42 +1,55 @@
-"""A PyTorch step, open to inspection: from a live recording if there is one, else by replay."""
+"""A PyTorch step, open to inspection: from a live trace if there is one, else by replay."""
 
-from collections.abc import Mapping, Sequence
-from math import isclose, isfinite
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING, Any
+
 import torch
 from torch import Tensor
 
-from stepgate.adapters.torch import bundle
-from stepgate.adapters.torch.modes import Site, stack_of
+from stepgate.adapters.torch import _internals, samples
+from stepgate.adapters.torch.capture import bundle
+from stepgate.adapters.torch.capture.habits import Habits
+from stepgate.adapters.torch.capture.recorder import variable_node
+from stepgate.adapters.torch.capture.records import Value
+from stepgate.adapters.torch.capture.replay import Replay
+from stepgate.adapters.torch.capture.sandbox import Sandbox, Stopwatch
+from stepgate.adapters.torch.capture.shown import Shown
+from stepgate.adapters.torch.capture.summaries import Summaries, Summary
+from stepgate.adapters.torch.capture.tape import Tape
+from stepgate.adapters.torch.capture.trace import Trace, is_opaque
+from stepgate.adapters.torch.capture.values import Values
+from stepgate.adapters.torch.devices import Number
+from stepgate.adapters.torch.distributed.peers import Peers
+from stepgate.adapters.torch.distributed.replicas import Replicas
+from stepgate.adapters.torch.distributed.shards import Part, Variable, is_whole, part_of
+from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.names import Names
-from stepgate.adapters.torch.recording import Recording, is_opaque, output_of, variable_node
-from stepgate.adapters.torch.replay import Replay
-from stepgate.adapters.torch.replicas import Replicas
-from stepgate.adapters.torch.tape import Kind, Tape
+from stepgate.adapters.torch.sites import Site, stack_of
 from stepgate.adapters.torch.tensors import (
+    dtype_name,
     from_numpy,
     is_finite,
-    is_whole,
     local,
-    rebuilt,
-    sample,
     storage_of,
     tensors_in,
     to_numpy,
 )
-from stepgate.agent.seam import LiveFrame
+from stepgate.agent.seam import LiveFrame, Samples
 from stepgate_protos.errors import StepgateError, UnavailableError
-from stepgate_protos.frame import Array, Node, Role, RunInfo
+from stepgate_protos.frame import Array, Attribute, Node, Output, Role, RunInfo
+from stepgate_protos.stats import summarise
+from stepgate_protos.v1.tensor_pb2 import TensorStats
 
-MAX_BATCH_TENSORS = 12
-MAX_SUMMED = 2**20
+if TYPE_CHECKING:
+    from stepgate.agent.replays import JointReplays
+
 _GRADIENT = ".grad"
-_COMPILED = (
-    "Under torch.compile, ops inside compiled code cannot be stopped at. Calls of modules are "
-    "replayed uncompiled; code outside them, such as a loss function, is not shown."
-)
+_COMPILED = "No stop is possible inside compiled code. A replay runs it uncompiled, and shows it."
+_MID_STEP = "its weights are gathered for the step in progress"
 
 
 class TorchFrame(LiveFrame):
@@ -45,207 +58,377 @@ class TorchFrame(LiveFrame):
     def __init__(self, names: Names, replicas: Replicas) -> None:
         self.info = RunInfo()
         self.step = 0
-        self.trained: list[Tensor] = []
+        self.habits = Habits()
+        self.replays: JointReplays | None = None
+        self.trained: list[Variable] = []
         self.update_site: Site = []
         self.update_kind = ""
-        self.compiled = False
+        self.reduced_by = ""
+        """The collective that last reduced gradients, if that was not an all-reduce."""
+        self.every_op = False
         self.at_op = False
-        """Whether the live recording is reporting an op."""
+        """Whether the live trace is reporting an op."""
         self.output: Any = None
+        self.live: Trace | None = None
         self._names = names
         self._replicas = replicas
-        self._weights: tuple[Any, dict[str, Tensor], list[str]] = None, {}, []
+        self._shared: tuple[Any, dict[str, Variable]] = None, {}
         self.start_step()
 
     def start_step(self) -> None:
-        self.tape = Tape()
-        self.live: Recording | None = None
-        self.live_is_whole = False
-        self.losses: list[Any] = []
-        """What each backward pass since the last update began from, unscaled."""
-        self.sent: list[Any] = []
-        """A total of what this rank gave to each reduction of gradients; NaN if not known."""
-        self.earlier: dict[Tensor, Tensor] = {}
+        self.end_trace()
+        self.tape = Tape(self.habits)
+        self.shipped: list[Number] = []
+        """A total of each gradient that this rank has sent to another stage of a pipeline."""
+        self.earlier: dict[Variable, Tensor] = {}
         self.batch: Any = None
         self.has_gradients = self.updated = False
-        self._replay: Replay | None = None
+        self.weights_moved = False
+        """Whether an update came earlier in this step than the one being judged."""
+        self.release()
+
+    def end_trace(self) -> None:
+        if self.live is not None:
+            self.live.close()
+        self.live = None
 
     def release(self) -> None:
-        """Drop the replay, which is true of one stop only."""
-        self._replay = None
+        """Drop what is true of one stop only."""
+        self._shown: Shown | None = None
+        self._fetched: Shown | None = None
+        self._variables: dict[str, Variable] | None = None
 
-    def weights(self) -> dict[str, Tensor]:
-        return self._names.weights()
+    @property
+    def is_spread(self) -> bool:
+        return any(each.is_gathered or not is_whole(each.tensor) for each in self.trained)
 
-    def replay(self) -> Replay:
-        if self._replay is None:
-            self._replay = Replay(self.tape, self._names)
-            self._replay.run(self.earlier)
-        return self._replay
+    # What a stop shows.
 
-    def recording(self) -> Recording:
+    def is_enough(self, trace: Trace) -> bool:
+        """Whether a live trace shows all that a replay would."""
+        return trace.is_whole and (self.every_op or not trace.has_compiled)
+
+    def live_view(self, trace: Trace) -> Shown:
+        self.tape.micro_batches()
+        numbers = {each.micro_batch for each in self.tape.passes if each.trace is trace}
+        return Shown(trace, numbers.pop() if len(numbers) == 1 else None)
+
+    def show(self, shown: Shown) -> Shown:
+        self._shown, self.replayed = shown, shown.replayed
+        self.reproduced = not shown.differs
+        self.info.micro_batches = self.tape.micro_batches()
+        self.info.micro_batch = shown.micro_batch
+        return shown
+
+    def shown(self) -> Shown:
+        if self._shown is not None:
+            return self._shown
         live = self.live
-        self.replayed = live is None or not (self.at_op or self.live_is_whole)
-        return self.replay().recording if self.replayed or live is None else live
+        if live is not None and (self.at_op or self.is_enough(live)):
+            return self.show(self.live_view(live))
+        return self.show(self._replay_alone(self._latest()))
+
+    def _latest(self) -> int | None:
+        """Return the last micro-batch that the tape has; None for a run that is still open."""
+        kept = [each for each in self.tape.passes if each.entry]
+        return None if self.tape.unfinished() or not kept else kept[-1].micro_batch
+
+    def peers(self, micro_batch: int | None) -> Peers:
+        replays, step = self.replays, self.step
+        return Peers(lambda: replays.gather(step, micro_batch) if replays else None)
+
+    def replay(
+        self,
+        micro_batch: int | None,
+        peers: Peers,
+        values: Values | None = None,
+        sandbox: Sandbox | None = None,
+    ) -> Shown:
+        """For a micro-batch that the tape has let go, another stands in if peers may need it."""
+        tape = self.tape
+        passes = [] if micro_batch is None else tape.passes_of(micro_batch)
+        lost = micro_batch is not None and not passes
+        if lost and (last := self._latest()) is not None and len(peers.roster().ranks) > 1:
+            passes = tape.passes_of(last)
+        needed = {entry.number: entry for each in passes for entry in each.needs or ()}
+        entries = tape.unfinished() if micro_batch is None else [needed[n] for n in sorted(needed)]
+        with (
+            without_modes(kernels=True),
+            self.replays.replaying() if self.replays else nullcontext(),
+        ):
+            replay = Replay(self._names, sandbox or Sandbox(peers), values or Values(), entries)
+            if self.at_op and replay.trace.records.is_sharded:
+                replay.obstacle = _MID_STEP
+            elif entries:
+                replay.run(passes, self.earlier)
+        obstacle = "the tape has let that micro-batch go" if lost else replay.obstacle
+        return Shown(replay.trace, micro_batch, obstacle, replay.differs, replay.error)
+
+    def _replay_alone(self, micro_batch: int | None, *how: Any) -> Shown:
+        """Replay for a console. Peers are sent for only if a collective turns up."""
+        with closing(self.peers(micro_batch)) as peers:
+            return self.replay(micro_batch, peers, *how)
+
+    def join_replay(self, step: int, micro_batch: int | None) -> None:
+        if step != self.step:
+            raise StepgateError("This rank is in another step.")
+        latest = self._latest()
+        micro_batch = latest if micro_batch is None else micro_batch
+        with closing(self.peers(micro_batch)) as peers:
+            peers.roster()
+            shown = self.replay(micro_batch, peers)
+        unshown = self._shown is None and self.live is None
+        if unshown and micro_batch == latest and not shown.obstacle:
+            self.show(shown)
+
+    def with_compiled_ops(self) -> Sequence[Node]:
+        if self.live is None or not self.live.has_compiled:
+            return ()
+        return self._replay_alone(self._latest()).graph().nodes
+
+    # Its ops.
 
     def nodes(self) -> Sequence[Node]:
-        recording = self.recording()
-        shown = {node.name for node in recording.nodes}
-        nodes = [variable_node(n, t) for n, t in recording.variables.items() if n not in shown]
-        nodes += [node for node in recording.nodes if node.type != "Gradient"]
-        gradients = self._gradients(recording)
+        shown, info = self.shown(), self.info
+        with without_modes(kernels=True):
+            gradients, graph = self._gradient_nodes(shown), shown.graph()
+            read = {node.name for node in graph.nodes}
+            unread = (each for name, each in self.variables().items() if name not in read)
+            nodes = [
+                *(variable_node(each, self._names) for each in unread),
+                *graph.nodes,
+                *gradients,
+            ]
         if self.update_kind and not self.at_op:
-            gradients.append(self.update_node([node.name for node in gradients]))
-        hidden = self.compiled or (self.replayed and not self.replay().complete)
-        self.info.partial = self.at_op or hidden or not self.has_gradients
-        self.info.loss = recording.losses[-1] if recording.losses else ""
-        self.info.feeds = [node.name for node in nodes if node.role is Role.INPUT]
-        self.info.fetches = recording.losses or recording.model_outputs
-        return nodes + gradients
+            nodes.append(self.update_node([node.name for node in gradients]))
+        hidden = shown.obstacle or (shown.trace.has_compiled and not shown.replayed)
+        info.partial = self.at_op or bool(hidden) or not self.has_gradients
+        info.loss = shown.trace.losses[-1] if shown.trace.losses else ""
+        info.feeds = [node.name for node in nodes if node.role is Role.INPUT]
+        info.fetches = shown.trace.losses or graph.names_of(shown.trace.outputs)
+        return nodes
 
     def update_node(self, gradients: Sequence[str] = ()) -> Node:
-        inputs = [*self._trained_by_name(), *gradients]
+        inputs = [*(each.name for each in self.trained), *gradients]
         node = Node("update", self.update_kind, Role.UPDATE, inputs)
         node.stack = stack_of(self.update_site)
         node.why_not = "" if self.updated else "the optimizer has not stepped yet"
         return node
 
-    def read(self, tensor: str) -> Array:
-        recording = self.recording()
-        value = recording.current.get(tensor, recording.variables.get(tensor))
-        if value is None and (value := self._live_gradient(recording, tensor)) is None:
-            value = recording.values.get(tensor)
-        if value is None:
-            raise UnavailableError("not kept, since the run's values pass the memory limit")
-        with torch._C.DisableTorchFunction():
-            return to_numpy(value)
+    def gradient_node(self, name: str, part: Part) -> Node:
+        shape = tuple(part.values.shape if part.shard is None else part.shard.shape)
+        output = Output(name + _GRADIENT, dtype_name(part.values.dtype), shape)
+        facts = {} if part.shard is None else {Attribute.PLACEMENT.value: part.shard.placement}
+        return Node(output.name, "Gradient", Role.BACKWARD, (), [output], attributes=facts)
 
-    def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
-        recording = self.recording()
-        target = recording.current.get(tensor, recording.variables.get(tensor))
-        if target is None and not self.updated:
-            target = self._live_gradient(recording, tensor)
-        if target is None:
-            raise StepgateError(
-                f"{tensor} has been used already. Stop just after it is made, with `break` or "
-                "`until`, and set it there."
-            )
-        if not is_whole(target) or target.is_sparse:
-            raise StepgateError(f"{tensor} is sharded or sparse, so it cannot be set.")
-        flowing = tensor.startswith("backward/")
-        if not flowing and (0 in target.stride() and target.numel() > 1):
-            raise StepgateError(f"{tensor} repeats another tensor's memory. Set that one.")
-        if tensor in recording.current and not flowing:
-            for name, variable in recording.variables.items():
-                if storage_of(variable) == storage_of(target):
-                    raise StepgateError(f"{tensor} is a view of {name}. Set {name}.")
-        if dry_run:
-            return
-        with torch._C.DisableTorchFunction(), torch.inference_mode(target.is_inference()):
-            new = from_numpy(value, target.dtype).to(target.device)
-            if flowing:  # Several edges of the graph may share one gradient.
-                recording.current[tensor] = new
+    def _gradient_nodes(self, shown: Shown) -> list[Node]:
+        """A gradient reads as it is now, so whatever changed it since backward is part of it."""
+        reduced = self.is_spread or any(each.reduced for each in self.tape.passes)
+        nodes, stack = [], stack_of(self.update_site)
+        for name in self.variables():
+            parts = shown.gradient_parts(name)
+            if (part := self._live(name + _GRADIENT)) is not None:
+                node = self.gradient_node(name, part)
+                node.role = Role.COLLECTIVE if reduced else Role.BACKWARD
+            elif len(parts) == 1 and (value := shown.graph().values.get(parts[0])):
+                output = Output(name + _GRADIENT, dtype_name(value.dtype), value.shape)
+                node = Node(output.name, "Gradient", Role.BACKWARD, (), [output])
+                node.attributes = {"of": "this micro-batch on this rank, before any reduction"}
             else:
-                target.data.copy_(new)
-        if tensor in recording.values:
-            recording.values[tensor] = new
-
-    def profile(self) -> Mapping[str, float]:
-        return Replay.timed(self.tape, self._names, self.earlier)
-
-    def save(self) -> bytes:
-        return bundle.save(self.tape, self._names, self.earlier, self.step)
+                continue
+            node.inputs, node.stack = parts, stack
+            nodes.append(node)
+        return nodes
 
     def notes(self) -> Sequence[str]:
-        recording = self.recording()
-        notes = list(recording.notes)
-        opaque = [path or "the model" for path, m in self._names.modules() if is_opaque(m)]
-        if self.compiled:
-            notes.append(_COMPILED)
-        elif opaque and not self.replayed:
-            notes.append(f"No stop is possible inside {opaque[0]}, which is shown as one op.")
-        if self.replayed and self.replay().complete and not self.is_faithful():
+        shown = self.shown()
+        notes = list(shown.trace.notes)
+        if shown.obstacle:
+            notes.append(f"The run cannot be replayed to its end: {shown.obstacle}.")
+        elif shown.differs:
             changed = "the weights have been updated since" if self.updated else "it is not exact"
             notes.append(f"The replay's values differ from the run's own: {changed}.")
+        opaque = [path or "the model" for path, m in self._names.modules() if is_opaque(m)]
+        if shown.trace.has_compiled:
+            notes.append(_COMPILED)
+        elif opaque and not shown.replayed:
+            notes.append(f"No stop is possible inside {opaque[0]}, which is shown as one op.")
         if not self.tape.entries:
             notes.append("No op has run in this step yet. `step` or `stepi` runs some.")
         return notes
 
-    def is_faithful(self) -> bool:
-        """Whether the replay came to the losses that the run did."""
-        replayed = [float(loss) for loss in self.replay().losses if loss.numel() == 1]
-        ran = [float(loss) for loss in self.tape.roots]
-        return len(ran) == len(replayed) and all(
-            isclose(a, b, rel_tol=1e-4) or not (isfinite(a) or isfinite(b))
-            for a, b in zip(ran, replayed, strict=True)
+    # Its values.
+
+    def variables(self) -> dict[str, Variable]:
+        if self.at_op and self.live is not None:
+            return self.live.records.variables
+        if self._variables is None:
+            self._variables = {each.name: each for each in self._names.variables()}
+        return self._variables
+
+    def _live(self, name: str) -> Part | None:
+        """Return a variable or a gradient, as it is now."""
+        variables = self.variables()
+        if name in variables:
+            if (part := variables[name].value()) is None:
+                raise UnavailableError("it has no values here")
+            return part
+        weight = variables.get(name.removesuffix(_GRADIENT))
+        return weight.gradient() if weight is not None and self.has_gradients else None
+
+    def _value(self, name: str) -> Value:
+        """Return what the trace knows of a tensor."""
+        if self.at_op and self.live is not None and name in self.live.records.named:
+            value = self.live.records.named[name]
+        else:
+            shown = self.shown()
+            if name.endswith(_GRADIENT) and (
+                parts := shown.gradient_parts(name[: -len(_GRADIENT)])
+            ):
+                name = parts[0]
+            if name not in shown.graph().values:
+                raise UnavailableError(shown.graph().unseen.get(name, "this run did not make it"))
+            value = shown.graph().values[name]
+        if value.summary.parts is None:
+            late = "its collective had not finished when the run last read it"
+            raise UnavailableError("its memory is not written yet" if value.is_empty else late)
+        return value
+
+    def summary(self, tensor: str) -> TensorStats:
+        with without_modes(kernels=True):
+            if (part := self._live(tensor)) is None:
+                value = self._value(tensor)
+                return value.summary.stats(tensor, value.dtype, value.shape, value.shard)
+            if part.values.is_sparse:
+                return summarise(tensor, to_numpy(part.values))
+            with _internals.unobserved():
+                found = Summaries().fill(Summary(), part.values)
+            return found.stats(tensor, part.values.dtype, part.values.shape, part.shard)
+
+    def is_kept(self, tensor: str) -> bool:
+        with without_modes(kernels=True):
+            return self._at_hand(tensor) is not None
+
+    def _at_hand(self, name: str) -> Tensor | None:
+        if (part := self._live(name)) is not None:
+            return part.values
+        value = self._value(name)
+        if self.live is not None and name in self.live.current:
+            return part.values if (part := part_of(self.live.current[name])) else None
+        if (kept := self.shown().trace.records.values.get(value)) is not None:
+            return kept
+        again = self._fetched.trace.records if self._fetched else None
+        twin = again.named.get(value.name) if again else None
+        return again.values.get(twin) if again and twin and _alike(value, twin) else None
+
+    def _tensor(self, name: str) -> Tensor:
+        """Return a tensor's values, replaying the step again if they were not kept."""
+        if (found := self._at_hand(name)) is not None:
+            return found
+        value = self._value(name)
+        if not value.name or value.variable is not None:
+            raise UnavailableError("only its summary is kept, since it lies inside an op")
+        shown, self._fetched = self.shown(), None
+        micro_batch = shown.micro_batch if shown.replayed else self._latest()
+        self._fetched = self._replay_alone(micro_batch, Values(value.name))
+        if (found := self._at_hand(name)) is None:
+            why = self._fetched.obstacle or "a replay gives other values"
+            raise UnavailableError(f"only its summary was kept, and {why}. Stop at it with `until`")
+        return found
+
+    def read(self, tensor: str) -> Array:
+        with without_modes(kernels=True):
+            return to_numpy(self._tensor(tensor))
+
+    def take(self, tensor: str, indices: Sequence[Array]) -> Array:
+        with without_modes(kernels=True):
+            values = self._tensor(tensor)
+            values = values.to_dense() if values.is_sparse else values
+            grid = torch.meshgrid(*map(torch.tensor, indices), indexing="ij") if indices else ()
+            return to_numpy(values[tuple(each.to(values.device) for each in grid)])
+
+    def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
+        current = self.live.current if self.live is not None else {}
+        variable = self.variables().get(tensor)
+        with without_modes(kernels=True):
+            part = self._live(tensor) if variable or not self.updated else None
+            if (part := part or part_of(current.get(tensor))) is None:
+                raise StepgateError(
+                    f"{tensor} has been used already. Stop just after it is made, with `break` or "
+                    "`until`, and set it there."
+                )
+            target, flowing = part.values, tensor.startswith("backward/")
+            if part.shard is not None or target.is_sparse:
+                raise StepgateError(f"{tensor} is sharded or sparse, so it cannot be set.")
+            if not flowing and (0 in target.stride() and target.numel() > 1):
+                raise StepgateError(f"{tensor} repeats another tensor's memory. Set that one.")
+            for name, each in self.variables().items() if tensor in current and not flowing else ():
+                if storage_of(each.tensor) is storage_of(target):
+                    raise StepgateError(f"{tensor} is a view of {name}. Set {name}.")
+            if dry_run:
+                return
+            with torch.inference_mode(target.is_inference()):
+                new = from_numpy(value, target.dtype).to(target.device)
+                if flowing:  # Several edges of the graph may share one gradient.
+                    current[tensor] = new
+                else:
+                    target.data.copy_(new)
+            if self.live is not None and tensor in self.live.records.named:
+                self.live.guarded(self.live.records.replace, tensor, new if flowing else target)
+
+    def profile(self) -> Mapping[str, float]:
+        micro_batch = self._latest()
+        with closing(self.peers(micro_batch)) as peers:
+            self.replay(micro_batch, peers, Values(room=0), stopwatch := Stopwatch(peers))
+        return stopwatch.seconds
+
+    def save(self) -> bytes:
+        micro_batch = self._shown.micro_batch if self._shown and self.replayed else self._latest()
+        return bundle.save(
+            lambda box, values: self._replay_alone(micro_batch, values, box), self.step
         )
 
+    # Evidence for the rules.
+
     def results(self) -> Sequence[tuple[str, Array]]:
-        with torch._C.DisableTorchFunction():
+        with without_modes(kernels=True):
             if all(map(is_finite, tensors_in(self.output))):
                 return ()
-            values = [to_numpy(tensor) for tensor in tensors_in(self.output)]
-        return list(zip(self.recording().model_outputs, values, strict=False))
+            values = [to_numpy(t) for t in tensors_in(self.output) if local(t) is not None]
+        shown = self.shown()
+        return list(zip(shown.graph().names_of(shown.trace.outputs), values, strict=False))
 
     def weight_names(self) -> Sequence[str]:
-        self._trained_by_name()
-        return self._weights[2]
+        key = id(self.trained), self._replicas.splits_model, len(self._replicas.in_graph)
+        if self._shared[0] != key:
+            shared = set(self._replicas.shared(self.trained))
+            self._shared = key, {each.name: each for each in self.trained if each.name in shared}
+        return list(self._shared[1])
 
     def sample_weight(self, name: str, limit: int) -> Array:
-        return sample(self._weights[1][name], limit)
+        if (reading := samples.of_weight(self._shared[1][name], limit)) is None:
+            raise UnavailableError("it has no values here")
+        return to_numpy(reading.get())
 
-    def sample_batch(self, limit: int) -> Sequence[Array]:
-        """Ranks may share the model's arguments, and differ in the labels or rows they pick."""
-        others = [entry for entry in self.tape.needed() if entry.kind is not Kind.MODEL]
-        given = [(entry.args, entry.kwargs) for entry in others]
-        weights = {id(weight) for weight in self.trained}
-        found = {id(t): t for t in tensors_in((self.batch, given)) if id(t) not in weights}
-        if not found:
-            return ()
-        arrays: list[Array] = []
-        rebuilt(given, lambda value: arrays.extend(_choice(value, limit)))
-        arrays += [sample(e.random_state[0], limit) for e in others if e.random_state][:1]
-        for tensor in list(found.values())[:MAX_BATCH_TENSORS]:
-            values = local(tensor)
-            arrays.append(sample(values, limit))
-            if limit < values.numel() <= MAX_SUMMED:  # A sample of sparse data may be all zeros.
-                arrays.append(to_numpy(values.sum()))
-        return arrays
+    def request_samples(
+        self, names: Sequence[str], limit: int, *, of_batch: bool
+    ) -> Callable[[], Samples | None]:
+        weights = {name: samples.of_weight(self._shared[1][name], limit) for name in names}
+        batch = samples.of_batch(self.tape, self.batch, self.trained, limit) if of_batch else []
+        return samples.awaited(weights, batch)
 
     def replica_group(self) -> str:
         return self._replicas.group()
 
-    def _trained_by_name(self) -> dict[str, Tensor]:
-        key = self._names.version, id(self.trained), self._replicas.splits_model
-        if self._weights[0] != key:
-            trained = {id(weight) for weight in self.trained}
-            named = {n: w for n, w in self._names.weights().items() if id(w) in trained}
-            self._weights = key, named, self._replicas.shared(named)
-        return self._weights[1]
 
-    def _live_gradient(self, recording: Recording, name: str) -> Tensor | None:
-        weight = recording.variables.get(name.removesuffix(_GRADIENT))
-        if not name.endswith(_GRADIENT) or weight is None or not self.has_gradients:
-            return None
-        return weight.grad if weight.is_leaf else None
-
-    def _gradients(self, recording: Recording) -> list[Node]:
-        """A gradient reads as it is now, so whatever changed it since backward is part of it."""
-        recorded = {node.name: node for node in recording.nodes if node.type == "Gradient"}
-        role = Role.COLLECTIVE if self.sent else Role.BACKWARD
-        nodes, stack = [], stack_of(self.update_site)
-        for name, weight in recording.variables.items():
-            name += _GRADIENT
-            if (value := self._live_gradient(recording, name)) is None:
-                nodes += [recorded[name]] if name in recorded else []
-                continue
-            parts = recording.gradient_parts[id(weight)]
-            nodes.append(Node(name, "Gradient", role, parts, [output_of(name, value)], stack=stack))
-        return nodes
+def _alike(one: Value, other: Value) -> bool:
+    """Whether a second replay made the same tensor, but for rounding."""
+    if one.shape != other.shape or other.summary.parts is None:
+        return False
+    a, b = (each.summary.stats("", each.dtype, each.shape, None) for each in (one, other))
+    close = all(math.isclose(x, y, rel_tol=1e-2, abs_tol=1e-4 * a.norm) for x, y in _pairs(a, b))
+    return close and (a.nan, a.pos_inf, a.neg_inf) == (b.nan, b.pos_inf, b.neg_inf)
 
 
-def _choice(value: Any, limit: int) -> list[Array]:
-    """Return an argument that may pick rows, as an array."""
-    if isinstance(value, np.ndarray):
-        return [value.flat[:limit]]
-    return [np.array(repr(value))] if isinstance(value, int | slice | range) else []
+def _pairs(a: TensorStats, b: TensorStats) -> list[tuple[float, float]]:
+    return [(a.min, b.min), (a.max, b.max), (a.norm, b.norm)]

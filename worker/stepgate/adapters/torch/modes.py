@@ -1,4 +1,4 @@
-"""See each call of a torch function, and leave the user's modes, warnings and stacks alone."""
+"""See torch functions and kernels, and leave the user's modes, warnings and stacks alone."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -6,22 +6,19 @@ from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-import torch
-from torch._C import _len_torch_function_stack, _pop_torch_function_stack
-from torch._C import _push_on_torch_function_stack as _push
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from stepgate.agent.usercode import is_user_file
-from stepgate_protos.frame import Location
+from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch._internals import (
+    function_modes_on,
+    pop_function_mode,
+    push_function_mode,
+)
 
 MAX_CALL_SITES = 50_000
-NEAR_FRAMES = 10
-"""How far up the stack the cheap path looks for the user's lines."""
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Site = list[tuple[CodeType, int]]
-"""A stack, innermost first, as cheaply as it can be noted: code, and the offset in it."""
 
 _DISPATCHER = handle_torch_function.__code__
 _IN_PLACE_OPERATORS = frozenset(
@@ -31,45 +28,73 @@ _IN_PLACE_OPERATORS = frozenset(
 _relays: dict[tuple[int, int], tuple[Callable[..., Any], CodeType]] = {}
 
 
-class Mode(TorchFunctionMode):  # type: ignore[misc]
+class FunctionMode(TorchFunctionMode):  # type: ignore[misc]
     """A mode that may be switched on and off anywhere, since it keeps below the user's own."""
 
     def on(self) -> None:
-        if not _len_torch_function_stack():
-            _push(self)
+        if not function_modes_on():
+            push_function_mode(self)
             return
         modes = _pop_all()
         if self not in modes:
             # The mode of `set_default_device` insists on the bottom of the stack.
             modes.insert(int(hasattr(modes[0], "old_device")), self)
         for mode in modes:
-            _push(mode)
+            push_function_mode(mode)
 
     def off(self) -> bool:
         """Return whether it was on."""
-        if not _len_torch_function_stack():
+        if not function_modes_on():
             return False
-        top = _pop_torch_function_stack()
+        top = pop_function_mode()
         if top is self:
             return True
         found = self.off()
-        _push(top)
+        push_function_mode(top)
         return found
 
 
+class KernelMode(_internals.DispatchMode):  # type: ignore[misc]
+    """The same for kernels. It is never entered, since that would set flags that others read."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under it, and skipping would import the compiler.
+
+    def on(self) -> None:
+        modes = _pop_dispatch_modes()
+        for mode in modes if self in modes else [self, *modes]:
+            _internals.push_dispatch_mode(mode)
+
+    def off(self) -> bool:
+        modes = _pop_dispatch_modes()
+        for mode in modes:
+            if mode is not self:
+                _internals.push_dispatch_mode(mode)
+        return self in modes
+
+
 def _pop_all() -> list[Any]:
-    return [_pop_torch_function_stack() for _ in range(_len_torch_function_stack())][::-1]
+    return [pop_function_mode() for _ in range(function_modes_on())][::-1]
+
+
+def _pop_dispatch_modes() -> list[Any]:
+    return [_internals.pop_dispatch_mode() for _ in range(_internals.dispatch_modes_on())][::-1]
 
 
 @contextmanager
-def without_modes() -> Iterator[None]:
+def without_modes(*, kernels: bool = False) -> Iterator[None]:
     """Set aside every function mode, for work of ours in the middle of the user's."""
-    modes = _pop_all()
+    modes, others = _pop_all(), _pop_dispatch_modes() if kernels else []
     try:
         yield
     finally:
         for mode in modes:
-            _push(mode)
+            push_function_mode(mode)
+        for mode in others:
+            _internals.push_dispatch_mode(mode)
 
 
 def caller() -> FrameType:
@@ -107,27 +132,6 @@ def hide_frames(error: BaseException, count: int = 1) -> None:
             error.__traceback__ = error.__traceback__.tb_next
 
 
-def site_of(frame: FrameType | None, depth: int = NEAR_FRAMES) -> Site:
-    site = []
-    while frame is not None and depth:
-        site.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-        depth -= 1
-    return site
-
-
-def stack_of(site: Site) -> tuple[Location, ...]:
-    """Return the user's lines in a site."""
-    stack: list[Location] = []
-    for code, offset in site:
-        if is_user_file(code.co_filename):
-            lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-            at = Location(code.co_filename, next(lines, None) or 0, code.co_name)
-            if at not in stack[-1:]:  # A relay repeats its caller.
-                stack.append(at)
-    return tuple(stack)
-
-
 def name_of(func: Any) -> str:
     """Return a torch function's name, a property's, or a module's class's."""
     name = getattr(func, "__name__", None) or type(func).__name__
@@ -142,12 +146,3 @@ def written(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if (name[-1:] == "_" != name[-2:-1]) or name in _IN_PLACE_OPERATORS or kwargs.get("inplace"):
         return args[0] if args else None
     return kwargs.get("out")
-
-
-def hidden_from_compiler(function: Any, *, and_callees: bool = True) -> Any:
-    """Keep torch.compile from compiling one of our functions after a graph break."""
-    frames = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if and_callees else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function

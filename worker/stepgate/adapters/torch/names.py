@@ -2,33 +2,40 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from functools import lru_cache
 from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
 
-from stepgate.agent.usercode import is_user_file
+from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.distributed.shards import Variable, variables_of
+from stepgate.adapters.torch.sites import listed, locals_of, user_frames
 
 MAX_FRAMES = 40
 MAX_MODELS = 64
-MAX_LOOSE = 1024
-_MAX_LISTED = 64
+MAX_LOOSE = 16_384
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
+    "DeepSpeedEngine": "module",
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """Return the module inside a wrapper such as DDP; None if this is not one."""
-    for kind in type(module).__mro__:
-        if kind.__name__ in _WRAPPERS:
-            return module._modules.get(_WRAPPERS[kind.__name__])
-    return None
+    name = wrapper_attribute(type(module))
+    return None if name is None else _internals.children_of(module).get(name)
+
+
+def _wrapper_attribute(kind: type) -> str | None:
+    return next((_WRAPPERS[k.__name__] for k in kind.__mro__ if k.__name__ in _WRAPPERS), None)
+
+
+wrapper_attribute: Callable[[type], str | None] = lru_cache(maxsize=4096)(_wrapper_attribute)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -43,21 +50,15 @@ def walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn
         seen.add(id(module))
         yield path, module
         inner = wrapped_by(module)
-        for name, child in module._modules.items():
+        for name, child in _internals.children_of(module).items():
             if child is not None:
                 yield from walk(child, path if child is inner else join(path, name), seen)
         # Layers in a plain list are no part of `parameters()`, which is a fault worth naming.
-        for name, value in vars(module).items():
-            if name != "_modules":
-                for key, item in _listed(value):
+        for name, value in vars(module).items() if inner is None else ():
+            if name != "_modules" and type(value) in (list, tuple, dict) and value:
+                for key, item in listed(value):
                     if isinstance(item, nn.Module):
                         yield from walk(item, join(path, f"{name}.{key}"), seen)
-
-
-def _listed(value: Any) -> Iterable[tuple[Any, Any]]:
-    if type(value) not in (list, tuple, dict) or len(value) > _MAX_LISTED:
-        return ()
-    return list(value.items() if type(value) is dict else enumerate(value))
 
 
 def join(path: str, name: str) -> str:
@@ -68,12 +69,15 @@ class Names:
     """The models and loose weights met so far. It keeps no model alive."""
 
     def __init__(self) -> None:
-        self._models: list[tuple[str, ref[nn.Module]]] = []
-        self._met: dict[int, tuple[ref[nn.Module], list[Tensor]]] = {}
-        self._loose: dict[int, tuple[str, Tensor]] = {}
-        self._known: set[int] = set()
         self.version = 0
         """Grows when a model or a weight is added."""
+        self._left_empty: dict[int, tuple[ref[nn.Module], dict[str, int]]] = {}
+        """For each module that went through `to_empty`, its tensors' versions just after."""
+        self._models: list[tuple[str, ref[nn.Module]]] = []
+        self._met: dict[int, tuple[ref[nn.Module], list[Tensor]]] = {}
+        self._placed: dict[int, ref[nn.Module]] = {}
+        self._loose: dict[str, Tensor] = {}
+        self._known: set[int] = set()
 
     def weights_of(self, module: nn.Module, trained: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Return the parameters that a called module had when it was first met."""
@@ -81,24 +85,27 @@ class Names:
         if met is not None and met[0]() is module:
             return met[1]
         weights, key = list(module.parameters()), id(module)
+        if weights and all(weight.is_meta for weight in weights):
+            return []  # It computes only shapes, and may get real weights later.
         self._met[key] = ref(module, lambda _: self._met.pop(key, None)), weights
-        if weights and not {id(w) for w in weights} <= {id(w) for w in self.weights().values()}:
-            self._add(self._owner(weights[0], module), trained())
+        if weights and not self._is_placed(module):
+            sight = _Sight(module)
+            self._add(sight.owner(weights[0]), trained(), sight)
         return weights
 
     def add_weights(self, weights: list[Tensor]) -> None:
         """Make sure that each of these has a name."""
         if all(id(weight) in self._known for weight in weights):
             return
-        known = {id(weight) for weight in self.weights().values()}
+        known, sight = {id(each.tensor) for each in self.variables()}, _Sight(None)
         for weight in weights:
             if id(weight) in known:
                 continue
-            if (owner := self._owner(weight, None)) is not None:
-                self._add(owner, weights)
+            if (owner := sight.owner(weight)) is not None:
+                self._add(owner, weights, sight)
                 known.update(id(each) for each in owner[1].parameters())
             else:
-                self._add_loose(weight)
+                self._add_loose(weight, sight.variables.get(id(weight), "weight"))
         self._known = known | {id(weight) for weight in weights}
 
     def modules(self) -> list[tuple[str, nn.Module]]:
@@ -106,57 +113,101 @@ class Names:
         alive = [(prefix, model()) for prefix, model in self._models]
         return [each for prefix, m in alive if m is not None for each in walk(m, prefix, seen)]
 
-    def weights(self, buffers: bool = False) -> dict[str, Tensor]:
-        """Return every parameter by name, tied ones once."""
-        found: dict[int, tuple[str, Tensor]] = {}
-        for path, module in self.modules():
-            members = [*module._parameters.items(), *(module._buffers.items() if buffers else ())]
-            for name, tensor in members:
-                if tensor is not None and not nn.parameter.is_lazy(tensor):
-                    found.setdefault(id(tensor), (join(path, name), tensor))
-        for key, named in self._loose.items():
-            found.setdefault(key, named)
-        return dict(found.values())
+    def variables(self, modules: list[tuple[str, nn.Module]] | None = None) -> list[Variable]:
+        """Return every parameter and buffer, tied ones once."""
+        found: dict[str, Variable] = {}
+        seen: set[int] = set()
+        loose = (Variable(name, weight) for name, weight in self._loose.items())
+        for each in (*variables_of(self.modules() if modules is None else modules), *loose):
+            if each.is_gathered or id(each.tensor) not in seen:
+                seen.add(id(each.tensor))
+                found.setdefault(each.name, each)
+        return list(found.values())
 
-    def _add(self, owner: tuple[str, nn.Module] | None, trained: Iterable[Tensor]) -> None:
+    def left_empty(self, module: nn.Module) -> None:
+        """Note that `to_empty` has just given a module's own tensors their memory."""
+        own, key = {**_internals.parameters_of(module), **_internals.buffers_of(module)}, id(module)
+        versions = {name: _internals.version_of(t) for name, t in own.items() if t is not None}
+        self._left_empty[key] = ref(module, lambda _: self._left_empty.pop(key, None)), versions
+
+    def was_left_empty(self, variable: Variable) -> bool:
+        """Whether nothing has been seen to write to a variable since `to_empty`."""
+        module = variable.owner and variable.owner()
+        owner, versions = self._left_empty.get(id(module), (None, {}))
+        same = owner is not None and owner() is module
+        return same and versions.get(variable.attribute) == _internals.version_of(variable.tensor)
+
+    def _is_placed(self, module: nn.Module) -> bool:
+        def placed() -> bool:
+            return (known := self._placed.get(id(module))) is not None and known() is module
+
+        if not placed():  # It may have joined a known model since that was last looked at.
+            self._placed = {id(each): ref(each) for _, each in self.modules()}
+        return placed()
+
+    def _add(
+        self, owner: tuple[str, nn.Module] | None, trained: Iterable[Tensor], sight: "_Sight"
+    ) -> None:
         if owner is None:
             return
         variable, model = owner
         mine, inside = {id(w) for w in model.parameters()}, {id(m) for m in model.modules()}
+        same = [prefix for prefix, other in self._models if _holds_same(other(), model)]
         self._models = [
             (prefix, other)
             for prefix, other in self._models[-MAX_MODELS:]
             if other() is not None and id(other()) not in inside
         ]
-        alone = not self._models and not any(
-            id(weight) not in mine and self._owner(weight, None) for weight in list(trained)[::-1]
-        )
+        if any(prefix in same for prefix, _ in self._models):
+            return
+        alone = not self._models and not any(id(w) not in mine and sight.owner(w) for w in trained)
         taken = [prefix for prefix, _ in self._models]
-        self._models.append(("" if alone else _free(variable, taken), ref(model)))
+        prefix = same[0] if same else "" if alone else _free(variable, taken)
+        self._models.append((prefix, ref(model)))
         self.version += 1
 
-    def _add_loose(self, weight: Tensor) -> None:
-        variable = next((name for name, value in _variables() if value is weight), "weight")
-        for key, (name, _) in list(self._loose.items()):
-            # A loop that binds `w` anew in each step still has one weight.
-            if name == variable != "weight" or len(self._loose) >= MAX_LOOSE:
-                del self._loose[key]
-        self._loose[id(weight)] = _free(variable, self.weights()), weight
+    def _add_loose(self, weight: Tensor, variable: str) -> None:
+        if len(self._loose) >= MAX_LOOSE:
+            del self._loose[next(iter(self._loose))]
+        # A loop that binds `w` anew in each step still has one weight.
+        unnamed = variable == "weight" and variable in self._loose
+        self._loose[f"weight_{self.version}" if unnamed else variable] = weight
         self.version += 1
 
-    def _owner(self, weight: Tensor, called: nn.Module | None) -> tuple[str, nn.Module] | None:
-        """Return the largest module in sight that holds a weight, and the script's name for it."""
-        best, most = None, 0
-        in_sight = [(name, v) for name, v in _variables() if issubclass(type(v), nn.Module)]
-        for name, module in [*in_sight, *([("self", called)] if called is not None else [])]:
-            if not hasattr(module, "_parameters"):
+
+def _holds_same(one: nn.Module | None, other: nn.Module) -> bool:
+    return one is not None and unwrapped(one) is unwrapped(other)
+
+
+class _Sight:
+    """The modules that the script's running code can see, and its names for them."""
+
+    def __init__(self, called: nn.Module | None) -> None:
+        found = list(_script_variables())
+        self.variables = {id(value): name for name, value in reversed(found)}
+        self._owners: dict[int, tuple[int, str, nn.Module]] = {}
+        modules = [(name, value) for name, value in found if issubclass(type(value), nn.Module)]
+        seen: set[int] = set()
+        for name, module in [*modules, *([("self", called)] if called is not None else [])]:
+            if id(module) in seen or not _internals.is_built(module):
                 continue
-            module = unwrapped(module)
+            seen.add(id(module))
             weights = list(module.parameters())
-            if len(weights) > most and any(each is weight for each in weights):
-                name = type(module).__name__ if name == "self" else name
-                best, most = (name, module), len(weights)
-        return best
+            name = type(unwrapped(module)).__name__ if name == "self" else name
+            for weight in weights:
+                if len(weights) > self._owners.get(id(weight), (0,))[0]:
+                    self._owners[id(weight)] = len(weights), name, _kept(module)
+
+    def owner(self, weight: Tensor) -> tuple[str, nn.Module] | None:
+        """Return the largest module that holds a weight, and the script's name for it."""
+        return self._owners[id(weight)][1:] if id(weight) in self._owners else None
+
+
+def _kept(module: nn.Module) -> nn.Module:
+    """Leave off wrappers, which may come and go, but not FSDP's, which knows the shards."""
+    while "_handle" not in vars(module) and (inner := wrapped_by(module)) is not None:
+        module = inner
+    return module
 
 
 def _free(name: str, taken: Iterable[str]) -> str:
@@ -165,22 +216,15 @@ def _free(name: str, taken: Iterable[str]) -> str:
     return next(each for each in numbered if each not in used)
 
 
-def _variables() -> Iterator[tuple[str, Any]]:
-    """Yield the variables of the user's code now running, outermost first, and what they list."""
-    frames: list[FrameType] = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(frames) < MAX_FRAMES:
-        if is_user_file(frame.f_code.co_filename):
-            frames.insert(0, frame)
-        frame = frame.f_back
+def _script_variables() -> Iterator[tuple[str, Any]]:
+    """Yield the variables of the script's running code, outermost first, and what they list."""
     variables = [
         item
-        for frame in frames
-        for space in (frame.f_globals, frame.f_locals)
-        for item in list(space.items())
+        for frame in reversed(list(user_frames(sys._getframe(1), MAX_FRAMES)))
+        for item in (*list(frame.f_globals.items()), *locals_of(frame))
     ]
     yield from variables
     for name, value in variables:
-        yield from ((f"{name}.{key}", item) for key, item in _listed(value))
+        yield from ((f"{name}.{key}", item) for key, item in listed(value))
         if name == "self":
             yield from list(getattr(value, "__dict__", {}).items())

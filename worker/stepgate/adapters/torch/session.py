@@ -1,34 +1,41 @@
-"""The session: it hears from the hooks, keeps the tape, and tells the agent of runs and steps.
+"""The session: it hears from the patches, keeps the tape, and does what the step machine says.
 
-The hooks call it on the training thread, with the tape's mode off.
+The patches call it on the training thread, with the tape's mode off.
 """
 
 from __future__ import annotations
 
+import sys
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.attachment import Attachment
+from stepgate.adapters.torch.capture.habits import tensor_arguments
+from stepgate.adapters.torch.capture.replay import leaves_of
+from stepgate.adapters.torch.capture.tape import BUDGET_BYTES, Entry, Kind, Pass
+from stepgate.adapters.torch.capture.trace import Trace
+from stepgate.adapters.torch.capture.values import Values
+from stepgate.adapters.torch.checks.non_finite import Update
 from stepgate.adapters.torch.containment import contained
-from stepgate.adapters.torch.exchanges import MAX_NOTED, Exchanges
+from stepgate.adapters.torch.context import context
+from stepgate.adapters.torch.devices import Number, accelerator, number
+from stepgate.adapters.torch.distributed.exchanges import Exchanges
 from stepgate.adapters.torch.manual import ManualUpdates
-from stepgate.adapters.torch.modes import Args, Kwargs, site_of
-from stepgate.adapters.torch.recording import Recording
-from stepgate.adapters.torch.replay import leaves_of
-from stepgate.adapters.torch.tape import Entry, Kind, Tape, random_state
-from stepgate.adapters.torch.tensors import number, rebuilt, tensors_in
-from stepgate.adapters.torch.updates import weights_of
+from stepgate.adapters.torch.modes import Args, Kwargs
+from stepgate.adapters.torch.optimizers import weights_of
+from stepgate.adapters.torch.sites import stack_at
+from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
+from stepgate.adapters.torch.tensors import inner, local, rebuilt, tensors_in
 from stepgate_protos.frame import Node
 
 TRIAL_CALLS = 8
 """With no optimizer in sight, this many model calls are taped in case a backward pass follows."""
 LISTEN_STRIDE = 16
 """A job that calls no torch function before its model is checked for one this often."""
-MAX_IDLE_CALLS = 8
-"""After this many model calls that lead to no gradient, the tape lets go of their inputs."""
 
 
 class Session(Attachment):
@@ -36,155 +43,203 @@ class Session(Attachment):
 
     def __init__(self) -> None:
         super().__init__()
-        self.manual = ManualUpdates(self.steps)
-        self._unscaled: Any = None
+        self.machine = self.updates.machine
+        self.manual = ManualUpdates()
         self.exchanges = Exchanges(self)
-        self.in_forward = self.in_backward = self.awaits_update = False
+        self._unscaled: Number | None = None
         self._trials = 0
-        self._unclaimed = False
-        """Whether a run was begun by something other than a model, which may yet claim it."""
-        self._open = False
         self._modular = False
         """Whether runs begin with a call of a model, and not with ops on loose weights."""
         self._prepares = True
         """Whether torch functions are called between an update and the next call of a model."""
 
+    def _on(self, event: Event, optimizer: int = 0, *, apart: bool = False) -> None:
+        agent, frame, updates = self.agent, self.frame, self.updates
+        assert agent is not None
+        for action in self.machine.on(event, optimizer, apart=apart):
+            if action is Action.BEGIN_RUN:
+                frame.info.training = event is not Event.EVALUATION
+                agent.run(frame)
+            elif action is Action.END_STEP or action is Action.END_STEP_LATE:
+                updates.step_done(agent, late=action is Action.END_STEP_LATE)
+            elif action is Action.END_RUN:
+                agent.run_done(frame)
+            elif action is Action.FINISH_WRITES:
+                self.manual.pending = set()
+                updates.after_update(agent, self.manual, self.manual.weights)
+            elif action is Action.JUDGE_UNSEEN:
+                weights = updates.optimizers.weights() or self.manual.weights
+                updates.before_update(agent, self, weights, sys._getframe(), Update(applied=True))
+            else:
+                frame.start_step()
+            frame.release()
+            self.follow()
+
     @contained
-    def optimizer_made(self, optimizer: Any) -> None:
-        self.steps.updates.add(optimizer)
-        self.steps.forget_optimizers()
+    def optimizer_made(self, optimizer: Any, replaces: Any = ()) -> None:
+        accelerator.find()
+        for each in replaces:
+            self.updates.optimizers.remove(id(each))
+        self.updates.add(optimizer)
         self.listening = True
 
-    # Runs.
+    @contained
+    def left_empty(self, model: nn.Module, *, recurse: bool) -> None:
+        for module in model.modules() if recurse else [model]:
+            self.updates.names.left_empty(module)
 
     @contained
-    def start(self) -> None:
-        """Begin a run for which no model has been called."""
-        if not self._open and self._connect():
-            self._begin_run(training=True)
-            self._unclaimed = True
+    def block(self, event: Event) -> None:
+        """Begin a run for which no model has been called, or begin or end `stepgate.step()`."""
+        if self._connect():
+            self._on(event)
+            self.listening = not self.ended
+
+    # Calls.
 
     @contained
     def before_call(self, target: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> Any:
-        """Tape a call of a module or of a custom autograd function, and return its entry."""
-        steps, frame = self.steps, self.frame
+        """Tape a call of a module, a custom autograd function or a compiled one."""
+        updates, frame = self.updates, self.frame
         is_module = isinstance(target, nn.Module)
-        weights = steps.names.weights_of(target, steps.updates.weights) if is_module else ()
-        if not weights:
-            if not self.listening or frame.tape.full:
-                return None
-            self._record()
-            kind = Kind.LAYER
-        else:
+        weights = updates.names.weights_of(target, updates.optimizers.weights) if is_module else ()
+        if weights:
             training = torch.is_grad_enabled() and (
                 weights[-1].requires_grad or any(w.requires_grad for w in weights)
             )
             if not self._before_model(training):
                 return None
-            kind = Kind.MODEL
-            frame.tape.model_calls += 1
-            if training and self._has_peers and frame.batch is None:
-                frame.batch = rebuilt((args, kwargs), _detached), steps.loading.batch
-        entry = frame.tape.begin(kind, target, args, kwargs, site_of(caller), random_state())
+            if training and self.has_peers and frame.batch is None:
+                frame.batch = rebuilt((args, kwargs), _detached), updates.loading.batch
+        elif is_module or isinstance(target, type):
+            if not self.listening:
+                return None
+        elif not updates.optimizers.known:
+            return None
+        trace = self.trace_for(target if weights else None, (args, kwargs))
+        kind, state = Kind.MODEL if weights else Kind.LAYER, frame.habits.random_state()
+        entry = frame.tape.begin(kind, target, args, kwargs, caller, state)
         entry.training = is_module and target.training
-        if frame.live is not None and kind is Kind.MODEL:
-            frame.live.guarded(frame.live.name_inputs, args, kwargs)
+        if trace is not None:
+            trace.name_inputs(args, kwargs, entry.names, target if weights else None)
         return entry
 
     def _before_model(self, training: bool) -> bool:
-        frame = self.frame
-        if self.agent is None and not (training and self.steps.updates.known and self._connect()):
+        frame, updates = self.frame, self.updates
+        if self.agent is None and not (training and updates.optimizers.known and self._connect()):
             self._trials += training
-            self.listening = bool(self.steps.updates.known) or 0 < self._trials <= TRIAL_CALLS
+            self.listening = bool(updates.optimizers.known) or 0 < self._trials <= TRIAL_CALLS
             if not (training and self.listening):
                 frame.start_step()
             return training and self.listening
-        assert self.agent is not None
-        if self.manual.begun:
-            self._end_step(late=False)
-        tape = frame.tape
-        many = tape.model_calls >= MAX_IDLE_CALLS
-        if tape.full or (many and not tape.awaits_backward()):
-            self._rewind()
-        elif frame.live is not None and tape.model_calls and not tape.awaits_backward():
-            frame.live = None
-        if not tape.model_calls and self.listening:
-            self._prepares = bool(tape.entries)
-        self._modular |= training
-        self.listening = True
-        self._begin_run(training)
+        if frame.tape.last_model is None and self.listening:
+            self._prepares = bool(frame.tape.entries)
+        if training:
+            self._modular = True
+            self._forward_begins()
+        self._on(Event.MODEL if training else Event.EVALUATION)
+        frame.info.training, self.listening = training, not self.ended
+        if frame.tape.is_heavy:
+            frame.tape.prune()
         return not self.ended
+
+    def _forward_begins(self) -> None:
+        tape = self.frame.tape
+        if self.machine.phase is not Phase.FORWARD:
+            self.updates.loading.run_began()
+        if tape.passes and (tape.bytes > BUDGET_BYTES or tape.is_heavy or self.frame.live):
+            self.updates.make_room()
 
     @contained
     def after_call(self, entry: Entry, result: Any) -> None:
         frame = self.frame
         frame.tape.end(entry, result)
-        if entry.kind is not Kind.MODEL or self.agent is None:
+        frame.habits.call_done(entry.random_state)
+        if entry.kind is not Kind.MODEL:
+            if not self._modular and any(slot.has_history for slot in entry.made or ()):
+                self._loose_ops()
+            self.listening = not self.ended
             return
-        if (live := frame.live) is not None:
-            live.model_outputs = live.names_of(list(tensors_in(result)))
-        if not frame.info.training:
-            frame.output, self._open = result, False
-            self.agent.run_done(frame)
+        if frame.live is not None:
+            frame.live.returned(result)
+        if self.machine.run is Run.EVALUATING:
+            frame.output = result
+            self._on(Event.EVALUATED)
             frame.output = None
-            frame.release()
-            if not self.in_forward:
-                self.steps.loading.run_discarded()
+            if self.machine.phase is not Phase.FORWARD:
+                self.updates.loading.run_discarded()
+
+    @contained
+    def before_function(self, args: Args, kwargs: Kwargs, caller: FrameType) -> Trace | None:
+        """Return the live trace to call a torch function under, outside any module."""
+        if (trace := self.trace_for(None, (args, kwargs))) is not None:
+            tensors = tensor_arguments((args, kwargs))
+            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+                site = caller.f_code, caller.f_lasti
+                names = self.frame.habits.names(site, tensors, len(tensors), caller)
+                trace.name_inputs(args, kwargs, names, None)
+        return trace
 
     @contained
     def after_function(
-        self, func: Any, args: Args, kwargs: Kwargs, result: Any, caller: FrameType, state: Any
+        self, func: Any, call: tuple[Args, Kwargs], result: Any, caller: FrameType, notes: Any
     ) -> None:
-        """Tape a torch function that was called outside any module."""
-        frame = self.frame
-        if not (self.in_forward or self._modular) and getattr(result, "grad_fn", None) is not None:
-            if self.agent is not None and self.manual.begun:
-                self._end_step(late=True)
-            if (self.agent is not None or self.steps.updates.known) and self._connect():
-                self._begin_run(training=True)
-                self._unclaimed = True
-        if "generator" in kwargs and type(result) is Tensor and not result.requires_grad:
-            frame.tape.forget(result)
-        elif not frame.tape.full:
-            entry = frame.tape.begin(Kind.FUNCTION, func, args, kwargs, site_of(caller), state)
-            frame.tape.end(entry, result)
-        if (live := self._record()) is not None:
-            live.guarded(live.op, func, args, kwargs, result, caller)
+        """Tape a torch function. `notes` has the random state before it, and what it wrote to."""
+        (args, kwargs), (state, target) = call, notes
+        if not self._modular and getattr(result, "grad_fn", None) is not None:
+            self._loose_ops()
+        tape = self.frame.tape
+        if target is None:
+            if "generator" not in kwargs or getattr(result, "requires_grad", True):
+                tape.end(tape.begin(Kind.FUNCTION, func, args, kwargs, caller, state), result)
+        # A tensor from outside keeps a change, so later entries need only the tensor.
+        elif slots := [slot for tensor in tensors_in(target) if (slot := tape.made(tensor))]:
+            entry = tape.begin(Kind.FUNCTION, func, args, kwargs, caller, state, wrote=True)
+            tape.wrote(entry, slots)
+            tape.end(entry, target)
+            if "generator" in kwargs:
+                tape.forget(target)
+        if tape.is_heavy:
+            tape.prune()
+
+    def _loose_ops(self) -> None:
+        may_train = self.agent is not None or self.updates.optimizers.known
+        if self.machine.phase is not Phase.FORWARD and may_train and self._connect():
+            self._forward_begins()
+            self._on(Event.OPS)
 
     @contained
     def function_failed(self, func: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> None:
-        if not self.frame.tape.full:
-            self.frame.tape.begin(Kind.FUNCTION, func, args, kwargs, site_of(caller))
+        self.frame.tape.begin(Kind.FUNCTION, func, args, kwargs, caller)
 
-    def _begin_run(self, training: bool) -> None:
+    # The live trace.
+
+    def trace_for(self, model: nn.Module | None, arguments: Any) -> Trace | None:
+        """Return the live trace. While ops are wanted, each micro-batch begins one."""
         agent, frame = self.agent, self.frame
-        assert agent is not None
-        if training and not self.in_forward:
-            self.steps.loading.run_began()
-        if self._open and not self._unclaimed:
-            agent.run_done(frame)
-        frame.info.training = training
-        if not self._unclaimed:
-            agent.run(frame)
-        frame.release()
-        self._open, self._unclaimed = True, False
-        self.in_forward |= training
-        if frame.live is not None and frame.live.losses:
-            frame.live = None
-        if agent.wants_ops:
-            self._record()
-        self.follow()
-
-    def _record(self) -> Recording | None:
-        """Return the live recording, which begins as soon as the agent wants ops."""
-        frame = self.frame
-        if frame.live is None and self.agent is not None and self.agent.wants_ops:
-            frame.live = Recording(self.steps.names, self._report)
-            frame.live.on_fault = self.fail
-            frame.live_is_whole = not (frame.tape.model_calls or frame.tape.backwards) and (
-                self._modular or len(frame.tape.entries) <= 1
+        live = frame.live
+        if agent is None or context.compiled or not (live or agent.wants_ops or agent.every_op):
+            return None
+        if live is not None and (live.losses or (model is not None and live.has_called(model))):
+            computes = model is not None or self.machine.phase is not Phase.GRADIENTS
+            computes |= torch.is_grad_enabled() and any(
+                t.requires_grad for t in tensors_in(arguments)
             )
+            retained = bool(live.losses) and live.is_retained and model is None
+            if computes and not retained and not frame.tape.in_flight():
+                frame.end_trace()
+        if frame.live is None and (agent.wants_ops or agent.every_op):
+            values = Values() if agent.wants_ops else Values(room=0)
+            frame.live = Trace(self.updates.names, values, report=self._report, on_fault=self.fail)
+            frame.live.is_whole = not frame.tape.in_flight() and (
+                self._modular or self.machine.phase is not Phase.FORWARD
+            )
+            frame.every_op = agent.every_op
         return frame.live
+
+    @contained
+    def trace_for_receiving(self) -> Trace | None:
+        return self.trace_for(None, ())
 
     def _report(self, node: Node) -> None:
         agent, frame = self.agent, self.frame
@@ -196,32 +251,27 @@ class Session(Attachment):
                 frame.at_op = False
                 frame.release()
 
-    def _rewind(self) -> None:
-        """Begin a new tape. What the old one made is then kept by those who read it."""
-        frame, lost = self.frame, self.frame.tape.backwards > 0
-        frame.tape, frame.live = Tape(), None
-        frame.tape.lost_start = lost
-
     # Loading.
 
     @contained
     def before_fetch(self) -> None:
-        steps, tape = self.steps, self.frame.tape
-        if self.agent is not None and (steps.updates.begun or self.manual.begun):
-            self._end_step(late=False)
-        elif tape.entries and not tape.awaits_backward():
-            if tape.model_calls:
-                steps.loading.discard()
-                self.frame.batch, self.in_forward = None, False
-            self._rewind()
-        self.listening = self.listening or self.agent is not None
+        if self.agent is not None:
+            self._on(Event.BATCH)
+        frame = self.frame
+        if frame.tape.entries and not frame.tape.passes and not frame.tape.in_flight():
+            if frame.tape.last_model is not None:
+                self.updates.loading.discard()
+                if self.agent is not None:
+                    self._on(Event.GRAPH_DROPPED)
+            frame.start_step()
+        self.listening = (self.listening or self.agent is not None) and not self.ended
 
     @contained
     def after_fetch(self, iterator: Any, batch: Any, seconds: float | None) -> None:
         """`seconds` is None at the end of the data."""
-        loading = self.steps.loading
+        loading = self.updates.loading
         if seconds is not None:
-            loading.fetched(iterator, batch, seconds)
+            loading.fetched(iterator, batch, seconds, first=_internals.batches_given(iterator) == 1)
             return
         loading.exhausted(iterator)
         if self.agent is not None and loading.epoch is not None:
@@ -231,122 +281,155 @@ class Session(Attachment):
 
     @contained
     def scaling(self, loss: Any) -> None:
-        """A GradScaler is about to scale a loss, which may overflow by that alone."""
-        self._unscaled = number(loss) if isinstance(loss, Tensor) and loss.numel() == 1 else None
+        """A loss is about to be scaled, and may overflow by that alone."""
+        self._unscaled = number(loss) if isinstance(loss, Tensor) else None
 
     @contained
-    def before_backward(self, tensors: Any, seeds: Any, caller: FrameType) -> Any:
-        steps, frame = self.steps, self.frame
-        roots = [tensors] if type(tensors) is Tensor else list(tensors_in(tensors))
-        if self.agent is None and not self._connect():
+    def before_backward(
+        self, roots: Any, seeds: Any, caller: FrameType, accumulates: bool, within: Entry | None
+    ) -> Pass | None:
+        """`within` is the call inside which the script made the pass, if any."""
+        if not all(isinstance(root, Tensor) and not _is_unreal(root) for root in roots):
             return None
+        if not (self._connect() if accumulates else self.agent is not None):
+            return None
+        assert self.agent is not None
+        updates, frame = self.updates, self.frame
+        if accumulates:
+            self._find_weights(list(roots))
+            self._on(Event.BACKWARD)
+            updates.before_backward(self.agent)
+        updates.loading.trained()
+        if updates.loading.epoch is not None:
+            self.agent.set_epoch(updates.loading.epoch)
+        tape = frame.tape
+        entry = tape.begin(Kind.BACKWARD, None, () if within else (roots, seeds), {}, caller)
+        values = [number(root) for root in roots]
+        loss = self._unscaled or next((each for each in values if each is not None), None)
+        if self._unscaled is None and len(values) > 1 and all(type(v) is float for v in values):
+            loss = sum(map(float, values))  # type: ignore[arg-type]
+        tape.add_pass(found := Pass(entry, accumulates, values, loss, within))
+        self._unscaled = None
+        if (live := frame.live) is not None and not context.compiled:
+            found.trace, stack = live, stack_at(caller)
+            given = tuple(seed for seed in seeds if seed is not None and seed.numel() > 1)
+            live.name_inputs(given, {}, ("gradient",) * len(given), None)
+            for root in roots:
+                live.loss(root, stack)
+        # Calls outside the model matter from the start of a run only if it has no model.
+        self._modular = tape.last_model is not None and not tape.gaps
+        if self.has_peers and accumulates and roots:
+            self.exchanges.before_backward(roots[0])
+        return found
+
+    def _find_weights(self, roots: list[Tensor]) -> None:
+        assert self.agent is not None
+        updates, manual = self.updates, self.manual
+        if not updates.optimizers.known:
+            weights = manual.weights_for(roots)
+            if self.machine.phase is not Phase.WRITING and manual.went_unseen(weights):
+                self._begin_writes(sys._getframe())
+            if self.machine.phase is Phase.WRITING:
+                self._on(Event.OPS)
+            manual.expect(weights)
+            updates.train(manual, weights)
+            updates.replicas.in_graph = {id(weight) for weight in weights}
+        elif not updates.backwards:
+            leaves = leaves_of(roots)
+            updates.train(self, updates.optimizers.weights())
+            updates.replicas.in_graph = {id(leaf) for leaf in leaves}
+            if not self.frame.is_spread:  # FSDP's leaves are gathered copies.
+                updates.names.add_weights([w for w in leaves if isinstance(w, nn.Parameter)])
+
+    @contained
+    def after_backward(self, found: Pass, *, failed: bool, retained: bool) -> None:
         agent = self.agent
         assert agent is not None
-        if not steps.updates.known:
-            if self.manual.before_backward(agent, roots):
-                self._end_step(late=True)
-        elif not steps.backwards:
-            loose = [leaf for leaf in leaves_of(roots) if isinstance(leaf, nn.Parameter)]
-            steps.train(self, steps.updates.weights())
-            steps.names.add_weights(loose)
-        if not self._open:
-            self._begin_run(training=True)
-        steps.before_backward(agent)
-        steps.loading.trained()
-        if steps.loading.epoch is not None:
-            agent.set_epoch(steps.loading.epoch)
-        if frame.tape.full:
-            self._rewind()
-        tape = frame.tape
-        entry = tape.begin(Kind.BACKWARD, None, (seeds, *roots), {}, site_of(caller))
-        tape.backwards += 1
-        if (live := frame.live) is not None:
-            for root in roots:
-                live.guarded(live.loss, root, live.stack_at(caller))
-        values = [number(root) for root in roots if root.numel() == 1]
-        tape.roots += values
-        if len(frame.losses) < MAX_NOTED:
-            frame.losses += values if self._unscaled is None else [self._unscaled]
-        # Calls outside the model matter from the start of a run only if it has no model.
-        self._modular = bool(tape.model_calls) and not tape.gaps
-        self._unscaled, self.in_forward, self.in_backward = None, False, True
-        if self._has_peers and roots:
-            self.exchanges.before_backward(roots[0])
-        return entry
+        agent.collective_done()
+        if found.accumulates:
+            self._on(Event.BACKWARD_DONE)
+        if failed or found.entry is None:
+            return
+        found.entry.made = []
+        if found.trace is not None:
+            found.trace.is_retained = retained
+        if found.accumulates:
+            self.updates.after_backward(agent, found)
+            self.frame.has_gradients = True
+            self.listening = retained or not self._modular or not self.updates.optimizers.known
+            self.updates.loading.free()
 
     @contained
-    def after_backward(self, entry: Entry | None) -> None:
-        """`entry` is None if the pass failed."""
-        self.in_backward = False
-        if self.agent is not None:
-            self.agent.collective_done()
-        if entry is not None and self.agent is not None:
-            self.steps.after_backward(self.agent)
-            entry.made = []
-            self.frame.has_gradients = self.awaits_update = True
-            self.listening = not self._modular or not self.steps.updates.known
-            self.steps.loading.free()
+    def gradients_cleared(self, owner: Any) -> None:
+        """Where one optimizer has all the weights, this ends any hope of using earlier passes."""
+        tape, known = self.frame.tape, self.updates.optimizers.known
+        if tape.passes and not tape.passes[-1].judged and len(known) == 1:
+            trained = self.frame.trained
+            if id(owner) in known or (trained and trained[0].tensor.grad is None):
+                tape.discard()
 
     # Updates.
 
     @contained
-    def before_update(self, optimizer: Any, caller: FrameType, scaled: bool) -> bool:
+    def before_update(self, optimizer: Any, caller: FrameType, update: Update) -> bool:
         """Return whether to skip the update."""
-        steps = self.steps
-        if id(optimizer) not in steps.updates.known:
-            self.optimizer_made(optimizer)
-        if not self._open:
-            self.start()
-        if (agent := self.agent) is None or self.ended:
+        if id(optimizer) not in self.updates.optimizers.known:
+            self.updates.add(optimizer)
+        if not self._connect():
             return False
-        if id(optimizer) in steps.updates.begun:
-            self._end_step(late=True)
-        self.listening = self.awaits_update = self.in_forward = False
-        return not steps.before_update(agent, optimizer, weights_of(optimizer), caller, scaled)
+        assert self.agent is not None
+        self._on(Event.UPDATE, id(optimizer))
+        self.listening = False
+        weights = weights_of(optimizer)
+        return not self.updates.before_update(self.agent, optimizer, weights, caller, update)
 
     @contained
     def before_closure(self, again: bool) -> None:
         if again:  # The weights have moved since the last evaluation.
-            self.frame.tape, self.frame.live = Tape(), None
+            self.frame.start_step()
         self.listening = True
 
     @contained
     def after_update(self, optimizer: Any) -> None:
-        steps, agent = self.steps, self.agent
+        agent, machine, key = self.agent, self.machine, id(optimizer)
         if agent is None:
             return
-        steps.after_update(agent, optimizer, weights_of(optimizer))
-        self.listening = True
-        if steps.updates.joins_last_step(optimizer, steps.loading.fresh):
-            self.frame.start_step()
-        elif steps.updates.done(optimizer):
-            self._end_step(late=False)
-            if self._modular and not (self._prepares or agent.wants_ops):
-                self.listening = not agent.step % LISTEN_STRIDE
+        self.updates.after_update(agent, optimizer, weights_of(optimizer))
+        rare = key not in machine.expected
+        apart = rare and self.updates.optimizers.are_apart(optimizer, machine.expected)
+        self._on(Event.UPDATE_DONE, key, apart=apart)
+        quiet = machine.run is Run.NONE and self._modular and not self._prepares
+        tracing = agent.wants_ops or agent.every_op
+        self.listening = not self.ended and (not quiet or tracing or not agent.step % LISTEN_STRIDE)
 
     @contained
-    def before_write(self, target: Any, caller: FrameType) -> bool:
-        """A job with no optimizer is changing a tensor. Return whether to drop the change."""
+    def before_write(self, target: Any, caller: FrameType) -> bool | None:
+        """A job with no optimizer is changing a tensor. For a weight, say whether to drop that."""
+        if not self.manual.writes_weight(target):
+            return None
+        if self.machine.phase is not Phase.WRITING:
+            self._begin_writes(caller)
+        return self.manual.dropping
+
+    def _begin_writes(self, caller: FrameType) -> None:
         assert self.agent is not None
-        drop = self.manual.before_write(self.agent, target, caller)
-        self.awaits_update &= not self.manual.begun
-        return drop
+        self._on(Event.WRITE)
+        manual = self.manual
+        applies = self.updates.before_update(self.agent, manual, manual.weights, caller, Update())
+        manual.dropping = not applies
 
     @contained
     def after_write(self) -> None:
-        if self.manual.complete:
-            self._end_step(late=False)
-
-    def _end_step(self, *, late: bool) -> None:
-        agent = self.agent
-        assert agent is not None
-        if self.manual.begun:
-            self.manual.after_update(agent)
-        self.steps.step_done(agent, late=late)
-        if not late:
-            self._open = self._unclaimed = self.in_forward = self.awaits_update = False
-        self.follow()
+        if not self.manual.pending:
+            self._on(Event.WRITES_DONE)
 
 
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+
+
+def _is_unreal(root: Tensor) -> bool:
+    """Whether a backward pass only works out shapes, as one on the meta device does."""
+    return root.is_meta or (
+        type(root) is not Tensor and local(next(iter(inner(root)), root)) is None
+    )

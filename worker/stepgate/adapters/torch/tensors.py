@@ -1,7 +1,6 @@
-"""Small things done to tensors: finding them, summing them, sampling them, handing them over."""
+"""Small things done to tensors: finding them, reaching their values, handing them over."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -9,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepgate.adapters.torch import _internals
 from stepgate_protos.arrays import EXTENSION_DTYPES
 from stepgate_protos.errors import UnavailableError
 from stepgate_protos.frame import Array
 
 MAX_DEPTH = 6
-MAX_ITEMS = 1024
+MAX_ITEMS = 8192
 """Tensors are not looked for deeper in containers, or in longer ones, than these."""
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TAKEN = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64)
-_DOTTED_FROM = 2**15
 _PRIME = 2654435761
 
 
@@ -29,13 +28,18 @@ def tensors_in(value: Any, depth: int = MAX_DEPTH) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth:
-        if isinstance(value, Mapping):
-            value = list(value.values()) if len(value) <= MAX_ITEMS else ()
-        elif hasattr(type(value), "__dataclass_fields__"):
-            value = [getattr(value, name, None) for name in value.__dataclass_fields__]
-        if isinstance(value, list | tuple) and len(value) <= MAX_ITEMS:
+        if not isinstance(value, list | tuple):
+            if isinstance(value, Mapping):
+                value = list(value.values()) if len(value) <= MAX_ITEMS else ()
+            else:
+                fields = getattr(type(value), "__dataclass_fields__", ())
+                value = [getattr(value, name, None) for name in fields]
+        if len(value) <= MAX_ITEMS:
             for item in value:
-                yield from tensors_in(item, depth - 1)
+                if isinstance(item, Tensor):
+                    yield item
+                elif item is not None and not isinstance(item, int | float | str):
+                    yield from tensors_in(item, depth - 1)
 
 
 def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = MAX_DEPTH) -> Any:
@@ -51,106 +55,103 @@ def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = MAX_DEPTH) ->
     return change(value)
 
 
-def is_whole(tensor: Tensor) -> bool:
-    """Whether this rank holds all of the tensor, and not a shard."""
-    sharded = hasattr(tensor, "_local_tensor") or hasattr(tensor, "_fsdp_flattened")
-    return not sharded and not is_freed(tensor)
+def inner(tensor: Tensor, *, wait: bool = False) -> list[Tensor]:
+    """Return the plain tensors that a wrapper holds, or else the tensor itself.
+
+    Unless told to `wait`, a collective may still be filling them.
+    """
+    if type(tensor) in _PLAIN or not _internals.is_wrapper(tensor):
+        return [tensor]
+    if wait and hasattr(type(tensor), "trigger_wait"):
+        return [tensor.trigger_wait()]
+    names = tensor.__tensor_flatten__()[0] if hasattr(type(tensor), "__tensor_flatten__") else ()
+    held = (getattr(tensor, name) for name in names)
+    return [plain for each in held if isinstance(each, Tensor) for plain in inner(each, wait=wait)]
 
 
-def is_freed(tensor: Tensor) -> bool:
-    """FSDP frees a gathered weight's memory and keeps the tensor. Reading it is a segfault."""
-    return bool(storage_of(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes())
+def has_values(plain: Tensor) -> bool:
+    """False for meta, fake and functorch tensors, and for one whose memory is gone.
+
+    FSDP frees a gathered weight's storage and keeps the tensor. Reading it is a segmentation fault.
+    """
+    if plain.is_meta or _internals.is_wrapper(plain) or _internals.is_transformed(plain):
+        return False
+    return not is_freed(plain)
 
 
-def local(tensor: Tensor) -> Tensor:
-    """Return the dense values that this rank holds, outside autograd."""
+def is_freed(plain: Tensor) -> bool:
+    storage = storage_of(plain)
+    return storage is not None and not storage.nbytes() and bool(plain.numel())
+
+
+def local(tensor: Tensor) -> Tensor | None:
+    """Return the dense values that this rank holds, outside autograd; None if there are none."""
     if type(tensor) not in _PLAIN:
-        tensor = getattr(tensor, "_local_tensor", tensor)
-    if is_freed(tensor):
-        raise UnavailableError("its memory has been freed")
-    tensor = tensor.detach()
-    if tensor.is_sparse:
-        return tensor._values()
-    return tensor.values() if tensor.is_nested or tensor.layout is not torch.strided else tensor
+        tensor = next(iter(inner(tensor, wait=True)), tensor)
+    if not has_values(tensor):
+        return None
+    if type(tensor) is not Tensor or tensor.requires_grad:
+        with _internals.functions_disabled():
+            tensor = tensor.detach()
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        return tensor.dequantize() if tensor.is_quantized else tensor
+    return tensor.to_dense() if tensor.is_mkldnn else _internals.sparse_values(tensor)
 
 
-def storage_of(tensor: Tensor) -> int:
-    """Return a number that a tensor shares with its views; 0 if it has no storage of its own."""
+def storage_of(tensor: Tensor) -> Any:
+    """Return the object that a tensor shares with its views; None if it has no such storage."""
     try:
-        return int(tensor.untyped_storage()._cdata)
+        return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError):
-        return 0
+        return None
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """The exact test, which confirms what a sum suspects."""
+    """The exact test, which confirms what a sum suspects. It waits for the device."""
     values = local(tensor)
-    if not (values.is_floating_point() or values.is_complex()) or values.is_meta:
+    if values is None or not (values.is_floating_point() or values.is_complex()):
         return True
-    return bool((values.float() if values.element_size() == 1 else values).isfinite().all())
+    return all(bool(widened(block).isfinite().all()) for block in blocks(values))
 
 
-def total(tensors: Sequence[Tensor]) -> Any:
-    """Return a number that is finite only if all these are; it may overflow when they all are.
-
-    For an accelerator it is a tensor there, so that nothing waits until `float` is called on it.
-    """
-    on_host, elsewhere = 0.0, []
-    for tensor in tensors:
-        if type(tensor) is not Tensor or tensor.requires_grad or tensor.is_sparse:
-            tensor = local(tensor)
-        if not tensor.is_cpu:
-            elsewhere.append(tensor)
-        elif tensor.numel() < _DOTTED_FROM or not _has_finite_norm(tensor):
-            on_host += abs(tensor.sum().item())
-    if not elsewhere:
-        return on_host
-    device = elsewhere[0].device
-    norms = [norm.to(device, torch.float32) for norm in torch._foreach_norm(elsewhere)]
-    return torch.stack(norms).sum() + on_host
+def widened(block: Tensor) -> Tensor:
+    """Return values as real numbers of at least 32 bits: magnitudes, if they are complex."""
+    if block.is_complex():
+        block = block.abs()
+    exact = block.element_size() == 8 and (block.is_cpu or block.is_floating_point())
+    return block.to(torch.float64 if exact else torch.float32)
 
 
-def _has_finite_norm(tensor: Tensor) -> bool:
-    """BLAS reads a large tensor about twice as fast as `sum` does. False proves nothing."""
-    if tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
-        return False
-    return tensor.is_contiguous() and math.isfinite((flat := tensor.view(-1)).dot(flat).item())
+def blocks(values: Tensor) -> Iterator[Tensor]:
+    """Yield a tensor's elements in views of bounded size, whatever its layout."""
+    limit = 2**18 if values.is_cpu else 2**22
+    if (count := values.numel()) <= limit:
+        if count:
+            yield values
+    elif values.is_contiguous():
+        yield from values.view(-1).split(limit)
+    elif len(values) == 1:
+        yield from blocks(values[0])
+    else:
+        for part in values.split(max(1, limit * len(values) // count)):
+            yield from blocks(part)
 
 
-def number(tensor: Tensor) -> Any:
-    """Return a loss's value, which the script may later overwrite, with no wait for a device."""
-    if type(tensor) is not Tensor:
-        tensor = local(tensor)
-    return tensor.item() if tensor.is_cpu else tensor.detach().float().reshape(()).clone()
-
-
-def all_finite(totals: Iterable[Any]) -> bool:
-    return all(math.isfinite(each) for each in totals)
-
-
-def checksum(tensor: Tensor) -> tuple[int, int]:
-    """Return two numbers that any change to a tensor is all but sure to move."""
-    values = local(tensor).reshape(-1)
-    bits = (torch.view_as_real(values) if values.is_complex() else values).contiguous()
-    bits = bits.view(_BITS[bits.element_size()]).reshape(-1)
-    return int(bits.sum(dtype=torch.int64)), int(bits[::2].sum(dtype=torch.int64))
-
-
-def sample(tensor: Tensor, limit: int) -> Array:
+def sample(values: Tensor, limit: int) -> Tensor:
     """Return up to `limit` elements, from places that depend on the size alone."""
-    values = local(tensor)
-    if values.numel() > limit:
-        places = _places(values.numel(), limit, values.device)
-        # `take` copies no weight that is laid out channels-last, but is not always there.
-        takes = values.dtype in _TAKEN and (values.is_cpu or values.is_cuda)
-        values = values.take(places) if takes else values.reshape(-1)[places]
-    return to_numpy(values)
+    if values.numel() <= limit:
+        return values
+    places = _places(values.numel(), limit, values.device)
+    # `take` copies no weight that is laid out channels-last, but is not always there.
+    takes = values.dtype in _TAKEN and (values.is_cpu or values.is_cuda)
+    return values.take(places) if takes else values.reshape(-1).index_select(0, places)
 
 
 @lru_cache(maxsize=256)
 def _places(size: int, limit: int, device: Any) -> Tensor:
     # An even stride could land on one column of a matrix, such as an image's blank corner.
-    return torch.from_numpy(np.sort(np.arange(limit, dtype=np.int64) * _PRIME % size)).to(device)
+    with torch.inference_mode(False):
+        return torch.arange(limit, device=device) * _PRIME % size
 
 
 def dtype_name(dtype: Any) -> str:
@@ -160,13 +161,13 @@ def dtype_name(dtype: Any) -> str:
 def to_numpy(tensor: Tensor) -> Array:
     """Return a copy of a tensor's value. Memory that numpy has seen can never be resized again."""
     try:
-        values = tensor.detach().to_dense() if tensor.is_sparse else local(tensor)
-        values = values.dequantize() if values.is_quantized else values
-        values = values.as_subclass(Tensor).to("cpu", copy=True).resolve_conj().resolve_neg()
+        if (values := tensor.detach().to_dense() if tensor.is_sparse else local(tensor)) is None:
+            raise UnavailableError("it has no values here")
+        values = values.to("cpu", copy=True).resolve_conj().resolve_neg()
         narrow = EXTENSION_DTYPES.get(dtype_name(values.dtype))
         if narrow is None:
             return np.asarray(values.numpy())
-        return np.asarray(values.view(_BITS[values.element_size()]).numpy()).view(narrow)
+        return np.asarray(values.view(BITS[values.element_size()]).numpy()).view(narrow)
     except (RuntimeError, NotImplementedError, TypeError, ValueError) as error:
         raise UnavailableError(f"its values cannot be read ({error!s:.100})") from None
 
@@ -174,5 +175,5 @@ def to_numpy(tensor: Tensor) -> Array:
 def from_numpy(array: Array, dtype: Any) -> Tensor:
     """Return a new tensor with an array's bits, which are of `dtype`."""
     if dtype_name(dtype) in EXTENSION_DTYPES:
-        array = array.view(dtype_name(_BITS[array.itemsize]))
+        array = array.view(dtype_name(BITS[array.itemsize]))
     return torch.from_numpy(np.array(array, order="C")).view(dtype)

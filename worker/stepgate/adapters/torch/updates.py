@@ -1,66 +1,225 @@
-"""Work out which updates make up one step, when a job has several optimizers."""
+"""Report updates to the agent: the sentinels before each, and the gate after a step's last."""
 
-from typing import Any
-from weakref import ref
+from __future__ import annotations
+
+from itertools import islice
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from stepgate.adapters.torch.capture.tape import Pass
+from stepgate.adapters.torch.checks.non_finite import PLAIN, NonFinite, Update
+from stepgate.adapters.torch.checks.not_updated import IdleWeights
+from stepgate.adapters.torch.checks.stale_gradients import StaleGradients
+from stepgate.adapters.torch.devices import Reading, all_finite, readings, total
+from stepgate.adapters.torch.distributed.replicas import Replicas
+from stepgate.adapters.torch.distributed.shards import Variable
+from stepgate.adapters.torch.frame import TorchFrame
+from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.optimizers import Optimizers, weights_of
+from stepgate.adapters.torch.sites import site_of, stack_of
+from stepgate.adapters.torch.steps.loading import Loading
+from stepgate.adapters.torch.steps.machine import StepMachine
+from stepgate.agent.seam import Observation, Sentinels, Verdict
 
-def weights_of(optimizer: Any) -> list[Tensor]:
-    weights: list[Tensor] = []
-    for group in optimizer.param_groups:
-        weights += group["params"]
-    return weights
+if TYPE_CHECKING:  # A process that never trains does not import gRPC.
+    from stepgate.agent.agent import Agent
+
+MAX_COPIED_BYTES = 2**29
+"""Before a stop at a gate, this much of the weights is copied so that a replay is exact."""
+FAR_FRAMES, SITE_STRIDE = 32, 64
+"""A trainer calls `step` far below the user's line, so that stack is noted only now and then."""
+PROBED = 4
 
 
 class Updates:
-    """A step ends with the last of the optimizers that took part in the step before.
-
-    At first that is all of them. If one of those stays away, the step is ended late: by the next
-    batch, or by another's second update. Optimizers go by their `id`, which is quick to look up.
-    """
+    """One worker's updates, and the checks that go with them."""
 
     def __init__(self) -> None:
-        self.known: dict[int, ref[Any]] = {}
-        self.begun: set[int] = set()
-        """Those that have stepped in a step that is not over."""
-        self._expected: set[int] = set()
-
-    def optimizers(self) -> list[Any]:
-        return [each for weak in list(self.known.values()) if (each := weak()) is not None]
-
-    def weights(self) -> list[Tensor]:
-        return [weight for each in self.optimizers() for weight in weights_of(each)]
+        self.names = Names()
+        self.replicas = Replicas()
+        self.loading = Loading()
+        self.machine = StepMachine()
+        self.optimizers = Optimizers(lambda key: self.machine.expected.discard(key))
+        self.stale = StaleGradients()
+        self.frame = TorchFrame(self.names, self.replicas)
+        self.backwards = 0
+        """How many backward passes the job has made."""
+        self._non_finite = NonFinite(self.frame)
+        self._idle = IdleWeights(self.names)
+        self._sizes: dict[int, int] = {}
+        self._held: list[int] = []
+        self._smallest: list[Variable] = []
+        self._last_owner = 0
+        self._since_backward: list[int] = []
+        """The optimizers that have stepped since the last backward pass."""
+        self._followers: dict[int, list[int]] = {}
+        self._judged: dict[int, Sentinels] = {}
 
     def add(self, optimizer: Any) -> None:
-        key = id(optimizer)
-        self.known[key] = ref(optimizer, lambda _: self._drop(key))
-        self._expected.add(key)
+        self.optimizers.add(optimizer)
+        self.machine.expected.add(id(optimizer))
+        self._sizes.clear()  # It may have an old one's id.
+        self._followers.clear()
+        self._last_owner = 0
+        self.stale = StaleGradients()
 
-    def nested(self, optimizer: Any) -> None:
-        """This one is stepped by another, which stands for it."""
-        self._expected.discard(id(optimizer))
+    def train(self, owner: Any, weights: list[Tensor]) -> None:
+        """Say which weights an optimizer, or the script's own update, changes."""
+        if self._sizes.get(id(owner)) == len(weights) and self.optimizers.known:
+            return
+        self._sizes[id(owner)] = len(weights)
+        held = self.optimizers.weights() or weights
+        if (ids := [id(weight) for weight in held]) != self._held:
+            self.names.add_weights(held)
+            # Ranks must agree on the order, which a set of optimizers does not give.
+            wanted, self._held = set(ids), ids
+            trained = [each for each in self.names.variables() if id(each.tensor) in wanted]
+            self.frame.trained = trained
+            self._smallest = sorted(trained, key=lambda each: each.tensor.numel())
+            self.replicas.train(list({id(each.tensor): each.tensor for each in trained}.values()))
 
-    def joins_last_step(self, optimizer: Any, new_batch: bool) -> bool:
-        """Whether this is a rare update, such as a GAN's generator's, in a step already counted."""
-        if id(optimizer) in self._expected or self.begun or new_batch or not self._expected:
-            return False
-        mine = {id(weight) for weight in weights_of(optimizer)}
-        others = [each for each in self.optimizers() if id(each) in self._expected]
-        if any(id(weight) in mine for other in others for weight in weights_of(other)):
-            return False
-        self._expected.add(id(optimizer))
-        return True
+    def before_backward(self, agent: Agent) -> None:
+        self._gradients_are_new()
+        if self.stale.open:
+            self.stale.before_backward()
+        if not self.backwards:
+            self._review(agent, 0)
+        self.backwards += 1
 
-    def done(self, optimizer: Any) -> bool:
-        """Note an update, and return whether it ends the step."""
-        self.begun.add(id(optimizer))
-        return self._expected <= self.begun
+    def after_backward(self, agent: Agent, done: Pass) -> None:
+        if isinstance(done.loss, Reading) or not all_finite([done.loss]):
+            gradients = (gradient for each in self._smallest for gradient in each.accumulated())
+            done.probe = total(islice(gradients, PROBED))
+        if not agent.step and self.backwards > 1 and self._idle.due(self.backwards):
+            self._idle.note_gradients()  # The script may never step.
+            if self.backwards >= SITE_STRIDE:
+                readings.poll()
+            self._review(agent, 1)
 
-    def step_done(self) -> None:
-        if self.begun:
-            self._expected, self.begun = self.begun, set()
+    def make_room(self) -> None:
+        """Before another micro-batch, let go of those known to be finite. It never waits."""
+        tape = self.frame.tape
+        if unknown := [each for each in tape.passes if each.entry and each.gradients is None]:
+            found = total(g for each in self.frame.trained for g in each.accumulated())
+            for each in unknown:
+                each.gradients = found
+        readings.poll()
+        tape.let_go_of_finite()
+        tape.prune()
 
-    def _drop(self, key: int) -> None:
-        self.known.pop(key, None)
-        self._expected.discard(key)
+    def before_update(
+        self, agent: Agent, owner: Any, weights: list[Tensor], caller: FrameType, update: Update
+    ) -> bool:
+        """Judge the step, which may hold it. Return whether the update is to be applied."""
+        frame = self.frame
+        self.train(owner, weights)
+        frame.weights_moved = frame.updated or update.applied
+        frame.has_gradients, frame.updated = True, update.applied
+        if id(owner) != self._last_owner or not agent.step % SITE_STRIDE:
+            self._last_owner, frame.update_site = id(owner), site_of(caller, FAR_FRAMES)
+            frame.update_kind = type(owner).__name__ if self.optimizers.known else "Manual update"
+        self._idle.note_gradients()
+        if frame.live is not None and agent.wants_ops:
+            wanted = {id(weight) for weight in weights}
+            parts = ((e.name, e.gradient()) for e in frame.trained if id(e.tensor) in wanted)
+            frame.live.report_gradients([frame.gradient_node(n, part) for n, part in parts if part])
+        sentinels = self._judge(agent, id(owner), weights, update)
+        self._idle.collect()
+        if self.stale.open and (weight := self.stale.before_update(owner)) is not None:
+            agent.report(frame, self._stale(weight))
+        verdict = agent.before_update(
+            frame, sentinels._replace(applied=True) if update.applied else sentinels
+        )
+        frame.release()
+        if agent.may_hold_at_gate and not update.applied:
+            self._copy(weights)
+        return verdict is Verdict.APPLY
+
+    def _judge(self, agent: Agent, key: int, weights: list[Tensor], update: Update) -> Sentinels:
+        """Optimizers that step one after another are judged together, before any weight changes."""
+        first = not self._since_backward
+        self._since_backward.append(key)
+        if update is not PLAIN:
+            return self._non_finite.judge(agent, weights, update)
+        if key in self._judged:
+            return self._judged.pop(key)
+        if not (first and (followers := self._followers.get(key))):
+            return self._non_finite.judge(agent, weights, update)
+        others = (each for each in self.optimizers.all() if id(each) in followers)
+        together = weights + [weight for each in others for weight in weights_of(each)]
+        sentinels = self._non_finite.judge(agent, together, update)
+        self._judged = dict.fromkeys(followers, Sentinels(sentinels.loss))
+        return sentinels
+
+    def _gradients_are_new(self) -> None:
+        if self._since_backward:
+            first, *rest = self._since_backward
+            self._followers[first] = [key for key in rest if key != first]
+            self._since_backward, self._judged = [], {}
+
+    def after_update(self, agent: Agent, owner: Any, weights: list[Tensor]) -> None:
+        self.frame.updated = True
+        self.stale.after_update(owner, weights)
+        if agent.wants_ops:
+            agent.op(self.frame, self.frame.update_node())
+
+    def step_done(self, agent: Agent, *, late: bool) -> None:
+        """Stand at the gate. A step ended `late` leaves the next one's calls on the tape."""
+        frame, loading = self.frame, self.loading
+        seconds = loading.step_done()
+        frame.info.steps_per_epoch = loading.steps_per_epoch
+        if loading.epoch is not None:
+            agent.set_epoch(loading.epoch)
+        self.replicas.update_done()
+        if not late:
+            self._gradients_are_new()
+        if self._idle.due(agent.step + 1):
+            self._review(agent, agent.step + 1)
+        frame.tape.teach()
+        agent.step_done(frame, load_seconds=seconds)
+        self.replicas.step_done()
+        frame.step = agent.step
+        if late:
+            frame.release()
+            frame.earlier = {}
+            frame.tape.prune()
+        else:
+            frame.start_step()
+            loading.batch = None
+            loading.free()
+
+    def finish(self, agent: Agent) -> None:
+        """The job has ended well."""
+        readings.fetch()
+        agent.last_samples(self.frame)
+        for found in self._idle.verdicts(agent.step or self.backwards, final=True):
+            agent.report(self.frame, found)
+
+    def _review(self, agent: Agent, step: int) -> None:
+        unused = any(each.find_unused_parameters for each in self.replicas.wrappers)
+        self._idle.review(step, self.optimizers.all(), unused)
+        # Gradients may be accumulated over very many passes, so those are judged only at the end.
+        for found in self._idle.verdicts(agent.step, final=False):
+            agent.report(self.frame, found)
+
+    def _copy(self, weights: list[Tensor]) -> None:
+        earlier, changing = self.frame.earlier, {id(weight) for weight in weights}
+        chosen = (e for e in self.frame.trained if id(e.tensor) in changing and e not in earlier)
+        wanted = {each: part.values for each in chosen if (part := each.value())}
+        if sum(each.nbytes for each in (*earlier.values(), *wanted.values())) <= MAX_COPIED_BYTES:
+            earlier.update((each, values.clone()) for each, values in wanted.items())
+
+    def _stale(self, weight: Tensor) -> Observation:
+        name = next((each.name for each in self.frame.trained if each.tensor is weight), "a weight")
+        stack = stack_of(self.frame.update_site)
+        return Observation(
+            "stale_gradients",
+            f"{name}.grad",
+            f"The gradient of {name} was not cleared after an update, so backward() added to it, "
+            "and the old gradient is being applied again.",
+            "Call zero_grad() on this optimizer once after each of its steps.",
+            phase="update",
+            location=stack[0] if stack else None,
+        )

@@ -1,0 +1,132 @@
+"""Find the micro-batch that shows a NaN, and say what it proves: whose NaN it is, and whose not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from stepgate.adapters.torch.capture.shown import Shown
+from stepgate.adapters.torch.capture.tape import Pass, gave_only_finite
+from stepgate.adapters.torch.devices import all_finite
+from stepgate.adapters.torch.distributed.groups import world_size
+from stepgate.adapters.torch.tensors import is_finite
+from stepgate.agent.seam import Sentinels
+from stepgate_protos.frame import Role
+
+if TYPE_CHECKING:
+    from stepgate.adapters.torch.frame import TorchFrame
+
+MAX_NOTICED = 64
+EVERY_OP = "Run it under `stepgate check --every-op`, which looks at each op as it runs."
+_IN_BETWEEN = "It was finite after backward(), so look at the code between that and the update."
+_NOBODY = (
+    "If no rank made it, the sum overflowed, or the code between backward() and the update made it."
+)
+_ONLY_COMPILED = (
+    "The same step is finite when it runs uncompiled, so only the compiled code makes it, or the "
+    "random numbers that compiled code draws."
+)
+_COMPILED_FIX = (
+    "Try TORCH_COMPILE_DISABLE=1. If the job is then sound, compile smaller parts to find the one, "
+    "and report it to PyTorch."
+)
+_LIKELY = "The replay {} and came to another loss, so this op is likely but not certain."
+
+
+def blame(frame: TorchFrame, trip: Sentinels, *, suspect: int | None, sent_bad: bool) -> Sentinels:
+    """Choose what the frame shows, and return the sentinels to trace in it.
+
+    `suspect` is the first micro-batch that the monitor knows to be bad. `sent_bad` says that a
+    gradient which went to another stage of a pipeline is.
+    """
+    passes = [each for each in frame.tape.passes if not each.discarded]
+    if traced := [
+        each for each in passes if each.trace is not None and frame.is_enough(each.trace)
+    ]:
+        views = (frame.live_view(each.trace) for each in traced)
+        shown = next((v for v in views if _noticed(v, sent_bad)), None)
+        shown, theirs = shown or frame.live_view(traced[-1].trace), False
+    else:
+        shown, theirs = _replayed(frame, suspect, sent_bad)
+    frame.show(shown)
+    frame.info.micro_batch = suspect if shown.obstacle else frame.info.micro_batch
+    own = [each for each in passes if shown.micro_batch in (None, each.micro_batch)]
+    stood_in = shown.replayed and not any(each.entry for each in own)
+    noticed = [] if stood_in else _noticed(shown, sent_bad)
+    if noticed and not shown.differs:
+        return trip._replace(bad=noticed)
+    if noticed and (shown.trace.has_compiled or frame.weights_moved):
+        why = "runs uncompiled" if shown.trace.has_compiled else "has weights updated since"
+        return trip._replace(bad=noticed, note=f"{_LIKELY.format(why)} {trip.note}".strip())
+    if shown.obstacle and not stood_in and (noticed := _last_seen(shown)):
+        note = f"The replay could not follow it to the loss: {shown.obstacle}."
+        return trip._replace(bad=noticed, note=f"{note} {trip.note}".strip())
+    return _not_found(frame, trip, shown, passes, theirs or stood_in)
+
+
+def _replayed(frame: TorchFrame, suspect: int | None, sent_bad: bool) -> tuple[Shown, bool]:
+    """Return the replay to show, and whether its micro-batch was another rank's choice."""
+    with closing(frame.peers(suspect)) as peers:
+        chosen = suspect
+        if world_size() > 1 and peers.roster().HasField("micro_batch"):
+            chosen = peers.roster().micro_batch
+        first = last = None
+        for number in range(frame.tape.micro_batches()) if chosen is None else [chosen]:
+            last = frame.replay(number, peers)
+            if first is None and (last.obstacle or last.differs or _noticed(last, sent_bad)):
+                first = last
+            if first is not None and (not peers.used or last.obstacle):
+                break  # Otherwise the other ranks need this one for the rest.
+        return first or last or frame.replay(None, peers), chosen != suspect
+
+
+def _noticed(shown: Shown, sent_bad: bool) -> list[str]:
+    """Return the losses and gradients that are not finite by what this rank computed."""
+    records = shown.trace.records
+    found = [name for name in shown.trace.losses if records.named[name].summary.is_bad]
+    for name, parts in records.gradients.items():
+        if len(found) < MAX_NOTICED and any(part.summary.is_bad for part in parts):
+            live = records.variables[name].gradient()
+            kept = live is not None and not is_finite(live.values)
+            found += [f"{name}.grad"] if kept else shown.gradient_parts(name)
+    if sent_bad:
+        nodes = [node for node in shown.graph().nodes if node.role is Role.BACKWARD]
+        read = {name for node in nodes for name in node.inputs}
+        ends = (output.name for node in nodes for output in node.outputs if output.name not in read)
+        found += filter(shown.graph().is_bad, ends)
+    return found[:MAX_NOTICED]
+
+
+def _last_seen(shown: Shown) -> list[str]:
+    """In a replay that stopped short, return a NaN in the batch or in the last thing made."""
+    graph = shown.graph()
+    inputs = [node for node in graph.nodes if node.role is Role.INPUT and node.repeats]
+    names = [output.name for node in (*graph.nodes[-1:], *inputs) for output in node.outputs]
+    values = [*shown.trace.outputs, *(graph.values[name] for name in names if name in graph.values)]
+    return graph.names_of(each for each in values if each.summary.has_nan and not each.doubt)
+
+
+def _not_found(
+    frame: TorchFrame, trip: Sentinels, shown: Shown, passes: Sequence[Pass], theirs: bool
+) -> Sentinels:
+    """This rank's own ops were not seen to make it."""
+    compiled = shown.replayed and shown.trace.has_compiled
+    own_loss = not all_finite(each.loss for each in passes)
+    exact = not (shown.obstacle or shown.differs or compiled)
+    shared = any(each.reduced for each in passes) or frame.is_spread
+    if theirs or (shared and not own_loss and (exact or gave_only_finite(passes))):
+        return trip._replace(infected=True, via=frame.reduced_by, remedy=_NOBODY)
+    if exact and not own_loss and shown.trace.records.gradients:
+        return trip._replace(note=f"{_IN_BETWEEN} {trip.note}".strip())
+    remedy = EVERY_OP
+    if shown.obstacle:
+        note = f"The step cannot be replayed to its end: {shown.obstacle}."
+    elif compiled:
+        note, remedy = _ONLY_COMPILED, _COMPILED_FIX
+    elif shown.differs:
+        note = "A replay of the step came to another loss, so it shows nothing of where."
+    else:
+        note = "No backward pass that was seen made it."
+        remedy = "Look at the code that sets the gradients."
+    return trip._replace(unexplained=True, note=f"{note} {trip.note}".strip(), remedy=remedy)

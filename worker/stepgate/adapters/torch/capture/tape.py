@@ -1,0 +1,489 @@
+"""The tape: what it takes to run a step again.
+
+A call of a module is one entry, and so is each torch function called outside any module. The tape
+keeps alive only what came from outside it. What the step itself made is known by its storage, since
+`swap_tensors` refuses a tensor that has a weak reference.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from types import FrameType
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.capture.habits import Habits
+from stepgate.adapters.torch.devices import Number, all_finite, has_arrived
+from stepgate.adapters.torch.distributed.collectives import Collective
+from stepgate.adapters.torch.modes import Args, Kwargs
+from stepgate.adapters.torch.sites import Site, site_of
+from stepgate.adapters.torch.tensors import has_values, inner, rebuilt, storage_of, tensors_in
+
+BUDGET_BYTES = 2**24
+"""Past this, the tape lets go of each micro-batch that is seen to be finite."""
+MAX_BYTES = 2**30
+"""Past this, it lets go of the oldest even if their figures are still on a device."""
+FEW_ENTRIES, MAX_ENTRIES = 4096, 200_000
+MAX_PASSES = 4096
+
+_SCALARS = frozenset({int, float, bool, str, type(None), slice})
+_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+class Kind(Enum):
+    FUNCTION = "a torch function"
+    LAYER = "a module with no weights, a custom autograd function or a compiled function"
+    MODEL = "a module with weights"
+    RECEIVE = "a collective, whose result is kept so that a replay needs no peer for it"
+    BACKWARD = "a backward pass"
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """Stands for a tensor that an entry made."""
+
+    entry: int
+    storage: Any
+    shape: Any
+    version: int
+    has_history: bool
+
+
+@dataclass(slots=True, eq=False)
+class Leaf:
+    """A slot's tensor, which has since been told to require a gradient."""
+
+    slot: Slot
+
+
+@dataclass(slots=True, eq=False)
+class Kept:
+    """A tensor from outside the tape."""
+
+    tensor: Tensor
+    version: int
+    copy: Tensor | None = None
+    received_in: int | None = None
+
+    @property
+    def has_changed(self) -> bool:
+        return _internals.version_of(self.tensor) != self.version
+
+
+@dataclass(slots=True, eq=False)
+class Unreturned:
+    """A computed tensor that no entry returned, such as a loss that a layer left on itself."""
+
+    value: Tensor
+    entry: int | None
+    """The call inside which it was made, if any."""
+    mark: tuple[str, int, int]
+    """Its backward op's name, which output of that it is, and how far into the call that came."""
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One call, with slots in place of the tensors that earlier entries made."""
+
+    number: int
+    kind: Kind
+    target: Any
+    site: Site
+    grad_enabled: bool
+    autocast: list[tuple[str, Any]] | None
+    random_state: Any
+    args: Args = ()
+    kwargs: Kwargs = field(default_factory=dict)
+    noted: list[Any] = field(default_factory=list)
+    """Its tensor arguments, in order."""
+    names: tuple[str, ...] = ()
+    """What the script calls them."""
+    size: int = 0
+    training: bool = True
+    made: list[Slot] | None = None
+    """None until the call has returned."""
+    sequence: range = range(0)
+    """The numbers of the autograd nodes that it added."""
+    graph: Any = None
+    """For a model, a weak reference that lasts as long as its graph does."""
+    fetches: bool = False
+    """Whether it took a batch from a loader, which a replay must not do again."""
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """One backward pass, and what the monitor has seen of it."""
+
+    entry: Entry | None
+    """None once the tape has let it go."""
+    accumulates: bool
+    """False for `autograd.grad`."""
+    roots: list[Number | None]
+    """The numbers that it began from, to check a replay against."""
+    loss: Number | None
+    within: Entry | None = None
+    """The call that made the pass, if the script's own loop did not."""
+    micro_batch: int = 0
+    needs: list[Entry] | None = None
+    probe: Number | None = None
+    """A total of a few gradients, just after it."""
+    gradients: Number | None = None
+    """A total of all of them, taken only if the tape has to choose what to keep."""
+    sent: list[Number] = field(default_factory=list)
+    """A total of what this rank gave to each reduction."""
+    reduced: bool = False
+    share_known: bool = True
+    """False if `sent` leaves some out."""
+    trace: Any = None
+    discarded: bool = False
+    """Whether its gradients were cleared with no update."""
+    judged: bool = False
+
+    def seen(self, test: Callable[[float], bool]) -> Iterator[bool]:
+        """Test each figure that has reached the host."""
+        for value in (self.loss, self.gradients, *self.sent):
+            yield value is not None and has_arrived(value) and test(float(value))
+
+    @property
+    def is_bad(self) -> bool:
+        return not self.discarded and any(self.seen(lambda value: not math.isfinite(value)))
+
+    @property
+    def is_clean(self) -> bool:
+        figures = (self.loss, self.gradients, *self.sent)
+        return self.gradients is not None and all(map(has_arrived, figures)) and not self.is_bad
+
+
+class _Token:
+    """Lives in an autograd node, and so tells when that has gone."""
+
+
+class Tape:
+    """The calls since the last step."""
+
+    def __init__(self, habits: Habits) -> None:
+        self.entries: dict[int, Entry] = {}
+        self.passes: list[Pass] = []
+        """Those of the present update, or of the last if no backward pass has come since."""
+        self.last_model: Entry | None = None
+        self.gaps = False
+        """Whether some tensor's history is not on the tape."""
+        self.bytes = 0
+        self._habits = habits
+        self._count = 0
+        self._limits = BUDGET_BYTES, FEW_ENTRIES
+        self._slots: dict[int, Slot] = {}
+        self._writers: dict[int, list[int]] = {}
+        self._received: dict[int, tuple[Any, int, list[Kept]]] = {}
+        self._finished: dict[int, int] = {}
+        """The micro-batch of each call of a model that a backward pass has gone through."""
+        self._calls: dict[int, int] = {}
+
+    # Adding to it.
+
+    def begin(
+        self,
+        kind: Kind,
+        target: Any,
+        args: Args,
+        kwargs: Kwargs,
+        caller: FrameType,
+        state: Any = None,
+        *,
+        wrote: bool = False,
+    ) -> Entry:
+        """Add a call. `state` is the random state before it, if it may draw numbers."""
+        self._count += 1
+        autocast = _autocast() if _internals.autocast_is_on() else None
+        site, enabled = site_of(caller), torch.is_grad_enabled()
+        entry = Entry(self._count, kind, target, site, enabled, autocast, state)
+        entry.args = tuple([self._note(arg, entry, wrote) for arg in args])
+        if kwargs:
+            entry.kwargs = {key: self._note(arg, entry, wrote) for key, arg in kwargs.items()}
+        if entry.noted and kind is not Kind.RECEIVE:
+            entry.names = self._habits.names(site[0], (args, kwargs), len(entry.noted), caller)
+        self.entries[entry.number] = entry
+        self.bytes += entry.size
+        if kind is Kind.MODEL:
+            self.last_model = entry
+        if kind is not Kind.FUNCTION:
+            entry.sequence = range(_internals.next_sequence_number(), 2**63)
+        return entry
+
+    def end(self, entry: Entry, result: Any) -> None:
+        """Note what a call returned."""
+        made = entry.made = []
+        for tensor in (result,) if type(result) is Tensor else results_in(result):
+            history, storage = tensor.grad_fn, storage_of(tensor)
+            version = 0 if history else _internals.version_of(tensor)
+            weak = None if storage is None else ref(storage)
+            shape = None if tensor.is_nested else tensor.shape
+            made.append(Slot(entry.number, weak, shape, version, history is not None))
+            self._slots[id(tensor)] = made[-1]
+            if history is not None and entry.kind is Kind.MODEL and entry.graph is None:
+                entry.graph = ref(history.metadata.setdefault("stepgate", _Token()))
+        if entry.kind is not Kind.FUNCTION:
+            entry.sequence = range(entry.sequence.start, _internals.next_sequence_number())
+
+    def made(self, tensor: Tensor) -> Slot | None:
+        """Return the slot of a tensor that an entry made."""
+        if (slot := self._slots.get(id(tensor))) is None:
+            return None
+        same = (None if slot.storage is None else slot.storage()) is storage_of(tensor)
+        return slot if same and (slot.shape is None or slot.shape == tensor.shape) else None
+
+    def wrote(self, entry: Entry, slots: Iterable[Slot]) -> None:
+        """Note that an entry changed these in place, and so all their views."""
+        for slot in slots:
+            self._writers.setdefault(id(slot.storage), []).append(entry.number)
+
+    def forget(self, tensor: Tensor) -> None:
+        """A replay cannot make this again, so later entries must keep it."""
+        self._slots.pop(id(tensor), None)
+
+    def receive(self, what: Collective, caller: FrameType) -> None:
+        """Note a collective that is about to fill tensors, outside any module."""
+        shares = [t for t in what.sent if self.made(t) or not any(t is f for f in what.filled)]
+        known = len(shares) == len(what.sent)
+        entry = self.begin(Kind.RECEIVE, (what.kind, what.sender, known), (*shares,), {}, caller)
+        entry.made = []
+        for tensor in what.filled:
+            self.forget(tensor)
+            if (storage := storage_of(tensor)) is not None:
+                for kept in self._received.get(id(storage), (None, 0, ()))[2]:
+                    if kept.copy is None and not kept.has_changed:
+                        kept.copy, kept.version = kept.tensor.detach().clone(), -1
+                self._received[id(storage)] = ref(storage), entry.number, []
+
+    def add_pass(self, found: Pass) -> None:
+        if self.passes and self.passes[-1].judged:
+            self.passes, self._calls = [], {}
+        if len(self.passes) >= MAX_PASSES:
+            del self.passes[self.passes[0].is_bad]
+        self.passes.append(found)
+
+    def _note(self, value: Any, entry: Entry, wrote: bool) -> Any:
+        if type(value) is not Tensor:
+            if type(value) in _SCALARS:
+                return value
+            if isinstance(value, list | tuple | dict):
+                return rebuilt(value, lambda item: self._note_item(item, entry, wrote))
+            if not isinstance(value, Tensor):
+                return value
+        entry.noted.append(noted := self._stand_in(value, entry, wrote))
+        return noted
+
+    def _note_item(self, value: Any, entry: Entry, wrote: bool) -> Any:
+        return self._note(value, entry, wrote) if isinstance(value, Tensor) else value
+
+    def _stand_in(self, tensor: Tensor, entry: Entry, wrote: bool) -> Any:
+        slot, history = self.made(tensor), tensor.grad_fn
+        if history is not None:
+            return slot or self._unreturned(tensor, history, entry)
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        version = _internals.version_of(tensor)
+        if slot is not None and not slot.has_history and (wrote or slot.version == version):
+            return Leaf(slot) if tensor.requires_grad and not wrote else slot
+        kept, size = Kept(tensor, version), _size(tensor)
+        entry.size += size
+        if self._received:
+            storage = storage_of(tensor)
+            if (source := self._received.get(id(storage))) and source[0]() is storage:
+                kept.received_in = source[1]
+                source[2].append(kept)
+        wanted = self._habits.copies(entry.site[0], self.bytes + entry.size <= BUDGET_BYTES)
+        if wanted and not tensor.requires_grad and all(map(has_values, inner(tensor))):
+            kept.copy = tensor.clone()
+        return kept
+
+    def _unreturned(self, tensor: Tensor, history: Any, entry: Entry) -> Unreturned:
+        number = _internals.sequence_number(history)
+        maker = next((e for e in reversed(self.entries.values()) if number in e.sequence), None)
+        self.gaps |= maker is None
+        entry.size += _size(tensor)
+        mark = history.name(), tensor.output_nr, number - (maker.sequence.start if maker else 0)
+        return Unreturned(tensor.detach(), maker.number if maker else None, mark)
+
+    # Reading it.
+
+    def in_flight(self) -> bool:
+        """Whether some model's graph still waits for its backward pass."""
+        self._resolve()
+        return any(self._is_in_flight(entry) for entry in self.entries.values() if entry.graph)
+
+    def _is_in_flight(self, model: Entry) -> bool:
+        return model.number not in self._finished and model.graph() is not None
+
+    @property
+    def ends_in_backward(self) -> bool:
+        """Whether no model has been called since the last backward pass."""
+        last = self.passes[-1].entry if self.passes else None
+        return last is not None and (
+            self.last_model is None or self.last_model.number < last.number
+        )
+
+    def needed(self) -> list[Entry]:
+        """Return the entries that the first kept pass needs."""
+        self._resolve()
+        return next((found.needs for found in self.passes if found.needs), [])
+
+    def micro_batches(self) -> int:
+        self._resolve()
+        return max((each.micro_batch + 1 for each in self.passes if not each.discarded), default=0)
+
+    def passes_of(self, micro_batch: int) -> list[Pass]:
+        """Return a micro-batch's passes, if the tape still has them."""
+        self._resolve()
+        kept = (each for each in self.passes if each.entry and not each.discarded)
+        return [each for each in kept if each.micro_batch == micro_batch]
+
+    def unfinished(self) -> list[Entry]:
+        """Return the last call of a model and what came of it, if no backward pass has."""
+        self._resolve()
+        last = self.last_model
+        if last is None or last.number not in self.entries:
+            last = None if self.passes else next(reversed(self.entries.values()), None)
+        if last is None or last.number in self._finished:
+            return []
+        later = {last.number}
+        for entry in self.entries.values():
+            if entry.number > last.number and not later.isdisjoint(self._sources(entry)):
+                later.add(entry.number)
+        return self._closure(later)
+
+    def _resolve(self) -> None:
+        """Work out what each new pass needs, and which micro-batch it is of."""
+        for found in self.passes:
+            if found.entry is not None and found.needs is None:
+                found.needs = self._closure([(found.within or found.entry).number])
+                models = [entry for entry in found.needs if entry.graph or entry is found.within]
+                shared = [self._finished[m.number] for m in models if m.number in self._finished]
+                if shared and self._calls:
+                    found.micro_batch = shared[0]
+                else:
+                    first = id(models[0].target) if models else 0
+                    found.micro_batch = self._calls[first] = self._calls.get(first, -1) + 1
+                self._finished |= dict.fromkeys((m.number for m in models), found.micro_batch)
+
+    def _sources(self, entry: Entry) -> Iterator[int]:
+        for noted in entry.noted:
+            noted = noted.slot if type(noted) is Leaf else noted
+            if type(noted) is Slot:
+                yield noted.entry
+                yield from (n for n in self._writers.get(id(noted.storage), ()) if n < entry.number)
+            elif type(noted) is Kept and noted.received_in is not None:
+                yield noted.received_in
+            elif type(noted) is Unreturned and noted.entry is not None:
+                yield noted.entry
+
+    def _closure(self, ends: Iterable[int]) -> list[Entry]:
+        found, pending = set(), list(ends)
+        while pending:
+            if (number := pending.pop()) not in found and number in self.entries:
+                found.add(number)
+                pending += self._sources(self.entries[number])
+        return [self.entries[number] for number in sorted(found)]
+
+    # Keeping it small.
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.bytes > self._limits[0] or len(self.entries) > self._limits[1]
+
+    def discard(self) -> None:
+        """The gradients have been cleared, so what came before can spoil no update."""
+        self._resolve()
+        self._calls = {}
+        for found in self.passes:
+            if not found.judged:
+                found.discarded, found.entry, found.needs, found.trace = True, None, None, None
+
+    def let_go_of_finite(self) -> None:
+        """Keep, of the finished micro-batches, the first bad one and those not yet known."""
+        self._resolve()
+        first_bad, room = None, self.bytes - MAX_BYTES
+        for found in self.passes:
+            if first_bad is None and found.is_bad:
+                first_bad = found
+            elif first_bad and found.micro_batch == first_bad.micro_batch:
+                continue
+            elif found.needs and (first_bad or found.is_clean or room > 0):
+                room -= sum(entry.size for entry in found.needs)
+                found.entry = found.needs = found.within = found.trace = None
+
+    def prune(self) -> None:
+        """Drop the entries that neither a kept pass nor one still to come can need."""
+        self._resolve()
+        ends = [found.entry.number for found in self.passes if found.entry]
+        ends += [found.within.number for found in self.passes if found.within]
+        ends += [entry.number for entry in (self.last_model,) if entry and not entry.graph]
+        over: set[int] = set()
+        for entry in self.entries.values():
+            if entry.graph is not None:
+                (ends.append if self._is_in_flight(entry) else over.add)(entry.number)
+            elif any(slot.has_history for slot in entry.made or ()):
+                if not over.isdisjoint(self._sources(entry)):
+                    over.add(entry.number)
+                elif any(
+                    not slot.storage or slot.storage() is not None for slot in entry.made or ()
+                ):
+                    ends.append(entry.number)
+        ends += [number for storage, number, _ in self._received.values() if storage() is not None]
+        kept = self._closure(ends)
+        self.entries = {e.number: e for e in kept} if len(kept) < MAX_ENTRIES else {}
+        if self.last_model and self.last_model.number not in self.entries:
+            self.last_model = None
+        self._slots = {k: slot for k, slot in self._slots.items() if slot.entry in self.entries}
+        self._finished = {n: batch for n, batch in self._finished.items() if n in self.entries}
+        writers = ((k, [n for n in ns if n in self.entries]) for k, ns in self._writers.items())
+        self._writers = {key: numbers for key, numbers in writers if numbers}
+        used = {id(noted) for entry in self.entries.values() for noted in entry.noted}
+        self._received = {
+            key: (storage, number, [each for each in readers if id(each) in used])
+            for key, (storage, number, readers) in self._received.items()
+            if number in self.entries
+        }
+        self.bytes = sum(entry.size for entry in self.entries.values())
+        self._limits = self.bytes + BUDGET_BYTES, max(FEW_ENTRIES, 2 * len(self.entries))
+
+    def teach(self) -> None:
+        """At the end of a step, tell the habits which calls had an input changed under them."""
+        for entry in self.entries.values():
+            for noted in entry.noted:
+                changed = type(noted) is Kept and noted.has_changed
+                if (
+                    changed
+                    and not noted.tensor.requires_grad
+                    and self._habits.is_news(entry.site[0])
+                ):
+                    self._resolve()
+                    needed = any(entry in (found.needs or ()) for found in self.passes)
+                    self._habits.input_changed(entry.site[0], needed=needed)
+        self._habits.step_done()
+
+
+def gave_only_finite(passes: Sequence[Pass]) -> bool:
+    """Whether gradients were reduced, and all that this rank gave is known to have been finite."""
+    known = all(each.share_known and all_finite(each.sent) for each in passes)
+    return known and any(each.reduced for each in passes)
+
+
+def results_in(result: Any) -> list[Tensor]:
+    """A parameter that a call hands back is still the parameter."""
+    return [each for each in tensors_in(result) if not isinstance(each, nn.Parameter)]
+
+
+def _size(tensor: Tensor) -> int:
+    if type(tensor) is Tensor and tensor.layout is torch.strided:
+        return int(tensor.nbytes)
+    return sum(each.nbytes for each in inner(tensor) if each.layout is torch.strided)
+
+
+def _autocast() -> list[tuple[str, Any]]:
+    return [(d, torch.get_autocast_dtype(d)) for d in _DEVICES if torch.is_autocast_enabled(d)]

@@ -1,0 +1,1 @@
+"""What the adapter diagnoses by itself, one file to a kind."""

@@ -1,0 +1,141 @@
+"""The sentinels: the cheap check before each update, and whether a trip is a fault."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+from math import isfinite
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from stepgate.adapters.torch.capture.blame import MAX_NOTICED, blame
+from stepgate.adapters.torch.capture.tape import Pass, gave_only_finite
+from stepgate.adapters.torch.devices import Number, all_finite, number, readings, total
+from stepgate.adapters.torch.frame import TorchFrame
+from stepgate.adapters.torch.modes import without_modes
+from stepgate.adapters.torch.steps.drops import Drops
+from stepgate.adapters.torch.tensors import is_finite
+from stepgate.agent.seam import UNKNOWN, Sentinels
+
+if TYPE_CHECKING:
+    from stepgate.agent.agent import Agent
+
+_HANDLED = "The job kept it from the weights."
+_TO_SEE_WHERE = (
+    "If that is not meant, `run -f has_inf_or_nan` at a console, or `stepgate check --every-op`, "
+    "names the op."
+)
+
+
+class Update(NamedTuple):
+    """What is known of an update as it is judged."""
+
+    dropped: bool | Tensor = False
+    """Whether the job drops it. A fused optimizer is told so by a tensor."""
+    scale: float | Tensor = 1.0
+    gradients: Sequence[Tensor] | None = None
+    """Where they are not the weights' own."""
+    applied: bool = False
+    """True if it is over, and was not seen."""
+
+
+PLAIN = Update()
+
+
+class NonFinite:
+    """Judges each update. Its first read of a device is the step's one sync."""
+
+    def __init__(self, frame: TorchFrame) -> None:
+        self._frame = frame
+        self._drops = Drops()
+        self._watches_sends = True
+
+    def judge(self, agent: Agent, weights: Sequence[Tensor], update: Update) -> Sentinels:
+        passes = self._frame.tape.passes
+        gradients = update.gradients
+        if gradients is None:
+            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        summed = 0.0 if update.dropped is True else total(gradients)
+        found_inf, scale = _number(update.dropped), _number(update.scale)
+        readings.fetch()
+        counted = [p for p in passes if p.accumulates] or passes
+        losses = [float(p.loss) for p in counted if p.loss is not None and not p.discarded]
+        loss = sum(losses) if losses else UNKNOWN
+        fresh = [p for p in counted if not p.judged and not all_finite([p.loss])]
+        shipped, self._frame.shipped = self._frame.shipped, []
+        sent_bad = bool(shipped) and self._watches_sends and not all_finite(shipped)
+        try:
+            if float(found_inf):
+                return self._dropped(agent, Sentinels(loss), fresh, float(scale))
+            self._drops.applied()
+            spoiled = not isfinite(summed) and not all(map(is_finite, gradients))
+            if spoiled or fresh or sent_bad:
+                return self._applied(agent, Sentinels(loss), fresh, spoiled, sent_bad)
+            return Sentinels(loss)
+        finally:
+            for each in passes:
+                each.judged = True
+
+    def _dropped(self, agent: Agent, trip: Sentinels, bad: list[Pass], scale: float) -> Sentinels:
+        trip = trip._replace(bad=["loss" if bad else "a gradient"])
+        if self._drops.dropped(agent.step, scale):
+            since = self._drops.since
+            note = f"Every update since step {since} was dropped; this is from step {agent.step}."
+            return self._explained(agent, trip._replace(since=since, note=note), bad)
+        if not bad and scale > 1:
+            return trip._replace(bad=())  # The scale is finding its level.
+        return self._explained(agent, trip, bad) if agent.hunting else self._warning(trip, bad)
+
+    def _applied(
+        self, agent: Agent, trip: Sentinels, bad: list[Pass], spoiled: bool, sent_bad: bool
+    ) -> Sentinels:
+        live = [each for each in bad if not each.discarded]
+        names = ["loss"] * bool(live or (not spoiled and bad)) + (
+            self._spoiled() if spoiled else []
+        )
+        trip = trip._replace(bad=names or ["a gradient"])
+        # A loss of NaN whose gradients were finite all along is one that nothing has dealt with.
+        repaired = all(not all_finite([each.probe]) for each in live)
+        if not spoiled and not sent_bad and repaired and not (agent.hunting and live):
+            return self._warning(trip, bad)
+        verdict = self._explained(agent, trip, live, sent_bad)
+        if not (spoiled or live) and (verdict.infected or verdict.unexplained or verdict is trip):
+            self._watches_sends = verdict is trip  # What it sends is no gradient, but a mask.
+            return Sentinels(trip.loss)
+        return verdict
+
+    def _explained(
+        self, agent: Agent, trip: Sentinels, bad: list[Pass], sent_bad: bool = False
+    ) -> Sentinels:
+        if not agent.trip_is_news:
+            return trip
+        with without_modes(kernels=True), agent.replays.replaying():
+            return blame(self._frame, trip, suspect=self._suspect(bad), sent_bad=sent_bad)
+
+    def _warning(self, trip: Sentinels, bad: list[Pass]) -> Sentinels:
+        """A replay runs the script's code, so there is none for a step that the job handles."""
+        frame, trip = self._frame, trip._replace(dropped=True, note=_HANDLED)
+        passes = bad or frame.tape.passes
+        if any(each.trace is not None and frame.is_enough(each.trace) for each in passes):
+            return blame(frame, trip, suspect=self._suspect(bad), sent_bad=False)
+        frame.info.micro_batches = frame.tape.micro_batches()
+        frame.info.micro_batch = self._suspect(bad)
+        if not bad and gave_only_finite(passes):
+            return trip._replace(infected=True, via=frame.reduced_by, remedy=_TO_SEE_WHERE)
+        return trip._replace(unexplained=True, remedy=_TO_SEE_WHERE)
+
+    def _suspect(self, bad: list[Pass]) -> int | None:
+        self._frame.tape.micro_batches()
+        known = bad or [each for each in self._frame.tape.passes if each.is_bad]
+        return known[0].micro_batch if known else None
+
+    def _spoiled(self) -> list[str]:
+        parts = ((each.name, each.gradient()) for each in self._frame.trained)
+        names = (f"{name}.grad" for name, part in parts if part and not is_finite(part.values))
+        return list(islice(names, MAX_NOTICED))
+
+
+def _number(value: bool | float | Tensor) -> Number:
+    found = number(value) if isinstance(value, Tensor) else float(value)
+    return 0.0 if found is None else found

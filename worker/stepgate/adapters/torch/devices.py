@@ -1,0 +1,187 @@
+"""Accelerators: their generators, their graph capture, and the one wait for them in each step.
+
+Whatever the monitor wants from a device is queued as a `Reading`. All that is queued comes to the
+host in one copy, just before the update.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.tensors import local, widened
+
+MAX_QUEUED = 16_384
+"""Past this many readings, they are fetched though no update has come."""
+_DOTTED_FROM = 2**15
+_NORMED = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Accelerator:
+    """The kind of device that this build of PyTorch drives, if any. Asking never starts one."""
+
+    def __init__(self) -> None:
+        self.module: Any = None
+
+    def find(self) -> None:
+        if (device := torch.accelerator.current_accelerator()) is not None:
+            self.module = torch.get_device_module(device)
+
+    @property
+    def in_use(self) -> bool:
+        module = self.module
+        return module is not None and bool(getattr(module, "is_initialized", module.is_available)())
+
+    def is_capturing(self) -> bool:
+        """While a graph is captured, a wait is an error, and any kernel of ours would join it."""
+        test = getattr(self.module, "is_current_stream_capturing", None)
+        return test is not None and self.in_use and bool(test())
+
+    def synchronize(self) -> None:
+        if self.in_use:
+            self.module.synchronize()
+
+
+accelerator = Accelerator()
+
+
+def random_state() -> list[Tensor]:
+    """Return the state of the CPU's generator, and then of each device's."""
+    state = [torch.default_generator.get_state()]
+    if accelerator.module is not None and accelerator.in_use:
+        state += map(accelerator.module.get_rng_state, range(accelerator.module.device_count()))
+    return state
+
+
+def set_random_state(state: list[Tensor]) -> None:
+    torch.default_generator.set_state(state[0])
+    for device, each in enumerate(state[1:]):
+        accelerator.module.set_rng_state(each, device)
+
+
+class Reading:
+    """A small tensor on its way to the host. Its maker must not change it afterwards."""
+
+    __slots__ = ("_source", "arrived")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._source: Tensor | None = None if tensor.is_cpu else tensor
+        self.arrived: Tensor | None = tensor if tensor.is_cpu else None
+        if self.arrived is None:
+            readings.add(self)
+
+    def get(self) -> Tensor:
+        """Return the value, waiting for it if the step's sync has not brought it."""
+        if self.arrived is None:
+            readings.fetch()
+        if self.arrived is None:
+            raise RuntimeError("a value was lost on its way from the device")
+        return self.arrived
+
+    def __float__(self) -> float:
+        return float(self.get().sum())
+
+
+Number = float | Reading
+
+
+class Readings:
+    """The queue of readings."""
+
+    def __init__(self) -> None:
+        self._queued: list[Reading] = []
+        self._sent: tuple[list[Reading], Tensor, Any] | None = None
+
+    def add(self, reading: Reading) -> None:
+        self._queued.append(reading)
+        if len(self._queued) > MAX_QUEUED:
+            self.fetch()
+
+    def fetch(self) -> None:
+        """Bring all that is queued to the host. This is the sync."""
+        if self._queued:
+            queued, self._queued, self._sent = self._queued, [], None
+            _unpack(queued, _pack(queued).cpu())
+
+    def poll(self) -> None:
+        """Take in what has come since the last poll, and send for the rest. It never waits."""
+        if self._sent is not None and self._sent[2].query():
+            (sent, packed, _), self._sent = self._sent, None
+            _unpack(sent, packed)
+            self._queued = [each for each in self._queued if each.arrived is None]
+        if self._sent is None and self._queued:
+            sent = self._queued[:]
+            packed = _pack(sent)
+            module = torch.get_device_module(packed.device)
+            if packed.device.index == module.current_device():
+                self._sent = sent, packed.to("cpu", non_blocking=True), module.Event()
+                self._sent[2].record()
+
+
+readings = Readings()
+
+
+def _pack(queued: list[Reading]) -> Tensor:
+    sources = [each._source for each in queued if each._source is not None]
+    device = sources[0].device
+    flat = (source.contiguous().view(-1).view(torch.uint8) for source in sources)
+    return torch.cat([each.to(device, non_blocking=True) for each in flat])
+
+
+def _unpack(queued: list[Reading], packed: Tensor) -> None:
+    start = 0
+    for each in queued:
+        if (source := each._source) is not None:
+            piece, start = packed[start : start + source.nbytes], start + source.nbytes
+            each.arrived, each._source = piece.clone().view(source.dtype).view(source.shape), None
+
+
+def number(tensor: Tensor) -> Number | None:
+    """Return the value of one element, which the script may later overwrite."""
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32:
+        return float(tensor.item())
+    if (values := local(tensor)) is None or values.numel() != 1:
+        return None
+    return float(widened(values)) if values.is_cpu else Reading(widened(values).clone())
+
+
+def total(tensors: Iterable[Tensor]) -> Number:
+    """Return a number that is finite only if all these are; it may overflow when they all are."""
+    on_host, elsewhere = 0.0, list[Tensor]()
+    for tensor in tensors:
+        if (values := local(tensor)) is None or not (count := values.numel()):
+            continue
+        if values.dtype not in _NORMED:
+            values = widened(values)
+        if not values.is_cpu:
+            elsewhere.append(values)
+        elif count < _DOTTED_FROM or not _has_finite_norm(values):
+            on_host += abs(values.sum().item())
+    if not elsewhere or not math.isfinite(on_host):
+        return on_host
+    return Reading(norms(elsewhere).sum())
+
+
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the norm of each, in one vector on the first one's device."""
+    wide = any(each.dtype is torch.float64 for each in tensors)
+    found = _internals.foreach_norm(tensors, 2, torch.float64 if wide else torch.float32)
+    return torch.stack([norm.to(found[0].device, non_blocking=True) for norm in found])
+
+
+def _has_finite_norm(tensor: Tensor) -> bool:
+    """BLAS reads a large tensor about twice as fast as `sum` does. False proves nothing."""
+    if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+        return False
+    return math.isfinite((flat := tensor.view(-1)).dot(flat).item())
+
+
+def has_arrived(value: Number | None) -> bool:
+    return not isinstance(value, Reading) or value.arrived is not None
+
+
+def all_finite(values: Iterable[Number | None]) -> bool:
+    return all(value is None or math.isfinite(value) for value in values)

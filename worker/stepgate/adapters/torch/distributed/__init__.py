@@ -1,0 +1,1 @@
+"""Process groups, their collectives, and tensors that are spread over ranks."""

@@ -1,0 +1,152 @@
+"""Run a replay's collectives with the other ranks that replay, on connections of our own.
+
+The job's groups are never used. So a rank that drops out, or replays something else, can neither
+pair up with one of the job's own collectives nor break one of its groups by a timeout. The
+connections are gloo's, and a device's tensors go by way of the host.
+"""
+
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.distributed.collectives import POINT_TO_POINT, Collective
+from stepgate.adapters.torch.modes import Args, Kwargs
+from stepgate.adapters.torch.tensors import rebuilt, tensors_in
+from stepgate_protos.v1.inspect_pb2 import ReplayRoster
+
+PEER_SECONDS = 60.0
+"""How long a replay waits for its peers at any one collective."""
+
+
+class ReplayStopped(BaseException):
+    """A replay can go no further. The script's own `except Exception` must not catch this."""
+
+
+class Peers:
+    """The company of one joint replay. `gather` asks the server who that is."""
+
+    def __init__(self, gather: Callable[[], ReplayRoster | None]) -> None:
+        self.used = False
+        """Whether any collective has been met."""
+        self._gather: Callable[[], ReplayRoster | None] | None = gather
+        self._roster = ReplayRoster()
+        self._groups: dict[tuple[int, ...], Any] = {}
+        self._connections = ExitStack()
+        self._failure = ""
+
+    def roster(self) -> ReplayRoster:
+        """Agree with the other ranks, the first time that this is called."""
+        if self._gather is not None:
+            gather, self._gather = self._gather, None
+            self._roster = gather() or self._roster
+        return self._roster
+
+    def close(self) -> None:
+        """Hang up, so that a peer that still waits fails at once."""
+        self._groups.clear()
+        self._connections.close()
+
+    def run(self, kernel: Any, place: int, what: Collective, args: Args, kwargs: Kwargs) -> Any:
+        """Run a collective's kernel to its end."""
+        self.used = True
+        try:
+            if not self._failure:
+                return self._run(kernel, place, what, args, kwargs)
+        except RuntimeError as error:
+            cause = str(error).strip().partition("\n")[0].rpartition("] ")[2]
+            self._failure = f"its {what.kind} failed in the replay ({cause:.120})"
+        except ReplayStopped as stop:
+            self._failure = str(stop)
+        self.close()
+        raise ReplayStopped(self._failure)
+
+    def _run(self, kernel: Any, place: int, what: Collective, args: Args, kwargs: Kwargs) -> Any:
+        group = self._group(what)
+        on_host: dict[int, Tensor] = {}
+
+        def to_host(value: Any) -> Any:
+            if not isinstance(value, Tensor) or value.is_cpu:
+                return value
+            return on_host.setdefault(id(value), value.cpu())
+
+        given, named = rebuilt((args, kwargs), to_host)
+        self._compare(group, kernel, what, given)
+        boxed = kernel.namespace == "c10d"
+        given = (*given[:place], group.boxed() if boxed else group.group_name, *given[place + 1 :])
+        result = kernel(*given, **named)
+        if boxed and (work := result[-1] if isinstance(result, tuple) else result) is not None:
+            dist.Work.unbox(work).wait()
+        for tensor in () if boxed else tensors_in(result):
+            _internals.wait_for(tensor)
+        for tensor in what.filled:
+            if id(tensor) in on_host:
+                tensor.data.copy_(on_host[id(tensor)])
+        if not on_host:
+            return result
+        originals = {id(to_host(tensor)): tensor for tensor in tensors_in((args, kwargs))}
+        device = next(iter(originals.values())).device
+
+        def back(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return originals[id(value)] if id(value) in originals else value.to(device)
+
+        return rebuilt(result, back)
+
+    def _group(self, what: Collective) -> Any:
+        ranks = tuple(_internals.group_ranks(what.group))
+        if what.kind in POINT_TO_POINT:
+            raise ReplayStopped(f"it has a {what.kind} inside a call of a module")
+        if ranks not in self._groups:
+            come = [*self.roster().ranks, dist.get_rank()] if len(ranks) > 1 else ranks
+            if absent := sorted(set(ranks) - set(come)):
+                raise ReplayStopped(
+                    f"its {what.kind} needs rank {absent[0]}, which is not stopped in the same step"
+                )
+            name = f"stepgate/{self._roster.round}/{zlib.crc32(repr(ranks).encode())}"
+            store = _internals.default_store() if len(ranks) > 1 else dist.HashStore()
+            store = dist.PrefixStore(name, store.clone() if hasattr(store, "clone") else store)
+            place, wait = ranks.index(dist.get_rank()), timedelta(seconds=PEER_SECONDS)
+            self._groups[ranks] = self._connections.enter_context(
+                _internals.private_gloo_group(store, name, place, len(ranks), wait)
+            )
+        return self._groups[ranks]
+
+    def _compare(self, group: Any, kernel: Any, what: Collective, args: Args) -> None:
+        """Make sure that all ranks mean the same collective: gloo aborts a process if not."""
+        size, me = group.size(), group.rank()
+        sent, filled = (sum(t.nbytes for t in each) for each in (what.sent, what.filled))
+        to, come = [0] * size, [0] * size
+        if what.kind == "all_to_all":
+            to, come = _splits(kernel, what, args, size)
+            sent = filled = 0
+        elif what.kind in ("gather", "scatter", "broadcast"):  # The root's arguments differ.
+            sent = filled = sent if what.kind == "gather" else filled
+        types = {str(tensor.dtype) for tensor in (*what.sent, *what.filled)}
+        mark = zlib.crc32(f"{kernel}{sorted(types)}".encode())
+        mine = torch.tensor([mark, sent, filled, *to, *come], device="cpu")
+        rows = [torch.empty_like(mine) for _ in range(size)]
+        group.allgather([rows], [mine]).wait()
+        table = torch.stack(rows)
+        alike = (table[:, :3] == mine[:3]).all()
+        if not (alike and table[:, 3 : 3 + size].equal(table[:, 3 + size :].T)):
+            raise ReplayStopped(f"the ranks' replays came apart at rank {me}'s {what.kind}")
+
+
+def _splits(kernel: Any, what: Collective, args: Args, size: int) -> tuple[list[int], list[int]]:
+    """Return the bytes that an all-to-all sends to each rank, and expects from each."""
+    if len(what.sent) > 1:
+        return [t.nbytes for t in what.sent], [t.nbytes for t in what.filled]
+    named = dict(zip((each.name for each in _internals.arguments_of(kernel)), args, strict=False))
+    source = what.sent[0]
+    row = source.element_size() * source.shape[1:].numel()
+    even = [source.nbytes // size] * size
+    to, come = (named.get(f"{side}_split_sizes") for side in ("input", "output"))
+    return [n * row for n in to] if to else even, [n * row for n in come] if come else even

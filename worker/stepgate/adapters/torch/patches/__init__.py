@@ -1,0 +1,1 @@
+"""What is wrapped in PyTorch and DeepSpeed. Each wrapper only hands over to the session."""

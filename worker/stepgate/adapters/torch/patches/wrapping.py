@@ -1,0 +1,35 @@
+"""Replace one of PyTorch's functions with a wrapper that is hard to notice, and put it back."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stepgate.adapters.torch._internals import hidden_from_compiler
+
+Function = Callable[..., Any]
+
+
+def wrap(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
+    """`make` is given the original, and returns its wrapper.
+
+    It stays for the life of the process, and passes every call on once the session has ended.
+    Taking it off would make the compiler compile everything again.
+    """
+    original = getattr(owner, name)
+    bound_to_class = isinstance(vars(owner).get(name), classmethod)
+    original = original.__func__ if bound_to_class else original
+    wrapper = hidden_from_compiler(make(original), and_callees=False)
+    functools.update_wrapper(wrapper, original)
+    setattr(owner, name, classmethod(wrapper) if bound_to_class else wrapper)
+
+
+@contextmanager
+def patched(owner: Any, name: str, make: Callable[[Function], Function]) -> Iterator[None]:
+    """The same for a while only."""
+    own = vars(owner).get(name)
+    setattr(owner, name, make(getattr(owner, name)))
+    try:
+        yield
+    finally:
+        delattr(owner, name) if own is None else setattr(owner, name, own)

@@ -1,0 +1,1 @@
+"""Runs, steps and epochs, worked out from events. Nothing here imports PyTorch."""
