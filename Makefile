@@ -6,7 +6,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out
 	--grpc_python_out=$(1) $(PROTOS)
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-faults test-frameworks test-browser test-slow bench lint docs stubs
+.PHONY: demo test test-faults test-frameworks test-stacks test-browser test-slow bench lint docs stubs
 
 demo: .venv/demo.stamp
 	$(BIN)/stepgate demo
@@ -20,7 +20,10 @@ test-faults: .venv/dev.stamp
 test-frameworks: .venv/dev.stamp .venv/dev-frameworks.stamp
 	$(PYTEST) -m frameworks
 
-test-slow: .venv/dev.stamp .venv/dev-slow.stamp
+test-stacks: .venv/dev.stamp .venv/dev-stacks.stamp
+	$(PYTEST) -m stacks
+
+test-slow: .venv/dev.stamp .venv/dev-stacks.stamp
 	$(PYTEST) -m slow
 
 bench: .venv/dev.stamp .venv/dev-frameworks.stamp

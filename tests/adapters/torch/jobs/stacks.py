@@ -4,10 +4,12 @@ Every step has two micro-batches. A fault is born in the second block, on the la
 it, in step 3 and micro-batch 1.
 """
 
+import os
 import sys
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from parts import digest, rank
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 WIDTH, ROWS, LENGTH, STEPS, BAD_STEP = 6, 4, 4, 14, 3
 FAULTS = {"forward": 2, "backward": 3}
@@ -297,5 +300,68 @@ def send_recv(fault):
     digest(part)
 
 
+def flat(fault):
+    return DataLoader([each for step in steps(fault) for each in step], batch_size=None)
+
+
+def hugging_face(fault):
+    os.environ |= {"RANK": str(rank()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}  # The group exists already.
+    model = Model()
+    from transformers import Trainer, TrainingArguments
+
+    class Own(Trainer):
+        def get_train_dataloader(self):
+            return flat(fault)
+
+        def compute_loss(self, model, inputs, **_):
+            return loss_of(model(*inputs[:2]), inputs[2])
+
+    quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
+    arguments = TrainingArguments(
+        ".", num_train_epochs=1, gradient_accumulation_steps=2, ddp_backend="gloo", **quiet
+    )
+    Own(model, arguments, train_dataset=range(STEPS)).train()
+    digest(model)
+
+
+def lightning(fault, manual=False):
+    import lightning as L
+
+    class Module(Model, L.LightningModule):
+        def training_step(self, batch, index):
+            loss = loss_of(self(*batch[:2]), batch[2])
+            self.log("loss", loss)
+            if manual:
+                self.manual_backward(loss)
+                if index % 2:
+                    self.optimizers().step()
+                    self.optimizers().zero_grad()
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.01)
+
+    torch.manual_seed(0)
+    module = Module()
+    module.automatic_optimization = not manual
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    ranks = {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
+    L.Trainer(
+        max_epochs=1,
+        accumulate_grad_batches=1 if manual else 2,
+        use_distributed_sampler=False,
+        **ranks,
+        **quiet,
+    ).fit(module, flat(fault))
+    digest(module)
+
+
+def lightning_manual(fault):
+    lightning(fault, manual=True)
+
+
 def train(set_up, fault=""):
+    with torch.random.fork_rng():
+        np.save(f"whole-{rank()}", Model().blocks[1].up.weight.detach().numpy())
     globals()[set_up](fault)

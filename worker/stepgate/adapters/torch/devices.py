@@ -141,6 +141,8 @@ def _unpack(queued: list[Reading], packed: Tensor) -> None:
 
 def number(tensor: Tensor) -> Number | None:
     """Return the value of one element, which the script may later overwrite."""
+    if tensor.numel() != 1:
+        return None
     if type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32:
         return float(tensor.item())
     if (values := local(tensor)) is None or values.numel() != 1:

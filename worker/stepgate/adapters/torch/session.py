@@ -121,6 +121,7 @@ class Session(Attachment):
         entry = frame.tape.begin(kind, target, args, kwargs, caller, state)
         entry.training = is_module and target.training
         if trace is not None:
+            self._show_received(trace, (args, kwargs))
             trace.name_inputs(args, kwargs, entry.names, target if weights else None)
         return entry
 
@@ -173,6 +174,7 @@ class Session(Attachment):
     def before_function(self, args: Args, kwargs: Kwargs, caller: FrameType) -> Trace | None:
         """Return the live trace to call a torch function under, outside any module."""
         if (trace := self.trace_for(None, (args, kwargs))) is not None:
+            self._show_received(trace, (args, kwargs))
             tensors = tensor_arguments((args, kwargs))
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 site = caller.f_code, caller.f_lasti
@@ -223,7 +225,7 @@ class Session(Attachment):
         if live is not None and (live.losses or (model is not None and live.has_called(model))):
             computes = model is not None or self.machine.phase is not Phase.GRADIENTS
             computes |= torch.is_grad_enabled() and any(
-                t.requires_grad for t in tensors_in(arguments)
+                t.requires_grad or frame.tape.receipt(t) for t in tensors_in(arguments)
             )
             retained = bool(live.losses) and live.is_retained and model is None
             if computes and not retained and not frame.tape.in_flight():
@@ -237,9 +239,12 @@ class Session(Attachment):
             frame.every_op = agent.every_op
         return frame.live
 
-    @contained
-    def trace_for_receiving(self) -> Trace | None:
-        return self.trace_for(None, ())
+    def _show_received(self, trace: Trace, arguments: Any) -> None:
+        """What came from another rank while the trace was not looking is no input of this one."""
+        for tensor in tensors_in(arguments) if self.has_peers else ():
+            if (entry := self.frame.tape.receipt(tensor)) is not None:
+                kind, sender, _ = entry.target
+                trace.received(kind, sender, () if sender else None, tensor)
 
     def _report(self, node: Node) -> None:
         agent, frame = self.agent, self.frame
@@ -313,6 +318,7 @@ class Session(Attachment):
         if (live := frame.live) is not None and not context.compiled:
             found.trace, stack = live, stack_at(caller)
             given = tuple(seed for seed in seeds if seed is not None and seed.numel() > 1)
+            self._show_received(live, given)
             live.name_inputs(given, {}, ("gradient",) * len(given), None)
             for root in roots:
                 live.loss(root, stack)

@@ -91,7 +91,9 @@ class Habits:
         if (found := self._names.get(key)) is None:
             if len(self._names) >= MAX_SITES:
                 self._names.clear()
-            found = self._names[key] = script_names(tensor_arguments(arguments), caller), site
+            # Every loop over a tensor has the same site, inside PyTorch.
+            frame = None if caller.f_code.co_name == "__iter__" else caller
+            found = self._names[key] = script_names(tensor_arguments(arguments), frame), site
         return found[0]
 
 

@@ -30,7 +30,7 @@ from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.distributed.peers import ReplayStopped
 from stepgate.adapters.torch.distributed.shards import Variable, resharders
-from stepgate.adapters.torch.modes import Args, Kwargs, without_modes
+from stepgate.adapters.torch.modes import Args, Kwargs, without_modes, written
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import stack_of
 from stepgate.adapters.torch.tensors import local, rebuilt
@@ -163,7 +163,8 @@ class Replay:
                 result = (entry.target.apply if isinstance(target, type) else target)(
                     *args, **kwargs
                 )
-        made = results_in(result)
+        changed = written(target, args, kwargs) if entry.kind is Kind.FUNCTION else None
+        made = results_in(result if changed is None else changed)
         self._made.update(zip(entry.made or (), made, strict=False))
         if entry.kind is Kind.MODEL:
             trace.returned(made)
@@ -190,7 +191,8 @@ class Replay:
         if not isinstance(noted, Kept):
             return noted
         tensor = noted.tensor
-        if noted.has_changed and not self.trace.records.is_variable(tensor):
+        stale = noted.has_changed or noted.copy is not None  # numpy writes unseen.
+        if stale and not self.trace.records.is_variable(tensor):
             if noted.copy is None:
                 raise ReplayStopped("one of its inputs has been changed in place since")
             tensor = noted.copy.requires_grad_(tensor.requires_grad and tensor.is_leaf)

@@ -257,8 +257,14 @@ class Tape:
             if (storage := storage_of(tensor)) is not None:
                 for kept in self._received.get(id(storage), (None, 0, ()))[2]:
                     if kept.copy is None and not kept.has_changed:
-                        kept.copy, kept.version = kept.tensor.detach().clone(), -1
+                        kept.copy = kept.tensor.detach().clone()
+                    kept.version = -1  # A collective writes without moving the version.
                 self._received[id(storage)] = ref(storage), entry.number, []
+
+    def receipt(self, tensor: Tensor) -> Entry | None:
+        """Return the collective that last filled a tensor."""
+        source = self._received.get(id(storage := storage_of(tensor)))
+        return self.entries.get(source[1]) if source and source[0]() is storage else None
 
     def add_pass(self, found: Pass) -> None:
         if self.passes and self.passes[-1].judged:

@@ -607,7 +607,7 @@ class Trace:
         self.guarded(note)
 
     def received(self, kind: str, sender: str, share: Sequence[Tensor] | None, got: Tensor) -> None:
-        """In a replay, add a collective whose result was kept. None is a share that was not."""
+        """Add a collective of which only the result is at hand. None is a share that is not."""
 
         def note() -> None:
             if (plain := dense(got)) is None or self.records.memory.find(plain) is not None:

@@ -128,6 +128,7 @@ class Exchanges:
                 entry.made = []
             else:
                 tape.receive(what, caller)
+                self._session.listening = True  # What is computed from it must lead back to it.
             if tape.is_heavy:
                 tape.prune()
 

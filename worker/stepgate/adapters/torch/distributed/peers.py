@@ -5,9 +5,10 @@ pair up with one of the job's own collectives nor break one of its groups by a t
 connections are gloo's, and a device's tensors go by way of the host.
 """
 
+import time
 import zlib
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +24,7 @@ from stepgate_protos.v1.inspect_pb2 import ReplayRoster
 
 PEER_SECONDS = 60.0
 """How long a replay waits for its peers at any one collective."""
+_LOOK_SECONDS = 0.005
 
 
 class ReplayStopped(BaseException):
@@ -52,6 +54,9 @@ class Peers:
         """Hang up, so that a peer that still waits fails at once."""
         self._groups.clear()
         self._connections.close()
+        if len(self._roster.ranks) > 1 and dist.is_initialized():
+            with suppress(RuntimeError):  # The store's host may have gone.
+                _internals.default_store().set(self._key("left", dist.get_rank()), "")
 
     def run(self, kernel: Any, place: int, what: Collective, args: Args, kwargs: Kwargs) -> Any:
         """Run a collective's kernel to its end."""
@@ -110,14 +115,29 @@ class Peers:
                 raise ReplayStopped(
                     f"its {what.kind} needs rank {absent[0]}, which is not stopped in the same step"
                 )
-            name = f"stepgate/{self._roster.round}/{zlib.crc32(repr(ranks).encode())}"
+            name = self._key(zlib.crc32(repr(ranks).encode()))
             store = _internals.default_store() if len(ranks) > 1 else dist.HashStore()
-            store = dist.PrefixStore(name, store.clone() if hasattr(store, "clone") else store)
+            store = store.clone() if hasattr(store, "clone") else store
+            self._meet(store, name, ranks)
+            store = dist.PrefixStore(name, store)
             place, wait = ranks.index(dist.get_rank()), timedelta(seconds=PEER_SECONDS)
             self._groups[ranks] = self._connections.enter_context(
                 _internals.private_gloo_group(store, name, place, len(ranks), wait)
             )
         return self._groups[ranks]
+
+    def _key(self, *parts: object) -> str:
+        return "/".join(map(str, ("stepgate", self._roster.round, *parts)))
+
+    def _meet(self, store: Any, name: str, ranks: Sequence[int]) -> None:
+        """Connecting cannot be called off, so first wait here for peers that may give up."""
+        store.set(f"{name}/here/{dist.get_rank()}", "")
+        deadline = time.monotonic() + PEER_SECONDS
+        for rank in ranks:
+            while not store.check([f"{name}/here/{rank}"]):
+                if store.check([self._key("left", rank)]) or time.monotonic() > deadline:
+                    raise ReplayStopped(f"rank {rank}'s replay did not come as far")
+                time.sleep(_LOOK_SECONDS)
 
     def _compare(self, group: Any, kernel: Any, what: Collective, args: Args) -> None:
         """Make sure that all ranks mean the same collective: gloo aborts a process if not."""

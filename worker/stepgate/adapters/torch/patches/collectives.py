@@ -19,11 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch._internals import hidden_from_compiler
 from stepgate.adapters.torch.context import context
-from stepgate.adapters.torch.distributed.collectives import kind_of, of_method
+from stepgate.adapters.torch.distributed.collectives import POINT_TO_POINT, kind_of, of_method
 from stepgate.adapters.torch.modes import Args, Kwargs, hide_frames, without_modes
 from stepgate.adapters.torch.patches.following import enter, is_replaying, leave, session, untaped
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
-from stepgate.adapters.torch.steps.machine import Event
+from stepgate.adapters.torch.steps.machine import Event, Phase
 from stepgate.adapters.torch.tensors import rebuilt
 
 
@@ -74,7 +74,8 @@ def _announce(kind: str, method: Any, group: Any, args: Args, kwargs: Kwargs) ->
         call = method, args, kwargs
         session.exchanges.before(of_method(kind, group, args, kwargs), call, sys._getframe(2))
         outside = context.idle and context.trace is None and get_ident() == context.thread
-        return session.trace_for_receiving() if outside and kind == "recv" else None
+        forward = session.machine.phase is Phase.FORWARD and kind not in POINT_TO_POINT
+        return session.frame.live if outside and forward else None
 
 
 @hidden_from_compiler
@@ -82,6 +83,8 @@ def _left() -> None:
     if session.agent is not None:
         session.agent.collective_done()
         session.updates.loading.free()
+        if session.listening and context.trace is None and enter():
+            leave()
 
 
 def _waiting(name: str | None, original: Function) -> Function:

@@ -1,0 +1,96 @@
+"""One model on each real parallel set-up: unharmed when healthy, and its NaN named when not."""
+
+import numpy as np
+import pytest
+
+RANKS = {
+    "ddp": 2,
+    "fsdp1": 2,
+    "fsdp1_original_weights": 2,
+    "fsdp2": 2,
+    "fsdp2_mixed": 2,
+    "hsdp": 4,
+    "tensor_parallel": 2,
+    "sequence_parallel": 2,
+    "fsdp2_tensor_parallel": 4,
+    "checkpointed": 2,
+    "checkpointed_reentrant": 2,
+    "all_gather": 2,
+    "all_to_all": 2,
+    "gpipe": 3,
+    "one_f_one_b": 3,
+    "zero_bubble": 3,
+    "send_recv": 3,
+    "inductor": 2,
+    "inductor_fsdp2": 2,
+    "zero1": 2,
+    "zero2": 2,
+    "zero3": 2,
+    "hugging_face": 2,
+    "lightning": 2,
+    "lightning_manual": 2,
+}
+QUICK = ("fsdp1", "fsdp2", "tensor_parallel", "one_f_one_b", "send_recv")
+SET_UPS = [pytest.param(name, marks=[pytest.mark.stacks] * (name not in QUICK)) for name in RANKS]
+FAULTS = {"forward": "blocks.1/div", "backward": "backward/blocks.1/sqrt"}
+WEIGHT = "blocks.1.up.weight"
+
+
+def guilty(set_up):
+    """The rank that the fault is planted in. In a pipeline it is the middle one."""
+    return 1 if RANKS[set_up] == 3 else RANKS[set_up] - 1
+
+
+def digests(job, set_up):
+    printed = (job.finish(rank).splitlines() for rank in range(RANKS[set_up]))
+    return [next(line for line in lines if line.startswith("digest")) for lines in printed]
+
+
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_a_healthy_job_trains_to_the_same_bits_whatever_a_console_looks_at(held, start, set_up):
+    alone = digests(start("stacks.train", set_up, ranks=RANKS[set_up]), set_up)
+    job, console = held("stacks.train", set_up, ranks=RANKS[set_up])
+    console(f"focus {guilty(set_up)}")
+    np.testing.assert_array_equal(console.tensor(WEIGHT), np.load(job.folder / "whole-0.npy"))
+
+    assert console("step 2")["stop"]["step"] == 2
+    listed = {each["name"]: each for each in console("lt blocks.1*")["tensors"]}
+    assert listed[WEIGHT]["shape"] == [10, 6] and "blocks.1/div" in listed
+    divided, rooted = console.tensor("blocks.1/div"), console.tensor("blocks.1/sqrt")
+    np.testing.assert_allclose(rooted.astype("f"), np.sqrt(divided.astype("f")), rtol=1e-2)
+
+    target = "head/linear" if set_up == "inductor_fsdp2" else "blocks.1/div"
+    target = "cross_entropy" if set_up == "inductor" else target
+    console(f"break {target}")
+    assert console("continue")["stop"]["op"] == target
+    assert np.isfinite(console.tensor(target)).all()
+    console("delete")
+    assert console("stepi")["stop"]["op"] not in (None, target)
+    console("lt")
+
+    assert console("continue")["stop"]["step"] == 14
+    assert digests(job, set_up) == alone
+    assert console("findings")["findings"] == console("findings")["warnings"] == []
+
+
+@pytest.mark.parametrize("phase", FAULTS)
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_a_nan_is_named_where_it_was_born_and_skipped(held, line, set_up, phase):
+    job, console = held("stacks.train", set_up, phase, ranks=RANKS[set_up])
+    (found,) = console("continue")["findings"]
+    facts = [found[key] for key in ("kind", "rank", "step", "micro_batch", "phase", "op", "line")]
+    where = [phase, FAULTS[phase], line(f"stacks.{phase}")]
+    assert facts == ["non_finite", guilty(set_up), 3, 1, *where], found
+    assert found["evidence"] == "replayed"
+    assert all("took it to" in each for each in found["consequences"]), found
+    console(f"focus {guilty(set_up)}")
+    assert not np.isfinite(console.tensor(FAULTS[phase]).astype("f")).all()
+
+    before = console.tensor(WEIGHT)
+    console("skip")
+    console("step")
+    np.testing.assert_array_equal(console.tensor(WEIGHT), before)
+    if not set_up.startswith("zero") or set_up == "zero_bubble":  # DeepSpeed's fault lasts.
+        assert console("continue")["stop"]["step"] == 14
+        job.finish()
+        assert len(console("findings")["findings"]) == 1
