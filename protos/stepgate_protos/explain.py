@@ -10,6 +10,7 @@ from stepgate_protos.v1.tensor_pb2 import TensorStats
 MAX_INPUTS = 4
 MAX_PATH = 200
 SUM_OVERFLOWED = "If no rank made it, the sum overflowed: scale the loss down."
+EVERY_OP = "Run it under `stepgate check --every-op`, which looks at each op as it runs."
 _PHASES = {
     Role.INPUT: "input",
     Role.VARIABLE: "update",

@@ -40,6 +40,8 @@ class History:
         self.watched: dict[str, deque[Point]] = {}
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         """The samples that the rules have yet to take."""
+        self.replica_group = ""
+        """That of the latest sample. A rank with no replicas sends none."""
 
     def add(self, summary: Summary) -> None:
         columns: list[array[Any]] = [self.steps, self.seconds, self.load_seconds, self.losses]
@@ -59,3 +61,4 @@ class History:
                 self.watched.setdefault(stats.name, deque(maxlen=self.limit)).append(point)
         for sample in summary.samples[-MAX_SAMPLES:]:
             self.samples.append(copy_of(sample))
+            self.replica_group = sample.replica_group

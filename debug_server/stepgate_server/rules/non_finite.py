@@ -2,6 +2,7 @@
 
 import math
 
+from stepgate_protos.explain import EVERY_OP
 from stepgate_protos.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
@@ -18,7 +19,26 @@ def find(job: Job) -> list[Finding]:
             episodes[-1].append(report)
         else:
             episodes.append([report])
+    episodes = [_with_giver(job, episode) for episode in episodes]
     return [_root(episode) for episode in episodes if _is_decided(job, episode)]
+
+
+def _with_giver(job: Job, episode: list[Finding]) -> list[Finding]:
+    """A rank may spoil only other ranks' shards. Its own update is sound, so it only warns."""
+    first = episode[0]
+    for report in sorted(reports(job, "non_finite"), key=_order) if first.secondary else ():
+        if report.warning and report.step == first.step and not report.secondary:
+            giver = copy_of(report)
+            giver.warning = False
+            giver.ClearField("consequences")
+            if not giver.op:
+                giver.evidence, giver.fix = "not_reproduced", EVERY_OP
+                giver.message = (
+                    "This rank's gradients were not finite before they were reduced. Its own "
+                    "shard was spared and it went on, so the step could not be replayed."
+                )
+            return [giver, *episode]
+    return episode
 
 
 def _follows(job: Job, last: Finding, report: Finding) -> bool:
@@ -49,7 +69,7 @@ def _root(episode: list[Finding]) -> Finding:
     if root.secondary:
         root.ClearField("rank")
     else:
-        infected = [report for report in rest if report.secondary]
+        infected = [report for report in rest if report.secondary and report.rank != root.rank]
         for via in dict.fromkeys(report.via for report in infected):
             ranks = name_ranks(report.rank for report in infected if report.via == via)
             root.consequences.append(f"the {via or 'all-reduce'} took it to {ranks}")

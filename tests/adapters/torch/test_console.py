@@ -63,7 +63,7 @@ def test_breakpoints_fire_on_ops_lines_weights_and_gradients(held, line):
         assert console("continue")["stop"]["op"] == op
         console("delete")
     ops = [console("stepi")["stop"]["op"] for _ in range(4)]
-    assert ops == ["head.bias", "head/linear", "input_1", "cross_entropy"]
+    assert ops == ["head.bias", "head/linear", "y", "cross_entropy"]
 
 
 def test_weights_and_gradients_can_be_watched(held):
@@ -119,7 +119,7 @@ def test_bfloat16_is_read_as_it_is_and_a_saved_step_replays_alone(held, lab, tmp
 def test_the_console_says_what_compiling_hides(held):
     _, console = held("faulty.compiled", "loss")
     console("continue")
-    assert "torch.compile" in str(console("lt"))
+    assert "inside compiled code" in str(console("lt"))
 
 
 def test_a_file_of_the_first_version_replays():

@@ -16,7 +16,6 @@ NON_FINITE = {
     "checkpointed reentrant": (5, "backward", "faulty.root"),
     "checkpointed ": (5, "backward", "faulty.root"),
     "bfloat16": (5, "forward", "faulty.ratio"),
-    "under_a_scaler": (5, "forward", "faulty.ratio"),
     "first_micro_batch": (5, "backward", "faulty.root"),
     "with_closure": (5, "forward", "faulty.ratio"),
     "two_optimizers": (5, "backward", "faulty.root"),

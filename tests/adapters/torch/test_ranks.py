@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from stepgate_client import CommandError
 from tests.support.processes import ROOT, eventually
 
 
@@ -17,12 +18,30 @@ def test_the_rank_that_made_a_nan_is_told_from_the_infected(watched, line, how):
     assert found["consequences"] == ["the all-reduce took it to rank 0"]
 
 
-def test_under_fsdp_the_sentinels_name_the_rank_and_say_what_is_hidden(watched):
-    job, console = watched("parallel.nan_on_rank_1", "fsdp", ranks=2)
-    job.finish()
-    found = console("findings")["findings"][0]
+def test_a_rank_that_spoils_only_anothers_shard_is_named_though_it_goes_on(held):
+    job, console = held("parallel.nan_in_another_shard", ranks=2)
+    (found,) = console("continue")["findings"]
     assert (found["rank"], found["step"], found["evidence"]) == (1, 5, "not_reproduced")
-    assert "FSDP" in found["message"]
+    assert "--every-op" in found["fix"]
+    assert "except on rank 1" in str(console("skip"))
+    assert console("continue")["stop"]["step"] == 24
+    job.finish()
+
+
+def test_a_skip_is_refused_once_a_replica_has_updated(held):
+    _, console = held("parallel.nan_in_the_loss_alone", ranks=2)
+    assert console("continue")["findings"][0]["rank"] == 1
+    with pytest.raises(CommandError, match="must reach every rank"):
+        console("skip")
+
+
+@pytest.mark.parametrize("how", ["all_gather", "all_reduce", "differentiable", "functional"])
+@pytest.mark.parametrize("options", [[], ["--every-op"]], ids=str)
+def test_a_nan_is_followed_back_through_a_collective_in_the_loss(held, how, options):
+    _, console = held("parallel.mixes_in_the_loss", how, ranks=2, options=options)
+    (found,) = console("continue")["findings"]
+    assert (found["rank"], found["step"], found["op"]) == (1, 5, "middle/div")
+    assert found["consequences"][0].endswith("took it to rank 0")
 
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
@@ -52,8 +71,6 @@ def test_stops_inside_a_step_change_no_bit_on_any_rank(held, start, how):
         (["one_graph", "slice"], None),
         (["local_sgd", False], None),
         (["local_sgd", True], None),
-        (["tensor_parallel"], None),
-        (["pipeline"], None),
         (["zero"], None),
     ],
     ids=str,

@@ -26,9 +26,11 @@ CONFIRM_SECONDS = 10.0
 _Result = TypeVar("_Result")
 
 
-def _require_one_point(job: Job, what: str, point: Callable[[Worker], object | None]) -> None:
-    """Refuse unless all ranks are at one step, and have one `point` in it that is not None."""
-    places = {(worker.status.position.step, point(worker)) for worker in job.workers.values()}
+def _require_one_point(
+    job: Job, workers: list[Worker], what: str, point: Callable[[Worker], object | None]
+) -> None:
+    """Refuse unless these ranks are at one step, and have one `point` in it that is not None."""
+    places = {(worker.status.position.step, point(worker)) for worker in workers}
     if not job.complete or len(places) > 1 or places.pop()[1] is None:
         raise StepgateError(
             f"{what} must reach every rank at the same point, and they are not all held at one. "
@@ -47,6 +49,20 @@ def _cannot_move(worker: Worker) -> bool | None:
     """A rank that is blocked outside a collective may only be slow, and be updating by now."""
     waiting = worker.state is State.BLOCKED and worker.status.collective.inside
     return True if waiting or worker.state is State.HELD else None
+
+
+def _spared(job: Job) -> list[Worker]:
+    """Return the ranks that a NaN never reached, and that have updated weights of their own.
+
+    A later stage of a pipeline is one, when the NaN was born in an earlier stage's backward pass.
+    """
+    step, workers = job.step, job.workers.values()
+    behind = [worker for worker in workers if worker.status.position.step == step]
+    groups = {worker.history.replica_group for worker in behind} - {""}
+    # Who is a replica of whom is known only once a step has been sampled.
+    if not step or not any(worker.status.stop.reason == pb.REASON_FAULT for worker in behind):
+        return []
+    return [w for w in workers if w not in behind and w.history.replica_group not in groups]
 
 
 async def _indivisibly(job: Job, change: Callable[[], Awaitable[_Result]]) -> _Result:
@@ -112,8 +128,8 @@ async def set_(call: Call) -> list[Block]:
     tensor = index.tensor(parts[1].strip("`")).name
     workers = [call.held_worker()]
     if index.producer[tensor].role is Role.VARIABLE and job.world_size > 1:
-        _require_one_point(job, "A change to a variable", _held_at)
         workers = list(job.workers.values())
+        _require_one_point(job, workers, "A change to a variable", _held_at)
     write = WriteQuery(change_id=secrets.token_hex(8), tensor=tensor, expression=parts[2])
     stop = job.stop_number
     await _try_write(workers, write)
@@ -135,8 +151,9 @@ async def skip(call: Call) -> list[Block]:
     It takes effect when the job goes on. At a gate, it drops the update of the step that follows.
     """
     job = call.stopped_job()
-    _require_one_point(job, "A skip", _cannot_move)
-    workers = list(job.workers.values())
+    spared = _spared(job)
+    workers = [worker for worker in job.workers.values() if worker not in spared]
+    _require_one_point(job, workers, "A skip", _cannot_move)
     if any(worker.status.stop.updating for worker in workers):
         raise StepgateError("This step's update has begun. `step`, then `skip` drops the next.")
     if job.hung or any(worker.status.stop.place == pb.PLACE_ERROR for worker in workers):
@@ -161,7 +178,9 @@ async def skip(call: Call) -> list[Block]:
         job.skipped.append(step)
 
     await _indivisibly(job, tell_all)
-    return [text(f"The update of step {step} will be dropped. `step` or `continue` to go on.")]
+    ranks = name_ranks(worker.rank for worker in spared)
+    but = f", except on {ranks}, where it was finite and has been applied" if spared else ""
+    return [text(f"The update of step {step} will be dropped{but}. `step` or `continue` to go on.")]
 
 
 @command("save", "change", "FILE", options=[RANK], examples=["save nan.step"], words=(1, 1))

@@ -37,7 +37,7 @@ def shared(model, how):
         from torch.distributed.fsdp import fully_shard
 
         mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-        for part in (model.body, model):
+        for part in (next(model.children()), model):
             fully_shard(part, mesh=mesh)
     by_hand = {"flat": flat, "each": lambda: average(weight.grad for weight in weights)}
     return model, by_hand.get(how, lambda: None)
@@ -79,46 +79,6 @@ def local_sgd(wrapped):
         with model.no_sync() if wrapped else torch.enable_grad():
             train(model, batches()[start : start + 12], optimizer)
         average(weight.data for weight in model.parameters())
-
-
-class Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        dist.all_reduce(x := x.clone())
-        return x
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient
-
-
-def tensor_parallel():
-    torch.manual_seed(rank())
-    model = Net()
-    optimizer = sgd(model)
-    train(
-        lambda x: Summed.apply(model(x)),
-        batches(seed=0),
-        optimizer,
-        between=lambda: average([model.head.bias.grad]),
-    )
-
-
-def pipeline():
-    stage = nn.Linear(8, 3) if rank() else nn.Linear(6, 8)
-    optimizer = sgd(stage)
-    for x, y in batches(seed=0):
-        optimizer.zero_grad()
-        passed = torch.empty(4, 8)
-        if rank():
-            dist.recv(passed, 0)
-            F.cross_entropy(stage(passed.requires_grad_()), y).backward()
-            dist.send(passed.grad, 0)
-        else:
-            dist.send((out := stage(x)).detach(), 1)
-            dist.recv(passed, 1)
-            out.backward(passed)
-        optimizer.step()
 
 
 def zero():
@@ -186,3 +146,37 @@ def impatient():
     train(model)
     options = dist.group.WORLD._get_backend(torch.device("cpu")).options
     Path(f"timeout-{rank()}").write_text(str(options._timeout.total_seconds()))
+
+
+def nan_in_another_shard():
+    """Rank 1 spoils the gradient of the first rows alone, and rank 0 holds those."""
+    model = nn.Sequential(nn.Linear(6, 4))
+    model.register_forward_hook(
+        lambda _, given, out: out + faulty.root(out[:, :1] * given[0].sum())
+    )
+    model, _ = shared(model, "fsdp")
+    train(model, faulty.blanked() if rank() == 1 else batches())
+
+
+def nan_in_the_loss_alone():
+    spoilers = iter([0.0] * 5 + [float("nan" if rank() else 0)] + [0.0] * 18)
+    train(DDP(Net()), loss_of=lambda out, y: F.cross_entropy(out, y) + next(spoilers))
+
+
+def mixes_in_the_loss(how):
+    from torch.distributed import _functional_collectives as functional
+    from torch.distributed.nn.functional import all_gather
+
+    def mixed(out):
+        if how == "all_gather":
+            dist.all_gather(parts := [torch.empty_like(out) for _ in range(2)], out.detach())
+            return sum(parts)
+        if how == "all_reduce":
+            average([mean := out.detach().mean(0)])
+            return mean
+        if how == "differentiable":
+            return sum(all_gather(out))
+        return functional.all_reduce(out.detach(), "sum", dist.group.WORLD)
+
+    model, data = DDP(faulty.unbiased(Apply(faulty.ratio))), faulty.blanked() if rank() else None
+    train(model, data, loss_of=lambda out, y: F.cross_entropy(out + mixed(out), y))

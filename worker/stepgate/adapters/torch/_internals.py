@@ -86,6 +86,18 @@ def is_transformed(tensor: Tensor) -> bool:
     )
 
 
+def is_view(tensor: Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """Asking a view raises if its base has changed, as that of an FSDP1 weight has."""
+    try:
+        return bool(tensor.is_leaf)
+    except RuntimeError:
+        return False
+
+
 def version_of(tensor: Tensor) -> int:
     """Return a count that each change in place moves. An inference tensor keeps none."""
     return 0 if tensor.is_inference() else int(tensor._version)

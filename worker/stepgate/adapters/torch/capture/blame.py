@@ -12,13 +12,13 @@ from stepgate.adapters.torch.devices import all_finite
 from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.tensors import is_finite
 from stepgate.agent.seam import Sentinels
+from stepgate_protos.explain import EVERY_OP
 from stepgate_protos.frame import Role
 
 if TYPE_CHECKING:
     from stepgate.adapters.torch.frame import TorchFrame
 
 MAX_NOTICED = 64
-EVERY_OP = "Run it under `stepgate check --every-op`, which looks at each op as it runs."
 _IN_BETWEEN = "It was finite after backward(), so look at the code between that and the update."
 _NOBODY = (
     "If no rank made it, the sum overflowed, or the code between backward() and the update made it."

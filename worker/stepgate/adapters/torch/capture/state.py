@@ -101,7 +101,7 @@ class SavedState:
             return []
         plain = not _internals.is_wrapper(tensor) and tensor.layout is torch.strided
         data = tensor.data if plain and not tensor.is_nested else None
-        gradient = tensor.grad if tensor.is_leaf else _NOTHING
+        gradient = tensor.grad if _internals.is_leaf(tensor) else _NOTHING
         self._later(_rebind, tensor, data, gradient, tensor.requires_grad)
         return [gradient, *self._fields(tensor)]
 
@@ -254,7 +254,7 @@ def _refill_array(array: Any, content: Any) -> None:
 
 def _rebind(tensor: Tensor, data: Tensor | None, gradient: Any, requires_grad: bool) -> None:
     """Undo what runs no kernel: `tensor.data = ...`, `tensor.grad = ...` and the like."""
-    if gradient is not _NOTHING and not tensor.is_leaf and not tensor._is_view():
+    if gradient is not _NOTHING and not _internals.is_view(tensor) and not tensor.is_leaf:
         tensor.detach_()
     if data is not None and _place(tensor) != _place(data):
         tensor.data = data

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stepgate.agent.agent import Agent
 
 _HANDLED = "The job kept it from the weights."
+_SPARED = "It did not reach this rank's own shard of the weights."
 _TO_SEE_WHERE = (
     "If that is not meant, `run -f has_inf_or_nan` at a console, or `stepgate check --every-op`, "
     "names the op."
@@ -72,6 +73,8 @@ class NonFinite:
             spoiled = not isfinite(summed) and not all(map(is_finite, gradients))
             if spoiled or fresh or sent_bad:
                 return self._applied(agent, Sentinels(loss), fresh, spoiled, sent_bad)
+            if self._frame.reduced_by and not all(p.judged or all_finite(p.sent) for p in counted):
+                return self._warning(Sentinels(loss, ["a gradient"]), [], _SPARED)
             return Sentinels(loss)
         finally:
             for each in passes:
@@ -113,9 +116,9 @@ class NonFinite:
         with without_modes(kernels=True), agent.replays.replaying():
             return blame(self._frame, trip, suspect=self._suspect(bad), sent_bad=sent_bad)
 
-    def _warning(self, trip: Sentinels, bad: list[Pass]) -> Sentinels:
+    def _warning(self, trip: Sentinels, bad: list[Pass], note: str = _HANDLED) -> Sentinels:
         """A replay runs the script's code, so there is none for a step that the job handles."""
-        frame, trip = self._frame, trip._replace(dropped=True, note=_HANDLED)
+        frame, trip = self._frame, trip._replace(dropped=True, note=note)
         passes = bad or frame.tape.passes
         if any(each.trace is not None and frame.is_enough(each.trace) for each in passes):
             return blame(frame, trip, suspect=self._suspect(bad), sent_bad=False)
