@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 
-from benchmarks import console, footprint, large_graph, overhead, scale, transfer
+from benchmarks import console, footprint, large_graph, large_steps, overhead, scale, transfer
 from benchmarks.figures import Figure
 from tests.support.processes import Lab
 
@@ -15,6 +15,8 @@ CASES: dict[str, Callable[[Lab, int], Iterator[Figure]]] = {
     **{name: partial(overhead.measure, name) for name in overhead.CASES},
     "traffic": footprint.traffic,
     "memory": footprint.memory,
+    "peak memory": large_steps.peak_memory,
+    "growth": large_steps.growth,
     "startup": footprint.startup,
     "console": console.measure,
     "transfer": transfer.measure,

@@ -36,7 +36,15 @@ class Trainer:
     """The parent's end: one process for each rank."""
 
     def __init__(
-        self, lab: Lab, workload: str, size: str, variant: str, address: str, ranks: int = 1
+        self,
+        lab: Lab,
+        workload: str,
+        size: str,
+        variant: str,
+        address: str,
+        ranks: int = 1,
+        *,
+        steady: bool = True,
     ) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -44,7 +52,13 @@ class Trainer:
         self.processes = [
             lab.python(
                 *("-m", __name__, workload, size, variant, address),
-                env={**ONE_THREAD, **STEADY_MALLOC, **group, "RANK": rank, "WORLD_SIZE": ranks},
+                env={
+                    **ONE_THREAD,
+                    **(STEADY_MALLOC if steady else {}),
+                    **group,
+                    "RANK": rank,
+                    "WORLD_SIZE": ranks,
+                },
                 cwd=ROOT,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

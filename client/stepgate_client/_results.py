@@ -60,8 +60,8 @@ class Notice(_Blocks):
     """Something that happened to a job.
 
     `event` is "joined", "stopped", "resumed", "finding", "warning", "lost" or "ended".
-    `stop` numbers the
-    job's present stop, and is 0 while it runs. `dropped` counts notices missed before this one.
+    `stop` numbers the job's present stop, and is 0 while it runs. `dropped` counts notices missed
+    before this one.
     """
 
     def __init__(

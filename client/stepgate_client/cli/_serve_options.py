@@ -40,5 +40,10 @@ OnFinding = Annotated[
 # How `run`, `check`, `open` and the others start a server of their own. These are not public.
 Playback = Annotated[str | None, typer.Option(hidden=True)]
 Embedded = Annotated[bool, typer.Option("--embedded", hidden=True)]
-EveryOp = Annotated[bool, typer.Option("--every-op", hidden=True)]
+EveryOp = Annotated[
+    bool,
+    typer.Option(
+        "--every-op", help="PyTorch: look at each op as it runs, with no replay. It is slow."
+    ),
+]
 Unattended = Annotated[bool, typer.Option("--unattended", hidden=True)]

@@ -8,6 +8,7 @@ import typer
 
 from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
+from stepgate_client.cli._serve_options import EveryOp
 from stepgate_client.cli.run import JobCommand, serve_flags
 from stepgate_protos.errors import StepgateError
 
@@ -21,12 +22,7 @@ def check(
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
-    every_op: Annotated[
-        bool,
-        typer.Option(
-            "--every-op", help="PyTorch: look at each op as it runs, with no replay. It is slow."
-        ),
-    ] = False,
+    every_op: EveryOp = False,
 ) -> None:
     """Run a training command unattended, and name the root cause of what goes wrong.
 

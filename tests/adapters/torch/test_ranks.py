@@ -18,6 +18,14 @@ def test_the_rank_that_made_a_nan_is_told_from_the_infected(watched, line, how):
     assert found["consequences"] == ["the all-reduce took it to rank 0"]
 
 
+@pytest.mark.parametrize("how", ["ddp", "ddp_no_sync", "fsdp", "fsdp_no_sync"])
+def test_the_micro_batch_that_made_a_nan_is_told_from_those_that_added_to_it(watched, line, how):
+    _, console = watched("parallel.nan_in_an_early_micro_batch", how, ranks=2)
+    (found,) = console("findings")["findings"]
+    facts = [found[key] for key in ("rank", "step", "micro_batch", "line")]
+    assert facts == [1, 1, 1, line("faulty.root")], found
+
+
 def test_a_rank_that_spoils_only_anothers_shard_is_named_though_it_goes_on(held):
     job, console = held("parallel.nan_in_another_shard", ranks=2)
     (found,) = console("continue")["findings"]

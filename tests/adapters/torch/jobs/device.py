@@ -241,13 +241,15 @@ def install():
     _setup_privateuseone_for_python_backend(NAME, module)
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch._C._accelerator_synchronizeDevice = module.synchronize
-    fallback, overrides = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    _installed.extend([fallback, overrides, _let_backward_hooks_raise()])
-    fallback.fallback(functools.partial(_launch, _compute), "PrivateUse1")
+    overrides = torch.library.Library("aten", "IMPL")
+    _installed.extend([overrides, _let_backward_hooks_raise()])
+    # One fallback for all would fail an assert in PyTorch while a dispatch mode is suspended.
+    on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    kernels = {name[6:]: _compute for name in on_cpu if name.startswith("aten::")}
     views = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to"
     views += " set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"
-    kernels = dict.fromkeys(views.split(), _view) | {"copy_": _copy, "_to_copy": _to_copy}
-    # These have generic kernels, which win over a fallback but fail or read twice.
+    kernels |= dict.fromkeys(views.split(), _view) | {"copy_": _copy, "_to_copy": _to_copy}
+    # These have generic kernels, which fail or read twice.
     kernels |= dict.fromkeys(["convolution", "convolution_backward", "index.Tensor"], _compute)
     for name, kernel in kernels.items():
         packet, _, overload = name.partition(".")

@@ -180,3 +180,18 @@ def mixes_in_the_loss(how):
 
     model, data = DDP(faulty.unbiased(Apply(faulty.ratio))), faulty.blanked() if rank() else None
     train(model, data, loss_of=lambda out, y: F.cross_entropy(out + mixed(out), y))
+
+
+def nan_in_an_early_micro_batch(how):
+    """Step 1's second of four. With `no_sync`, only the last one's gradients are seen to be bad."""
+    model, _ = shared(faulty.unbiased(Apply(faulty.root)), how.removesuffix("_no_sync"))
+    optimizer = sgd(model)
+    for place, (x, y) in enumerate(faulty.blanked() if rank() == 1 else batches()):
+        syncs = place % 4 == 3 or not how.endswith("_no_sync")
+        if how.startswith("fsdp"):
+            model.set_requires_gradient_sync(syncs)
+        with torch.enable_grad() if syncs or how.startswith("fsdp") else model.no_sync():
+            F.cross_entropy(model(x), y).backward()
+        if place % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()

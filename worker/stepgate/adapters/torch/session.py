@@ -22,7 +22,7 @@ from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.checks.non_finite import Update
 from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.context import context
-from stepgate.adapters.torch.devices import Number, accelerator, number
+from stepgate.adapters.torch.devices import Number, accelerator, number, total
 from stepgate.adapters.torch.distributed.exchanges import Exchanges
 from stepgate.adapters.torch.manual import ManualUpdates
 from stepgate.adapters.torch.modes import Args, Kwargs
@@ -364,6 +364,17 @@ class Session(Attachment):
             self.frame.has_gradients = True
             self.listening = retained or not self._modular or not self.updates.optimizers.known
             self.updates.loading.free()
+        if found.applied:
+            self._on(Event.UPDATED_IN_BACKWARD)
+
+    @contained
+    def update_in_backward(self, optimizer: Any) -> None:
+        """A hook steps it, perhaps on a device's thread. The step is judged after the pass."""
+        for found in self.frame.tape.passes[-1:]:
+            with _internals.unobserved():
+                found.applied.append(
+                    total(w.grad for w in weights_of(optimizer) if w.grad is not None)
+                )
 
     @contained
     def gradients_cleared(self, owner: Any) -> None:

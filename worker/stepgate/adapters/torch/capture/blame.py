@@ -71,14 +71,22 @@ def _replayed(frame: TorchFrame, suspect: int | None, sent_bad: bool) -> tuple[S
         chosen = suspect
         if world_size() > 1 and peers.roster().HasField("micro_batch"):
             chosen = peers.roster().micro_batch
-        first = last = None
-        for number in range(frame.tape.micro_batches()) if chosen is None else [chosen]:
+        tape, first, last = frame.tape, None, None
+        numbers = [] if chosen is None else [chosen]
+        if suspect is None and (chosen is None or any(each.is_bad for each in tape.passes)):
+            numbers += [number for number in range(tape.micro_batches()) if number != chosen]
+        for number in numbers:
+            sound = chosen is None and tape.is_known_finite(number)
+            if sound and ((last is not None and not peers.used) or world_size() < 2):
+                continue
             last = frame.replay(number, peers)
-            if first is None and (last.obstacle or last.differs or _noticed(last, sent_bad)):
-                first = last
-            if first is not None and (not peers.used or last.obstacle):
-                break  # Otherwise the other ranks need this one for the rest.
-        return first or last or frame.replay(None, peers), chosen != suspect
+            telling = last.obstacle or last.differs or _noticed(last, sent_bad)
+            first = first or (last if telling and not sound else None)
+            # Other ranks that replay with this one need it for as long as they go on.
+            if (chosen is not None or (first and peers.failed)) if peers.used else first:
+                break
+        theirs = chosen != suspect and (first is None or first.micro_batch == chosen)
+        return first or last or frame.replay(None, peers), theirs
 
 
 def _noticed(shown: Shown, sent_bad: bool) -> list[str]:

@@ -133,7 +133,12 @@ class Pass:
     probe: Number | None = None
     """A total of a few gradients, just after it."""
     gradients: Number | None = None
-    """A total of all of them, taken only if the tape has to choose what to keep."""
+    """A total of all of them, taken only if the tape has to choose what to keep.
+
+    That may be some passes later, and those then share it.
+    """
+    applied: list[Number] = field(default_factory=list)
+    """A total of what each optimizer that stepped inside it was given."""
     sent: list[Number] = field(default_factory=list)
     """A total of what this rank gave to each reduction."""
     reduced: bool = False
@@ -349,6 +354,28 @@ class Tape:
         kept = (each for each in self.passes if each.entry and not each.discarded)
         return [each for each in kept if each.micro_batch == micro_batch]
 
+    def suspect(self) -> int | None:
+        """Return the micro-batch in which a NaN first came, if the monitor can tell.
+
+        Gradients add up, so bad ones point to a pass only if they were finite just before it.
+        """
+        self._resolve()
+        passes = [each for each in self.passes if not each.discarded]
+        first = next((each for each in passes if each.is_bad), None)
+        if first is None or not all_finite([first.loss]):
+            return first and first.micro_batch
+        others = (each for each in passes if each.micro_batch != first.micro_batch)
+        before = (
+            each for each in passes[: passes.index(first)] if each.micro_batch != first.micro_batch
+        )
+        unclear = any(not (each.is_clean or gave_only_finite([each])) for each in before)
+        shared = first.gradients is not None and any(_go_together(each, first) for each in others)
+        return None if unclear or (shared and all_finite(first.sent)) else first.micro_batch
+
+    def is_known_finite(self, micro_batch: int) -> bool:
+        own = (each for each in self.passes if each.micro_batch == micro_batch)
+        return all(each.is_clean or each.discarded for each in own)
+
     def unfinished(self) -> list[Entry]:
         """Return the last call of a model and what came of it, if no backward pass has."""
         self._resolve()
@@ -411,13 +438,13 @@ class Tape:
                 found.discarded, found.entry, found.needs, found.trace = True, None, None, None
 
     def let_go_of_finite(self) -> None:
-        """Keep, of the finished micro-batches, the first bad one and those not yet known."""
+        """Keep, of the finished micro-batches, those in which the first NaN may have been born."""
         self._resolve()
         first_bad, room = None, self.bytes - MAX_BYTES
         for found in self.passes:
             if first_bad is None and found.is_bad:
                 first_bad = found
-            elif first_bad and found.micro_batch == first_bad.micro_batch:
+            elif first_bad and _go_together(found, first_bad):
                 continue
             elif found.needs and (first_bad or found.is_clean or room > 0):
                 room -= sum(entry.size for entry in found.needs)
@@ -472,6 +499,11 @@ class Tape:
                     needed = any(entry in (found.needs or ()) for found in self.passes)
                     self._habits.input_changed(entry.site[0], needed=needed)
         self._habits.step_done()
+
+
+def _go_together(one: Pass, other: Pass) -> bool:
+    shared = one.gradients is not None and one.gradients is other.gradients
+    return shared or one.micro_batch == other.micro_batch
 
 
 def gave_only_finite(passes: Sequence[Pass]) -> bool:

@@ -17,12 +17,14 @@ from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.steps.drops import Drops
 from stepgate.adapters.torch.tensors import is_finite
 from stepgate.agent.seam import UNKNOWN, Sentinels
+from stepgate_protos.explain import EVERY_OP
 
 if TYPE_CHECKING:
     from stepgate.agent.agent import Agent
 
 _HANDLED = "The job kept it from the weights."
 _SPARED = "It did not reach this rank's own shard of the weights."
+_IN_BACKWARD = "The optimizer steps inside backward(), so it has reached the weights already."
 _TO_SEE_WHERE = (
     "If that is not meant, `run -f has_inf_or_nan` at a console, or `stepgate check --every-op`, "
     "names the op."
@@ -67,6 +69,10 @@ class NonFinite:
         shipped, self._frame.shipped = self._frame.shipped, []
         sent_bad = bool(shipped) and self._watches_sends and not all_finite(shipped)
         try:
+            if not all(all_finite(each.applied) for each in counted):
+                return self._too_late(
+                    agent, Sentinels(loss, ["loss" if fresh else "a gradient"]), fresh
+                )
             if float(found_inf):
                 return self._dropped(agent, Sentinels(loss), fresh, float(scale))
             self._drops.applied()
@@ -108,6 +114,17 @@ class NonFinite:
             return Sentinels(trip.loss)
         return verdict
 
+    def _too_late(self, agent: Agent, trip: Sentinels, bad: list[Pass]) -> Sentinels:
+        """A replay would read the spoiled weights, so only a live trace can explain it."""
+        if self._is_traced(self._frame.tape.passes):
+            return self._explained(agent, trip, bad)
+        if not bad and gave_only_finite(self._frame.tape.passes):
+            return trip._replace(infected=True, via=self._frame.reduced_by)
+        return trip._replace(unexplained=True, note=_IN_BACKWARD, remedy=EVERY_OP)
+
+    def _is_traced(self, passes: list[Pass]) -> bool:
+        return any(each.trace is not None and self._frame.is_enough(each.trace) for each in passes)
+
     def _explained(
         self, agent: Agent, trip: Sentinels, bad: list[Pass], sent_bad: bool = False
     ) -> Sentinels:
@@ -120,7 +137,7 @@ class NonFinite:
         """A replay runs the script's code, so there is none for a step that the job handles."""
         frame, trip = self._frame, trip._replace(dropped=True, note=note)
         passes = bad or frame.tape.passes
-        if any(each.trace is not None and frame.is_enough(each.trace) for each in passes):
+        if self._is_traced(passes):
             return blame(frame, trip, suspect=self._suspect(bad), sent_bad=False)
         frame.info.micro_batches = frame.tape.micro_batches()
         frame.info.micro_batch = self._suspect(bad)
@@ -129,9 +146,8 @@ class NonFinite:
         return trip._replace(unexplained=True, remedy=_TO_SEE_WHERE)
 
     def _suspect(self, bad: list[Pass]) -> int | None:
-        self._frame.tape.micro_batches()
-        known = bad or [each for each in self._frame.tape.passes if each.is_bad]
-        return known[0].micro_batch if known else None
+        found = self._frame.tape.suspect()
+        return bad[0].micro_batch if bad and found is None else found
 
     def _spoiled(self) -> list[str]:
         parts = ((each.name, each.gradient()) for each in self._frame.trained)

@@ -50,6 +50,10 @@ class Peers:
             self._roster = gather() or self._roster
         return self._roster
 
+    @property
+    def failed(self) -> bool:
+        return bool(self._failure)
+
     def close(self) -> None:
         """Hang up, so that a peer that still waits fails at once."""
         self._groups.clear()

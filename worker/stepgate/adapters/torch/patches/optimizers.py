@@ -154,6 +154,8 @@ def _before_step(optimizer: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwar
     if context.entry is not None:
         open_call(frame)
     if not enter(True):
+        if _internals.backward_pass() != -1:
+            session.update_in_backward(optimizer)
         return None
     try:
         outer = Stepping.current

@@ -35,6 +35,7 @@ class Event(Enum):
     BACKWARD_DONE = auto()
     UPDATE = auto()
     UPDATE_DONE = auto()
+    UPDATED_IN_BACKWARD = auto()  # Hooks stepped optimizers, in the pass that has just ended.
     WRITE = auto()  # The first write to a weight, in a job with no optimizer.
     WRITES_DONE = auto()
     ENTER = auto()  # `with stepgate.step():`
@@ -104,6 +105,8 @@ class StepMachine:
         elif event is Event.UPDATE:
             if optimizer in self._updated:
                 actions += self._end_step(Action.END_STEP_LATE)
+        elif event is Event.UPDATED_IN_BACKWARD and not self.blocks:
+            actions += [Action.JUDGE_UNSEEN, *self._end_step(Action.END_STEP)]
         elif event is Event.BATCH:
             actions += self._end_step(Action.END_STEP) if self._updated else []
             self._new_batch = True

@@ -1,0 +1,209 @@
+"""Jobs that a replay could harm, or on which it could blame the wrong thing."""
+
+import collections
+import random
+import types
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from faulty import blanked, ratio, root, unbiased
+from parts import Apply, Net, batches, digest, sgd, train
+from torch import nn
+
+import stepgate
+
+CALLS = [0]
+
+
+class Remembers(nn.Module):
+    """All that it keeps feeds into its output, so a replay that leaves a mark moves the weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.queue = collections.deque(maxlen=3)
+        self.notes = types.SimpleNamespace(seen={}, counts=np.zeros(1))
+        self.draws = np.random.default_rng(0), random.Random(0)
+        self.average = torch.zeros(8)
+
+    def forward(self, x):
+        CALLS[0] += 1
+        self.queue.append(x.detach().mean())
+        self.notes.seen[len(self.notes.seen)] = None
+        self.notes.counts += 1
+        self.average.data = 0.9 * self.average + 0.1 * x.detach().mean(0)
+        counts = CALLS[0] + len(self.notes.seen) + self.notes.counts[0]
+        noise = sum(each.random() for each in (*self.draws, random, np.random))
+        return x + sum(self.queue) + self.average + 0.01 * float(counts + noise)
+
+
+def remembers():
+    random.seed(0)
+    np.random.seed(0)
+    train(model := Net(Remembers()))
+    digest(model)
+
+
+def converts_sharded_weights():
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = Net(), dist.init_device_mesh("cpu", (2,))
+    for part in (model.body, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = sgd(model)
+    for _ in range(2):
+        train(model, batches(12), optimizer)
+        optimizer.zero_grad()
+        model.to("cpu")
+    digest(model)
+
+
+def counts_shapes_on_meta():
+    model = unbiased(Apply(ratio))
+    with torch.device("meta"):
+        twin = Net()
+
+    def between():
+        twin(torch.empty(4, 6, device="meta")).sum().backward()
+        (torch.empty(3, device="meta") * 2).sum()
+
+    train(model, blanked(), between=between)
+
+
+def changes_its_input(late):
+    """The input is changed in place after the model has read it, to one that would give a NaN."""
+    model = unbiased(Apply(lambda x: root(x) * 1))
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(blanked()):
+        F.cross_entropy(model(x), y).backward()
+        if step == 5 or not late:
+            x.sub_(1).log_()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def large_values():
+    """The step's values are many times what a replay keeps, and the NaN is born among the first."""
+
+    def middle(x):
+        wide = ratio(x).repeat(2**14, 1)
+        for _ in range(40):
+            wide = wide.tanh()
+        return wide[:4]
+
+    train(unbiased(Apply(middle)), blanked()[:7])
+
+
+def many_micro_batches():
+    """Their inputs are many times what the tape keeps."""
+    model = unbiased(Apply(root))
+    optimizer = sgd(model)
+    for step in range(2):
+        for place in range(64):
+            x = torch.randn(2**15, 6) * ((step, place) != (1, 9))
+            model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def scaled(fused, lasting):
+    model = unbiased(Apply(ratio))
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    scaler = torch.amp.GradScaler("cpu")
+    for step, (x, y) in enumerate(batches(40)):
+        optimizer.zero_grad()
+        blank = step >= 5 if lasting else step == 5
+        scaler.scale(F.cross_entropy(model(x * (not blank)), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def steps_inside_forward():
+    class Learner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = unbiased(Apply(root))
+            self.optimizer = sgd(self.net)
+
+        def forward(self, x, y):
+            train(self.net, [(x, y)], self.optimizer)
+
+    learner = Learner()
+    for x, y in blanked():
+        learner(x, y)
+
+
+def leaves_a_loss_on_a_layer():
+    def middle(x):
+        model.extra = root(x).mean()
+        return x
+
+    model = unbiased(Apply(middle))
+    train(model, blanked(), loss_of=lambda out, y: F.cross_entropy(out, y) + model.extra)
+
+
+def steps_in_backward():
+    model = unbiased(Apply(root))
+    optimizers = {weight: torch.optim.SGD([weight], 0.01) for weight in model.parameters()}
+
+    def update(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad()
+
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(update)
+    for x, y in blanked():
+        F.cross_entropy(model(x), y).backward()
+
+
+def two_updates_a_step():
+    model = Net()
+    optimizer = sgd(model)
+    for batch in batches():
+        with stepgate.step():
+            train(model, [batch, batch], optimizer)
+
+
+def reads_an_iterator():
+    """A replay cannot turn an iterator back, so it is given the next step's value."""
+    gates = iter([1.0] * 5 + [0.0] + [1.0] * 100)
+    train(Net(Apply(lambda x: ratio(x * next(gates)))))
+
+
+def only_compiled_code_makes_it():
+    def faulty_compiler(graph, inputs):
+        return lambda *args: [out / args[-1].abs().sum().sign() for out in graph(*args)]
+
+    model = unbiased(Apply(torch.compile(lambda x: x.tanh(), backend=faulty_compiler)))
+    train(model, blanked())
+
+
+def ignores_all_labels():
+    data = batches()
+    data[5][1].fill_(-100)
+    model = Net()
+    optimizer = sgd(model)
+    for features, labels in data:
+        F.cross_entropy(model(features), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def masks_a_whole_row():
+    train(unbiased(Apply(lambda x: x.masked_fill(x == 0, -torch.inf).softmax(1))), blanked())
+
+
+def overflows_float16():
+    data = batches()
+    data[5][0].mul_(1000)
+    train(Net(Apply(lambda x: x.half().square().float())), data)
+
+
+def never_initialises():
+    with torch.device("meta"):
+        model = Net()
+    torch.use_deterministic_algorithms(True)  # Empty memory then holds NaN.
+    model.to_empty(device="cpu")
+    model.body.reset_parameters()
+    train(model)
