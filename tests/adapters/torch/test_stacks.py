@@ -12,6 +12,7 @@ RANKS = {
     "hsdp": 4,
     "tensor_parallel": 2,
     "sequence_parallel": 2,
+    "loss_parallel": 2,
     "fsdp2_tensor_parallel": 4,
     "checkpointed": 2,
     "checkpointed_reentrant": 2,

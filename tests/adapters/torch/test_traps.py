@@ -32,6 +32,7 @@ def test_sharded_weights_can_still_be_converted(watched, start):
     [
         (["counts_shapes_on_meta"], "forward", "ratio"),
         (["changes_its_input", False], "backward", "root"),
+        (["carries_state_between_steps"], "backward", "root"),
         (["large_values"], "forward", "ratio"),
         (["steps_inside_forward"], "backward", "root"),
         (["leaves_a_loss_on_a_layer"], "backward", "root"),
@@ -46,6 +47,12 @@ def test_the_true_birth_is_named(watched, line, job, phase, label):
     found = only(console)
     assert (found["step"], found["phase"], found["line"]) == (5, phase, line(f"faulty.{label}"))
     assert console("findings")["warnings"] == []
+
+
+def test_what_was_computed_out_of_sight_is_where_the_trail_ends(watched):
+    found = only(watched("traps.computes_on_another_thread")[1])
+    assert (found["step"], found["op"], found["phase"]) == (5, None, None)
+    assert "out of sight" in found["message"]
 
 
 def test_the_bad_one_of_64_micro_batches_is_named(watched, line):

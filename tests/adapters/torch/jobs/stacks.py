@@ -70,12 +70,12 @@ def steps(fault, *, seed=None, guilty=None, lasting=False):
         yield list(zip(x, gates, labels, strict=True))
 
 
-def loop(model, data, no_sync=nullcontext, loss=loss_of):
+def loop(model, data, no_sync=nullcontext, within=nullcontext):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=False)
     for micro_batches in data:
         for place, (x, gates, labels) in enumerate(micro_batches):
-            with nullcontext() if place else no_sync():
-                (loss(model(x, gates), labels) / 2).backward()
+            with nullcontext() if place else no_sync(), within():
+                (loss_of(model(x, gates), labels) / 2).backward()
         optimizer.step()
         optimizer.zero_grad()
     digest(model)
@@ -161,6 +161,14 @@ def tensor_parallel(fault, sequence=False):
 
 def sequence_parallel(fault):
     tensor_parallel(fault, sequence=True)
+
+
+def loss_parallel(fault):
+    from torch.distributed.tensor import parallel
+
+    model = split(Model(), mesh := mesh_of(tp=2))
+    parallel.parallelize_module(model.head, mesh, parallel.ColwiseParallel(use_local_output=False))
+    loop(model, steps(fault, seed=0), within=parallel.loss_parallel)
 
 
 def fsdp2_tensor_parallel(fault):

@@ -3,6 +3,7 @@
 import collections
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -207,3 +208,26 @@ def never_initialises():
     model.to_empty(device="cpu")
     model.body.reset_parameters()
     train(model)
+
+
+def carries_state_between_steps():
+    """As a recurrent model's training does, with `detach`."""
+    model, carried = unbiased(Apply(root)), torch.zeros(4, 3)
+    optimizer = sgd(model)
+    for x, y in blanked():
+        optimizer.zero_grad()
+        carried = model(x) + 0.5 * carried.detach()
+        F.cross_entropy(carried, y).backward()
+        optimizer.step()
+
+
+def computes_on_another_thread():
+    """No tape follows that thread, and its NaN must not be blamed on what reads it."""
+    model = unbiased(Apply(ratio))
+    with ThreadPoolExecutor(1) as pool:
+
+        def call(x):
+            hidden = pool.submit(lambda: model.middle(model.body(x))).result()
+            return model.head(hidden)
+
+        train(call, blanked(), sgd(model))

@@ -27,6 +27,9 @@ COMPILING_CONTEXT, COMPILER_ENTRY = "OptimizeContext", "_callback_from_stance"
 """In that module: what makes a compiled function, and what each calls as it begins."""
 BEFORE_DDP_FORWARD, AFTER_DDP_FORWARD = "_pre_forward", "_post_forward"
 PIPELINE_SET_UP = "_PipelineSchedule", "_initialize_pp_stages"
+_DTENSOR = "torch.distributed.tensor._api"
+_ATTENTION = ("cudnn", "flash", "mem_efficient", "math")
+_ATTENTION_TESTS = [getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTION]
 
 function_modes_on = _C._len_torch_function_stack
 push_function_mode = _C._push_on_torch_function_stack
@@ -194,6 +197,29 @@ def uncompiled() -> Iterator[None]:
             stack.callback(setattr, frames, "_stance", frames._stance)
             frames._stance = frames.DynamoStance("force_eager")
         yield
+
+
+def attention_kernels() -> list[bool]:
+    return [is_allowed() for is_allowed in _ATTENTION_TESTS]
+
+
+def set_attention_kernels(allowed: list[bool]) -> None:
+    for name, value in zip(_ATTENTION, allowed, strict=True):
+        getattr(_C, f"_set_sdp_use_{name}")(value)
+
+
+def sharding_rules() -> Any:
+    if (module := sys.modules.get(_DTENSOR)) is None:
+        return None
+    dispatcher = module.DTensor._op_dispatcher
+    return dispatcher._custom_op_handlers.copy(), dispatcher._allow_implicit_replication
+
+
+def set_sharding_rules(rules: Any) -> None:
+    dispatcher = sys.modules[_DTENSOR].DTensor._op_dispatcher
+    dispatcher._custom_op_handlers.clear()
+    dispatcher._custom_op_handlers.update(rules[0])
+    dispatcher._allow_implicit_replication = rules[1]
 
 
 def group_ranks(group: Any) -> list[int]:

@@ -82,6 +82,7 @@ class Attachment:
                 return False
             accelerator.find()
             self.has_peers = self.updates.loading.has_peers = self.agent.identity.world_size > 1
+            self.frame.habits.has_peers = self.has_peers
             self.frame.replays = self.agent.replays
             atexit.register(self.finish)
             # A forked child of multiprocessing runs these finalisers, and nothing from atexit.

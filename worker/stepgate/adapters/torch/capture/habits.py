@@ -55,6 +55,7 @@ class Habits:
     def __init__(self) -> None:
         self.learning = LEARNING_STEPS
         """For how many more steps every small input is copied, and every generator noted."""
+        self.has_peers = False
         self._draws_in_python = False
         self._changed: dict[Any, bool] = {}
         self._names: dict[tuple[int, int, int], tuple[tuple[str, ...], Any]] = {}

@@ -37,6 +37,7 @@ from stepgate.adapters.torch.tensors import local, rebuilt
 from stepgate_protos.frame import Node
 
 _MAX_REASON = 200
+_OUT_OF_SIGHT = "some of it was computed out of sight"
 
 
 class _PassDone(BaseException):
@@ -94,6 +95,7 @@ class Replay:
                         )
         except ReplayStopped as stop:
             self.obstacle = str(stop)
+            self._sandbox.peers.give_up(self.obstacle)
         finally:
             self.trace.close()
             self.trace.on_op = None
@@ -133,17 +135,14 @@ class Replay:
     def _enter(self, entry: Entry) -> None:
         trace = self.trace
         trace.outer_stack, trace.stack_limit = stack_of(entry.site), sys._getframe()
-        args, kwargs = rebuilt((entry.args, entry.kwargs), self._tensor, depth=8)
+        args, kwargs = rebuilt((entry.args, entry.kwargs), partial(self._tensor, entry), depth=8)
         if entry.kind is Kind.RECEIVE:
             kind, sender, known = entry.target
             self._shares[entry.number] = kind, sender, args if known else None
             return
         if entry.fetches:
             raise ReplayStopped("one call both loads its batch and trains on it")
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
-            for device, dtype in entry.autocast or ():
-                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        with entry.settings.applied():
             if entry.random_state:
                 entry.random_state.restore()
             if entry.kind is Kind.BACKWARD:
@@ -180,13 +179,23 @@ class Replay:
             if id(plain.untyped_storage()) in kept:
                 self.trace.records.values.refer(value, plain)
 
-    def _tensor(self, noted: Any) -> Any:
+    def _unseen(self, entry: Entry, noted: Unreturned) -> Tensor:
+        """Go on from the value. That is exact if no gradient went into it, as with `detach`."""
+        if entry.made and not any(slot.has_history for slot in entry.made):
+            return noted.value
+        self.obstacle = _OUT_OF_SIGHT
+        with torch.enable_grad():  # With a history, it is not taken for an input.
+            return noted.value.detach().requires_grad_().clone()
+
+    def _tensor(self, entry: Entry, noted: Any) -> Any:
         """Return the replay's own tensor for one that the tape noted."""
         if isinstance(noted, Leaf):
-            return self._tensor(noted.slot).requires_grad_()
+            return self._tensor(entry, noted.slot).requires_grad_()
+        if isinstance(noted, Unreturned) and noted not in self._made:
+            return self._unseen(entry, noted)
         if isinstance(noted, Slot | Unreturned):
             if noted not in self._made:
-                raise ReplayStopped("some of it was computed out of sight")
+                raise ReplayStopped(_OUT_OF_SIGHT)
             return self._made[noted]
         if not isinstance(noted, Kept):
             return noted

@@ -32,7 +32,7 @@ class Sandbox:
     """Runs a replay's kernels, and notes how to undo each change to what was there before."""
 
     def __init__(self, peers: Peers, deadline: float | None = None) -> None:
-        self._peers = peers
+        self.peers = peers
         self._deadline = deadline or time.monotonic() + REPLAY_SECONDS
         self._born: WeakSet[Any] = WeakSet()
         self._protected: set[Any] = set()
@@ -75,7 +75,7 @@ class Sandbox:
         return func(*args, **kwargs)
 
     def run_collective(self, *call: Any) -> Any:
-        return self._peers.run(*call)
+        return self.peers.run(*call)
 
     def protect(self, tensor: Tensor) -> None:
         """Arrange to put back a tensor that is about to change, unless the replay made it."""

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.habits import Habits
+from stepgate.adapters.torch.capture.settings import Settings
 from stepgate.adapters.torch.devices import Number, all_finite, has_arrived
 from stepgate.adapters.torch.distributed.collectives import Collective
 from stepgate.adapters.torch.modes import Args, Kwargs
@@ -32,7 +33,6 @@ FEW_ENTRIES, MAX_ENTRIES = 4096, 200_000
 MAX_PASSES = 4096
 
 _SCALARS = frozenset({int, float, bool, str, type(None), slice})
-_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 class Kind(Enum):
@@ -94,8 +94,7 @@ class Entry:
     kind: Kind
     target: Any
     site: Site
-    grad_enabled: bool
-    autocast: list[tuple[str, Any]] | None
+    settings: Settings
     random_state: Any
     args: Args = ()
     kwargs: Kwargs = field(default_factory=dict)
@@ -204,9 +203,8 @@ class Tape:
     ) -> Entry:
         """Add a call. `state` is the random state before it, if it may draw numbers."""
         self._count += 1
-        autocast = _autocast() if _internals.autocast_is_on() else None
-        site, enabled = site_of(caller), torch.is_grad_enabled()
-        entry = Entry(self._count, kind, target, site, enabled, autocast, state)
+        settings = Settings.now(of_model=kind is Kind.MODEL, has_peers=self._habits.has_peers)
+        entry = Entry(self._count, kind, target, site := site_of(caller), settings, state)
         entry.args = tuple([self._note(arg, entry, wrote) for arg in args])
         if kwargs:
             entry.kwargs = {key: self._note(arg, entry, wrote) for key, arg in kwargs.items()}
@@ -363,7 +361,7 @@ class Tape:
         passes = [each for each in self.passes if not each.discarded]
         first = next((each for each in passes if each.is_bad), None)
         if first is None or not all_finite([first.loss]):
-            return first and first.micro_batch
+            return first.micro_batch if first else None
         others = (each for each in passes if each.micro_batch != first.micro_batch)
         before = (
             each for each in passes[: passes.index(first)] if each.micro_batch != first.micro_batch
@@ -521,7 +519,3 @@ def _size(tensor: Tensor) -> int:
     if type(tensor) is Tensor and tensor.layout is torch.strided:
         return int(tensor.nbytes)
     return sum(each.nbytes for each in inner(tensor) if each.layout is torch.strided)
-
-
-def _autocast() -> list[tuple[str, Any]]:
-    return [(d, torch.get_autocast_dtype(d)) for d in _DEVICES if torch.is_autocast_enabled(d)]

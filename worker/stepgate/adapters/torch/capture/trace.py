@@ -48,7 +48,12 @@ MAX_OPS = 200_000
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _NOT_OPS = frozenset({"grad", "_grad", "_base", "requires_grad", "requires_grad_", "deepcopy"})
 _MASK_MAKERS = frozenset({"tensor", "as_tensor", "new_tensor"})
-_KINDS = {"LinearFunctionForZeroStage3": "linear"}
+_KINDS = {
+    "LinearFunctionForZeroStage3": "linear",
+    "_ToTorchTensor": "to_local",
+    "_FromTorchTensor": "from_local",
+    "Redistribute": "redistribute",
+}
 _RECOMPUTED = "recomputed/"
 _INHERITED = (Attribute.COMPILED, Attribute.CALL)
 

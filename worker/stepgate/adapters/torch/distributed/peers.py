@@ -50,6 +50,11 @@ class Peers:
             self._roster = gather() or self._roster
         return self._roster
 
+    def give_up(self, reason: str) -> None:
+        """Take no more part, or a later collective here could meet a peer's earlier one."""
+        self._failure = self._failure or reason
+        self.close()
+
     @property
     def failed(self) -> bool:
         return bool(self._failure)
