@@ -26,7 +26,8 @@ def _peak(lab: Lab, size: str, variant: str) -> int:
     """Return the most kilobytes that a job held."""
     server = lab.server("--no-hold")
     trainer = Trainer(lab, "large", size, variant, server.address, steady=False)
-    trainer.train(CYCLE)
+    for _ in range(2):
+        trainer.train(1)
     (process,) = trainer.processes
     status = Path(f"/proc/{process.popen.pid}/status").read_text()
     if variant == "armed" and size.endswith("nan"):

@@ -11,8 +11,6 @@ from torch import nn
 
 import stepgate
 
-WIDTH = 256
-
 
 class Deep(nn.Module):
     def __init__(self, layers: int, width: int, repeats: int) -> None:
@@ -36,9 +34,10 @@ def build(size: str, variant: str, address: str) -> Callable[[], object]:
     torch.manual_seed(0)
     kind, number, *nan = size.split("-")
     amount = int(number)
+    # With 2**18 rows of 64, each input and each value has 64 MiB.
     layers, width, repeats, rows, micro_batches = {
-        "gigabytes": (amount * 4, WIDTH // 4, 4, 2**18, 1),  # Each saved value has 64 MiB.
-        "batches": (4, WIDTH // 4, 4, 2**17, amount),
+        "gigabytes": (amount * 4, 64, 4, 2**18, 1),
+        "batches": (1, 64, 3, 2**18, amount),
         "weights": (amount // 2, 8, 1, 4, 1),
         "ops": (2, 8, amount // 4, 4, 1),  # Half of them are backward ops.
     }[kind]
@@ -47,11 +46,12 @@ def build(size: str, variant: str, address: str) -> Callable[[], object]:
     sound = {name: weight.clone() for name, weight in model.state_dict().items()}
 
     def step() -> None:
-        spoils = bool(nan) and next(steps) % 3 == 2
+        spoils = bool(nan) and next(steps) % 3 == 1
         optimizer.zero_grad()
         for place in range(micro_batches):
             divisor = float(not (spoils and place == micro_batches // 2))
-            model(torch.rand(rows, width), divisor).square().mean().backward()
+            batch = torch.rand(rows, width)
+            model(batch, divisor).square().mean().backward()
         optimizer.step()
         if spoils:
             model.load_state_dict(sound)

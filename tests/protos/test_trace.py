@@ -29,3 +29,17 @@ def test_the_path_ends_at_the_loss_if_the_first_cause_reached_it(with_nan, path)
         ["loss", "gradient"],
     )
     assert origin.path == path
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unavailable", "unknown"),
+    [("float32", "it was not kept", ["x"]), ("float32", "", []), ("int64", "it was not kept", [])],
+)
+def test_an_op_is_blamed_only_if_each_input_that_could_be_bad_was_seen(dtype, unavailable, unknown):
+    nodes = [
+        Node("x", "Op", outputs=[Output("x", dtype, ())]),
+        Node("loss", "Op", inputs=["x"], outputs=[Output("loss", "float32", ())]),
+    ]
+    stats = {"x": TensorStats(unavailable=unavailable), "loss": TensorStats(nan=1)}
+    origin = find_origin(NodeIndex(nodes, RunInfo(loss="loss")), stats.get, ["loss"])
+    assert (origin.node.name, list(origin.unknown)) == ("loss", unknown)

@@ -1,4 +1,4 @@
-"""The cheap check of gradients, in every layout and at every size."""
+"""The cheap check of gradients, and summaries, in every layout and at every size."""
 
 import pytest
 
@@ -8,3 +8,8 @@ import pytest
 )
 def test_a_total_is_finite_just_when_its_tensors_are(start, value, finite):
     assert start("totals.with_last", value).finish().split() == [str(finite)] * 8
+
+
+@pytest.mark.parametrize("where", ["cpu", "standin"])
+def test_a_summary_taken_in_place_is_that_of_the_values(start, where):
+    assert start("figures.compare", where).finish() == "13 agree\n"

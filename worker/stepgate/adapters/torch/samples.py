@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stepgate.adapters.torch.capture.tape import Kept, Kind, Tape
+from stepgate.adapters.torch.capture.entries import Kept, Kind
+from stepgate.adapters.torch.capture.tape import Tape
 from stepgate.adapters.torch.devices import Reading
 from stepgate.adapters.torch.distributed.shards import Variable
 from stepgate.adapters.torch.tensors import local, rebuilt, sample, tensors_in, to_numpy

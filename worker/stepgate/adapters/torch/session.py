@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.attachment import Attachment
+from stepgate.adapters.torch.capture import ends
+from stepgate.adapters.torch.capture.entries import Entry, Kind, Pass
 from stepgate.adapters.torch.capture.habits import tensor_arguments
 from stepgate.adapters.torch.capture.replay import leaves_of
-from stepgate.adapters.torch.capture.tape import BUDGET_BYTES, Entry, Kind, Pass
+from stepgate.adapters.torch.capture.tape import BUDGET_BYTES
 from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.checks.non_finite import Update
@@ -122,7 +124,7 @@ class Session(Attachment):
         entry.training = is_module and target.training
         if trace is not None:
             self._show_received(trace, (args, kwargs))
-            trace.name_inputs(args, kwargs, entry.names, target if weights else None)
+            ends.name_inputs(trace, args, kwargs, entry.names, target if weights else None)
         return entry
 
     def _before_model(self, training: bool) -> bool:
@@ -162,7 +164,7 @@ class Session(Attachment):
             self.listening = not self.ended
             return
         if frame.live is not None:
-            frame.live.returned(result)
+            ends.note_outputs(frame.live, result)
         if self.machine.run is Run.EVALUATING:
             frame.output = result
             self._on(Event.EVALUATED)
@@ -179,7 +181,7 @@ class Session(Attachment):
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 site = caller.f_code, caller.f_lasti
                 names = self.frame.habits.names(site, tensors, len(tensors), caller)
-                trace.name_inputs(args, kwargs, names, None)
+                ends.name_inputs(trace, args, kwargs, names, None)
         return trace
 
     @contained
@@ -244,7 +246,7 @@ class Session(Attachment):
         for tensor in tensors_in(arguments) if self.has_peers else ():
             if (entry := self.frame.tape.receipt(tensor)) is not None:
                 kind, sender, _ = entry.target
-                trace.received(kind, sender, () if sender else None, tensor)
+                ends.add_received(trace, kind, sender, () if sender else None, tensor)
 
     def _report(self, node: Node) -> None:
         agent, frame = self.agent, self.frame
@@ -319,9 +321,9 @@ class Session(Attachment):
             found.trace, stack = live, stack_at(caller)
             given = tuple(seed for seed in seeds if seed is not None and seed.numel() > 1)
             self._show_received(live, given)
-            live.name_inputs(given, {}, ("gradient",) * len(given), None)
+            ends.name_inputs(live, given, {}, ("gradient",) * len(given), None)
             for root in roots:
-                live.loss(root, stack)
+                ends.add_loss(live, root, stack)
         # Calls outside the model matter from the start of a run only if it has no model.
         self._modular = tape.last_model is not None and not tape.gaps
         if self.has_peers and accumulates and roots:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from stepgate.adapters.torch.capture.tape import Pass
+from stepgate.adapters.torch.capture.entries import Pass
 from stepgate.adapters.torch.checks.non_finite import PLAIN, NonFinite, Update
 from stepgate.adapters.torch.checks.not_updated import IdleWeights
 from stepgate.adapters.torch.checks.stale_gradients import StaleGradients

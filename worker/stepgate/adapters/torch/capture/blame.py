@@ -1,22 +1,17 @@
 """Find the micro-batch that shows a NaN, and say what it proves: whose NaN it is, and whose not."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING
 
+from stepgate.adapters.torch.capture.entries import Pass, gave_only_finite
 from stepgate.adapters.torch.capture.shown import Shown
-from stepgate.adapters.torch.capture.tape import Pass, gave_only_finite
+from stepgate.adapters.torch.capture.step import Step
 from stepgate.adapters.torch.devices import all_finite
 from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.tensors import is_finite
 from stepgate.agent.seam import Sentinels
 from stepgate_protos.explain import EVERY_OP
 from stepgate_protos.frame import Role
-
-if TYPE_CHECKING:
-    from stepgate.adapters.torch.frame import TorchFrame
 
 MAX_NOTICED = 64
 _IN_BETWEEN = "It was finite after backward(), so look at the code between that and the update."
@@ -34,44 +29,42 @@ _COMPILED_FIX = (
 _LIKELY = "The replay {} and came to another loss, so this op is likely but not certain."
 
 
-def blame(frame: TorchFrame, trip: Sentinels, *, suspect: int | None, sent_bad: bool) -> Sentinels:
-    """Choose what the frame shows, and return the sentinels to trace in it.
+def blame(step: Step, trip: Sentinels, *, suspect: int | None, sent_bad: bool) -> Sentinels:
+    """Choose what the stop shows, and return the sentinels to trace in it.
 
     `suspect` is the first micro-batch that the monitor knows to be bad. `sent_bad` says that a
     gradient which went to another stage of a pipeline is.
     """
-    passes = [each for each in frame.tape.passes if not each.discarded]
-    if traced := [
-        each for each in passes if each.trace is not None and frame.is_enough(each.trace)
-    ]:
-        views = (frame.live_view(each.trace) for each in traced)
+    passes = [each for each in step.tape.passes if not each.discarded]
+    if traced := [each for each in passes if each.trace is not None and step.is_enough(each.trace)]:
+        views = (step.live_view(each.trace) for each in traced)
         shown = next((v for v in views if _noticed(v, sent_bad)), None)
-        shown, theirs = shown or frame.live_view(traced[-1].trace), False
+        shown, theirs = shown or step.live_view(traced[-1].trace), False
     else:
-        shown, theirs = _replayed(frame, suspect, sent_bad)
-    frame.show(shown)
-    frame.info.micro_batch = suspect if shown.obstacle else frame.info.micro_batch
+        shown, theirs = _replayed(step, suspect, sent_bad)
+    step.show(shown)
+    step.info.micro_batch = suspect if shown.obstacle else step.info.micro_batch
     own = [each for each in passes if shown.micro_batch in (None, each.micro_batch)]
     stood_in = shown.replayed and not any(each.entry for each in own)
     noticed = [] if stood_in else _noticed(shown, sent_bad)
     if noticed and not shown.differs:
         return trip._replace(bad=noticed)
-    if noticed and (shown.trace.has_compiled or frame.weights_moved):
+    if noticed and (shown.trace.has_compiled or step.weights_moved):
         why = "runs uncompiled" if shown.trace.has_compiled else "has weights updated since"
         return trip._replace(bad=noticed, note=f"{_LIKELY.format(why)} {trip.note}".strip())
     if shown.obstacle and not stood_in and (noticed := _last_seen(shown)):
         note = f"The replay could not follow it to the loss: {shown.obstacle}."
         return trip._replace(bad=noticed, note=f"{note} {trip.note}".strip())
-    return _not_found(frame, trip, shown, passes, theirs or stood_in)
+    return _not_found(step, trip, shown, passes, theirs or stood_in)
 
 
-def _replayed(frame: TorchFrame, suspect: int | None, sent_bad: bool) -> tuple[Shown, bool]:
+def _replayed(step: Step, suspect: int | None, sent_bad: bool) -> tuple[Shown, bool]:
     """Return the replay to show, and whether its micro-batch was another rank's choice."""
-    with closing(frame.peers(suspect)) as peers:
+    with closing(step.peers(suspect)) as peers:
         chosen = suspect
         if world_size() > 1 and peers.roster().HasField("micro_batch"):
             chosen = peers.roster().micro_batch
-        tape, first, last = frame.tape, None, None
+        tape, first, last = step.tape, None, None
         numbers = [] if chosen is None else [chosen]
         if suspect is None and (chosen is None or any(each.is_bad for each in tape.passes)):
             numbers += [number for number in range(tape.micro_batches()) if number != chosen]
@@ -79,14 +72,14 @@ def _replayed(frame: TorchFrame, suspect: int | None, sent_bad: bool) -> tuple[S
             sound = chosen is None and tape.is_known_finite(number)
             if sound and ((last is not None and not peers.used) or world_size() < 2):
                 continue
-            last = frame.replay(number, peers)
+            last = step.replay(number, peers)
             telling = last.obstacle or last.differs or _noticed(last, sent_bad)
             first = first or (last if telling and not sound else None)
             # Other ranks that replay with this one need it for as long as they go on.
             if (chosen is not None or (first and peers.failed)) if peers.used else first:
                 break
         theirs = chosen != suspect and (first is None or first.micro_batch == chosen)
-        return first or last or frame.replay(None, peers), theirs
+        return first or last or step.replay(None, peers), theirs
 
 
 def _noticed(shown: Shown, sent_bad: bool) -> list[str]:
@@ -116,15 +109,15 @@ def _last_seen(shown: Shown) -> list[str]:
 
 
 def _not_found(
-    frame: TorchFrame, trip: Sentinels, shown: Shown, passes: Sequence[Pass], theirs: bool
+    step: Step, trip: Sentinels, shown: Shown, passes: Sequence[Pass], theirs: bool
 ) -> Sentinels:
     """This rank's own ops were not seen to make it."""
     compiled = shown.replayed and shown.trace.has_compiled
     own_loss = not all_finite(each.loss for each in passes)
     exact = not (shown.obstacle or shown.differs or compiled)
-    shared = any(each.reduced for each in passes) or frame.is_spread
+    shared = any(each.reduced for each in passes) or step.is_spread
     if theirs or (shared and not own_loss and (exact or gave_only_finite(passes))):
-        return trip._replace(infected=True, via=frame.reduced_by, remedy=_NOBODY)
+        return trip._replace(infected=True, via=step.reduced_by, remedy=_NOBODY)
     if exact and not own_loss and shown.trace.records.gradients:
         return trip._replace(note=f"{_IN_BETWEEN} {trip.note}".strip())
     remedy = EVERY_OP

@@ -13,18 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.capture import ends
+from stepgate.adapters.torch.capture.entries import Entry, Kept, Kind, Leaf, Pass, Slot, Unreturned
 from stepgate.adapters.torch.capture.recorder import dense
 from stepgate.adapters.torch.capture.sandbox import Sandbox, Stopwatch
-from stepgate.adapters.torch.capture.tape import (
-    Entry,
-    Kept,
-    Kind,
-    Leaf,
-    Pass,
-    Slot,
-    Unreturned,
-    results_in,
-)
+from stepgate.adapters.torch.capture.tape import results_in
 from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.context import context
@@ -166,15 +159,15 @@ class Replay:
         made = results_in(result if changed is None else changed)
         self._made.update(zip(entry.made or (), made, strict=False))
         if entry.kind is Kind.MODEL:
-            trace.returned(made)
+            ends.note_outputs(trace, made)
 
     def _name_inputs(self, args: Args, kwargs: Kwargs, entry: Entry) -> None:
         names = ("gradient",) * len(args) if entry.kind is Kind.BACKWARD else entry.names
         kept = {
             id(plain.untyped_storage()) for t in _kept_in(entry) if (plain := dense(t)) is not None
         }
-        for value, plain in self.trace.name_inputs(
-            args, kwargs, names, entry.target if entry.kind is Kind.MODEL else None
+        for value, plain in ends.name_inputs(
+            self.trace, args, kwargs, names, entry.target if entry.kind is Kind.MODEL else None
         ):
             if id(plain.untyped_storage()) in kept:
                 self.trace.records.values.refer(value, plain)
@@ -206,7 +199,7 @@ class Replay:
                 raise ReplayStopped("one of its inputs has been changed in place since")
             tensor = noted.copy.requires_grad_(tensor.requires_grad and tensor.is_leaf)
         if noted.received_in in self._shares:
-            self.trace.received(*self._shares[noted.received_in], tensor)
+            ends.add_received(self.trace, *self._shares[noted.received_in], tensor)
         return tensor
 
     def _on_op(self, node: Node, made: Sequence[Tensor]) -> None:
@@ -238,7 +231,7 @@ class Replay:
 
     def _pass(self, live: Pass | None, roots: Sequence[Tensor], seeds: Sequence[Any]) -> None:
         for root, ran in zip(roots, live.roots if live else [None] * len(roots), strict=False):
-            self.trace.loss(root, self.trace.outer_stack)
+            ends.add_loss(self.trace, root, self.trace.outer_stack)
             with without_modes(kernels=True):
                 if ran is not None and (values := local(root)) is not None:
                     self.differs |= not _agree(

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.capture import kernels
-from stepgate.adapters.torch.capture.habits import tensor_arguments
+from stepgate.adapters.torch.capture import backward, kernels
 from stepgate.adapters.torch.capture.recorder import Recorder, dense
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
 from stepgate.adapters.torch.capture.summaries import Summary
@@ -54,8 +53,6 @@ _KINDS = {
     "_FromTorchTensor": "from_local",
     "Redistribute": "redistribute",
 }
-_RECOMPUTED = "recomputed/"
-_INHERITED = (Attribute.COMPILED, Attribute.CALL)
 
 RunKernel = Callable[[Any, Args, Kwargs], Any]
 
@@ -128,7 +125,7 @@ class Trace:
     ) -> None:
         """A live trace has `on_fault`, and `report` hears of each op. A replay has `run_kernel`."""
         self.records = Recorder(names, values, replayed=run_kernel is not None)
-        self.records.on_gradient = partial(_weakly, ref(self), "_gradient")
+        self.records.on_gradient = partial(backward.weakly, ref(self), backward.note_gradient)
         self.current: dict[str, Tensor] = {}
         """The running job's own tensors from the op being reported, which may be replaced."""
         self.losses: list[str] = []
@@ -147,7 +144,7 @@ class Trace:
         self.on_op: Callable[[Node, Sequence[Tensor]], None] | None = None
         self.functions, self.kernels = _Functions(self), _Kernels(self)
         self._report, self._on_fault, self._run_kernel = report, on_fault, run_kernel
-        self._here = _Thread()
+        self.here = _Thread()
         self._compiled = 0
         self._outer_pass = _internals.backward_pass() if run_kernel else -1
         self._models = Counter[int]()
@@ -160,7 +157,7 @@ class Trace:
 
     @contextmanager
     def active(self, *, functions: bool = True) -> Iterator[None]:
-        before, depth, modules = context.trace, len(self._here.open), len(self._here.modules)
+        before, depth, modules = context.trace, len(self.here.open), len(self.here.modules)
         context.trace = self
         self.kernels.on()
         if functions:
@@ -168,7 +165,7 @@ class Trace:
         try:
             yield
         finally:
-            del self._here.open[depth:], self._here.modules[modules:]
+            del self.here.open[depth:], self.here.modules[modules:]
             if before is not self:
                 self.off()
             context.trace = before if context.trace is self else context.trace
@@ -200,7 +197,7 @@ class Trace:
     def module(self, call: Any, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Call a module: under its own path, or as one op if it cannot be looked into."""
         known = id(module) in self.records.paths
-        self._here.modules += [module] * known
+        self.here.modules += [module] * known
         try:
             if not is_opaque(module):
                 return call(module, *args, **kwargs)
@@ -211,13 +208,13 @@ class Trace:
                 if was_on:
                     self.functions.on()
         finally:
-            del self._here.modules[len(self._here.modules) - known :]
+            del self.here.modules[len(self.here.modules) - known :]
 
     def custom(self, call: Any, target: Any, args: Args, kwargs: Kwargs) -> Any:
         """Apply a custom autograd function as one op, unless it is a checkpoint."""
         if "Checkpoint" in name_of(target) and not isinstance(target, nn.Module):
             result = call(target, *args, **kwargs)
-            self.guarded(self._follow_checkpoint, result)
+            self.guarded(backward.follow_checkpoint, self, result)
             return result
         frame = sys._getframe(2)
         return self._call(
@@ -251,17 +248,17 @@ class Trace:
                     self.kernels.on()
         if made := list(tensors_in(result)):
             self.guarded(self._end, op, "compiled", made, first)
-            self._tell()
+            self.tell()
         return result
 
     def _before_compiled(self, op: Op) -> None:
-        self.records.read_arguments(op, self._module)
+        self.records.read_arguments(op, self.current_module)
         op.links = self.records.hook_variables(f"{path}." if (path := self._path) else "")
 
     def _call(
         self, call: Any, func: Any, args: Args, kwargs: Kwargs, frame: FrameType, *, opaque: bool
     ) -> Any:
-        stack = self._here.open
+        stack = self.here.open
         outer = stack[-1] if stack else None
         if self.closed or (stack and outer is None):
             return call(func, args, kwargs)
@@ -290,7 +287,7 @@ class Trace:
             if op is not None:
                 op.frame = frame
                 self.guarded(self._returned, op, func, args, kwargs, result, first)
-                self._tell()
+                self.tell()
 
     def _begin_sharding(self, args: Args, kwargs: Kwargs, frame: FrameType) -> Op | None:
         """Of a sharding library's work, only what it does to the model's activations is an op."""
@@ -319,16 +316,16 @@ class Trace:
         if len(records.ops) >= MAX_OPS:
             self.notes.append(f"Only the first {MAX_OPS:,} ops are shown.")
             return self.close()
-        op.prepares = records.preparing and not self._here.modules
-        records.read_arguments(op, self._module)
+        op.prepares = records.preparing and not self.here.modules
+        records.read_arguments(op, self.current_module)
         op.prepares &= records.preparing
-        name = _RECOMPUTED * self.in_backward + (f"{path}/{kind}" if path else kind)
-        node = self._node(op, name, "Compiled code" if kind == "compiled" else kind)
+        name = backward.RECOMPUTED * self.in_backward + (f"{path}/{kind}" if path else kind)
+        node = self.node_for(op, name, "Compiled code" if kind == "compiled" else kind)
         node.stack = self._stack(op.frame)
-        self._finish(op, node, made)
-        self._follow_backward(node, made, first)
+        self.finish(op, node, made)
+        backward.follow_op(self, node, made, first)
 
-    def _node(self, op: Op, name: str, kind: str) -> Node:
+    def node_for(self, op: Op, name: str, kind: str) -> Node:
         node = Node(name, kind, op.role, fills=op.fills or any(k.fills for k in op.kernels))
         settings = {key: text for k in op.kernels for key, text in (k.settings or {}).items()}
         if len(op.kernels) > 1:
@@ -346,12 +343,12 @@ class Trace:
         node.attributes = settings
         return node
 
-    def _finish(self, op: Op, node: Node, made: Sequence[Tensor]) -> None:
+    def finish(self, op: Op, node: Node, made: Sequence[Tensor]) -> None:
         self.records.finish(op, node, made)
         if self.on_op is not None:
             self.on_op(node, made)
 
-    def _tell(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    def tell(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """Report the new ops. Return the last one's tensors, before and after any `set`."""
         untold, self.records.untold = self.records.untold, []
         made: Sequence[Tensor] = ()
@@ -368,17 +365,21 @@ class Trace:
         return made, now
 
     @property
-    def _module(self) -> nn.Module | None:
-        return self._here.modules[-1] if self._here.modules else None
+    def current_module(self) -> nn.Module | None:
+        return self.here.modules[-1] if self.here.modules else None
 
     @property
     def _path(self) -> str:
-        return self.records.paths.get(id(self._module), "")
+        return self.records.paths.get(id(self.current_module), "")
 
     @property
     def in_backward(self) -> bool:
         """A replay may itself have begun at a stop inside a backward pass."""
         return _internals.backward_pass() != self._outer_pass
+
+    def count_call(self, model: nn.Module) -> None:
+        self._model_call = self._models[id(model)]
+        self._models[id(model)] += 1
 
     def has_called(self, model: nn.Module) -> bool:
         return id(model) in self._models
@@ -390,7 +391,7 @@ class Trace:
     # Kernels.
 
     def kernel(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        schema, stack = kernels.schema_of(func), self._here.open
+        schema, stack = kernels.schema_of(func), self.here.open
         seen = None
         if not self.closed and not (schema and schema.passes) and (not stack or stack[-1]):
             seen = self.guarded(self._before_kernel, func, schema, args, kwargs)
@@ -400,16 +401,16 @@ class Trace:
         return result
 
     def read_arguments(self) -> None:
-        if self._here.open and (op := self._here.open[-1]) is not None:
-            self.records.read_arguments(op, self._module)
+        if self.here.open and (op := self.here.open[-1]) is not None:
+            self.records.read_arguments(op, self.current_module)
 
     def _before_kernel(self, func: Any, schema: Any, args: Args, kwargs: Kwargs) -> Any:
-        records, stack = self.records, self._here.open
+        records, stack = self.records, self.here.open
         if schema is not None and schema.kind == "wait_tensor":
             return None, None, [args[0]]
         if (op := stack[-1] if stack else self._begin_bare(args, kwargs)) is None:
             return None
-        records.read_arguments(op, self._module)
+        records.read_arguments(op, self.current_module)
         if schema is None:
             kernel, reads, writes = Kernel(name_of(func), [], []), [*tensors_in((args, kwargs))], []
         elif schema.group is not None:
@@ -471,7 +472,7 @@ class Trace:
             op.filled = made  # A checkpoint stops its recomputation by raising, with no result.
         if self.records.replayed and any(value.summary.is_bad for value in kernel.made):
             self._keep_evidence(kernel, reads, writes)
-        if not self._here.open:
+        if not self.here.open:
             self._end_bare(op, kernel.kind, made)
 
     def _keep_evidence(self, kernel: Kernel, reads: list[Tensor], writes: list[Tensor]) -> None:
@@ -485,162 +486,12 @@ class Trace:
     def _end_bare(self, op: Op, kind: str, made: list[Tensor]) -> None:
         if op.role is Role.FORWARD:
             return self._end(op, kind, made, 2**63)
-        node = self._node(op, f"backward/{kind}", kind)
-        node.stack = self._here.backward_stack
-        self._finish(op, node, made)
+        node = self.node_for(op, f"backward/{kind}", kind)
+        node.stack = self.here.backward_stack
+        self.finish(op, node, made)
         self.records.untold[-1] = node, ()  # By the time that it is told, they have been used.
-
-    # The backward pass.
-
-    def _follow_backward(self, node: Node, made: Sequence[Tensor], first: int) -> None:
-        """Hook the autograd nodes that one op added."""
-        pending, seen, weak = [tensor.grad_fn for tensor in made], set(), ref(self)
-        while pending:
-            function = pending.pop()
-            if function is None or hasattr(function, "variable") or function in seen:
-                continue
-            if _internals.sequence_number(function) >= first:
-                seen.add(function)
-                function.register_prehook(partial(_weakly, weak, "_before_backward", node))
-                function.register_hook(
-                    partial(_weakly, weak, "_after_backward", node, function.name())
-                )
-                pending += [after for after, _ in function.next_functions]
-
-    def _follow_checkpoint(self, result: Any) -> None:
-        """Have what a reentrant checkpoint computes again keep the path that it had."""
-        function = next((t.grad_fn for t in tensors_in(result) if t.grad_fn is not None), None)
-        if function is not None and self._module is not None:
-            function.register_prehook(partial(_weakly, ref(self), "_enter_module", self._module))
-            function.register_hook(partial(_weakly, ref(self), "_leave_module"))
-
-    def _enter_module(self, module: nn.Module, given: Args) -> None:
-        self._here.modules.append(module)
-
-    def _leave_module(self, made: Args, given: Args) -> None:
-        del self._here.modules[-1:]
-
-    def _before_backward(self, forward: Node, given: Args) -> None:
-        op = self.records.begin(Role.BACKWARD, given)
-        self._here.open.append(op)
-        self._here.backward_stack = forward.stack
-        if forward.type == "Compiled code":
-            op.is_opaque, op.links = True, list(forward.inputs)
-            self.guarded(self.read_arguments)
-            self.off()  # Autograd puts the modes back for its next node.
-
-    def _after_backward(self, forward: Node, kind: str, made: Args, given: Args) -> Args | None:
-        stack = self._here.open
-        if not stack or (op := stack.pop()) is None:
-            return None
-        if not (tensors := [each for each in made if each is not None]):
-            return None
-        self.guarded(self._end_backward, op, forward, kind.rpartition("::")[2], tensors)
-        before, after = self._tell()
-        replaced = {id(old): new for old, new in zip(before, after, strict=False) if old is not new}
-        return tuple(replaced.get(id(each), each) for each in made) if replaced else None
-
-    def _end_backward(self, op: Op, forward: Node, kind: str, made: list[Tensor]) -> None:
-        self.records.read_arguments(op, None)
-        node = self._node(op, f"backward/{forward.name.removeprefix(_RECOMPUTED)}", kind)
-        node.stack, node.fills = forward.stack, False
-        node.repeats = f"backward/{forward.repeats}" * bool(forward.repeats)
-        own = {key: text for key, text in node.attributes.items() if key not in _INHERITED}
-        node.attributes = own | {
-            k: text for k, text in forward.attributes.items() if k in _INHERITED
-        }
-        self._finish(op, node, made)
-
-    def _gradient(self, name: str, gradient: Tensor | None) -> None:
-        def note() -> None:
-            if gradient is not None and (plain := dense(gradient)) is not None:
-                op = self.records.begin(Role.BACKWARD)
-                self.records.gradients[name].append(self.records.read(plain, op))
-
-        self.guarded(note)
-
-    # What the tape knows.
-
-    def name_inputs(
-        self, args: Args, kwargs: Kwargs, names: Sequence[str], model: nn.Module | None
-    ) -> list[tuple[Value, Tensor]]:
-        """Name the tensors that the script hands to a call, and return those that are new."""
-        if model is not None:
-            self._model_call = self._models[id(model)]
-            self._models[id(model)] += 1
-        found = self.guarded(self._name_inputs, args, kwargs, names, model is not None) or []
-        self._tell()
-        return found
-
-    def _name_inputs(self, args: Args, kwargs: Kwargs, names: Sequence[str], of_model: bool) -> Any:
-        records, tensors, fed = self.records, tensor_arguments((args, kwargs)), []
-        if of_model:
-            records.model_called()
-        keys = {id(t): key for key, value in kwargs.items() for t in tensors_in(value) if of_model}
-        named = dict(zip(map(id, tensors), names, strict=False)) | keys
-        trains = of_model or any(tensor.requires_grad for tensor in tensors)
-        for tensor in tensors_in((args, kwargs)):
-            name = named.get(id(tensor), "")
-            if records.is_variable(tensor) or (plain := dense(tensor)) is None:
-                continue
-            if not records.is_known(plain):
-                fed.append((records.feed(tensor, name or "input"), plain))
-            elif name and trains and tensor.grad_fn is None:
-                value = records.memory.find(plain)
-                if value is None or not (value.from_outside or value.name.startswith(name)):
-                    self._alias(tensor, name, "Name", ())
-        return fed
-
-    def _alias(self, tensor: Tensor, name: str, kind: str, stack: Stack) -> Node:
-        op = self.records.begin(Role.FORWARD, [tensor])
-        self.records.read_arguments(op, None)
-        self._finish(op, node := Node(name, kind, stack=stack), [tensor])
-        return node
-
-    def loss(self, root: Tensor, stack: Stack) -> None:
-        """Add the tensor that a backward pass starts from."""
-        if node := self.guarded(self._alias, root, "loss", "Loss", stack):
-            self.losses += [output.name for output in node.outputs]
-            self.records.untold[-1] = node, ()
-            self._tell()
-
-    def returned(self, result: Any) -> None:
-        def note() -> None:
-            plain = (each for tensor in tensors_in(result) if (each := dense(tensor)) is not None)
-            self.outputs = [value for each in plain if (value := self.records.memory.find(each))]
-
-        self.guarded(note)
-
-    def received(self, kind: str, sender: str, share: Sequence[Tensor] | None, got: Tensor) -> None:
-        """Add a collective of which only the result is at hand. None is a share that is not."""
-
-        def note() -> None:
-            if (plain := dense(got)) is None or self.records.memory.find(plain) is not None:
-                return
-            op = self.records.begin(Role.FORWARD, share)
-            self.records.read_arguments(op, None)
-            value = self.records.memory.describe(plain, op.number)
-            reads = list(op.given)
-            if share is None:
-                reads.append(self.records.memory.describe(plain, -1, value.summary))
-                reads[-1].doubt = "it was overwritten by the result"
-            self.records.memory.write(plain, value)
-            settings = {Attribute.SENDER.value: sender} if sender else None
-            op.kernels.append(Kernel(kind, reads, [value], False, settings, is_collective=True))
-            node = self._node(op, kind, kind)
-            node.stack = self.outer_stack
-            self._finish(op, node, [got])
-
-        self.guarded(note)
 
     def report_gradients(self, nodes: Sequence[Node]) -> None:
         """Report the gradients that an update is about to apply."""
         self.records.untold += [(node, ()) for node in nodes]
-        self._tell()
-
-
-@_internals.hidden_from_compiler
-def _weakly(weak: Any, method: str, *args: Any) -> Any:
-    """Call a trace from a hook, which may outlive it in a graph that the script keeps."""
-    trace = weak()
-    return None if trace is None or trace.closed else getattr(trace, method)(*args)
+        self.tell()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from stepgate.adapters.torch.capture.blame import MAX_NOTICED, blame
-from stepgate.adapters.torch.capture.tape import Pass, gave_only_finite
+from stepgate.adapters.torch.capture.entries import Pass, gave_only_finite
 from stepgate.adapters.torch.devices import Number, all_finite, number, readings, total
 from stepgate.adapters.torch.frame import TorchFrame
 from stepgate.adapters.torch.modes import without_modes

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.capture.tape import Kind
+from stepgate.adapters.torch.capture.entries import Kind
 from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, total

@@ -13,7 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.capture.tape import Entry
+from stepgate.adapters.torch.capture.entries import Entry
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.names import unwrapped, wrapper_attribute
