@@ -78,6 +78,12 @@ def _spoiled_variable(finding: Finding, node: Node, what: str, index: NodeIndex)
     if how := node.attributes.get(Attribute.UNINITIALISED):
         reason, finding.fix = never_initialised("It", how)
         finding.message = f"{name} holds {what}. {reason}."
+    elif Attribute.REWRITTEN in node.attributes:
+        finding.message = (
+            f"{name} holds {what}. The script writes to it as well as the optimizer, so "
+            "either may have put that there."
+        )
+        finding.fix = "Check the code that changes it outside the optimizer, such as by a norm."
     elif step:
         finding.step = step - 1
         finding.message = f"The update of step {step - 1} left {what} in {name}."

@@ -41,6 +41,7 @@ class Attribute(StrEnum):
     COMPILED = "compiled"  # It runs inside compiled code, so only a replay shows it.
     PLACEMENT = "placement"  # How its tensors are spread over ranks, if they are.
     UNSEEN = "unseen"  # It has no value here, though it may have run.
+    REWRITTEN = "rewritten"  # Of a variable: the script changes it between updates.
     UNINITIALISED = "uninitialised"  # Of a variable: the call that gave it memory and no values.
 
 

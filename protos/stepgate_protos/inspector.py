@@ -11,7 +11,7 @@ from stepgate_protos import regions
 from stepgate_protos.errors import StepgateError, UnavailableError, UnsupportedError
 from stepgate_protos.explain import explain
 from stepgate_protos.expressions import evaluate, subscripted
-from stepgate_protos.frame import Array, Frame, Node, Output, Role
+from stepgate_protos.frame import Array, Attribute, Frame, Node, Output, Role
 from stepgate_protos.messages import copy_of
 from stepgate_protos.nodes import NodeIndex
 from stepgate_protos.preview import preview, preview_corners
@@ -78,7 +78,8 @@ class Inspector:
     def finding(self, origin: Origin) -> Finding:
         finding = explain(origin, self.index, self.stats, self._step)
         finding.evidence = "replayed" if self.frame.replayed else "observed"
-        if origin.unknown or not (self.frame.reproduced or origin.node.role is Role.VARIABLE):
+        unsure = origin.unknown or Attribute.REWRITTEN in origin.node.attributes
+        if unsure or not (self.frame.reproduced or origin.node.role is Role.VARIABLE):
             finding.evidence = "not_reproduced"
         at = finding.location
         if at.line and at.line <= len(lines := self.source_lines(at.file)):

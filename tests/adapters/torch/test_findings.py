@@ -24,7 +24,6 @@ NON_FINITE = {
     "no_module no_grad": (5, "backward", "faulty.root"),
     "no_optimizer": (0, "forward", "faulty.ratio"),
     "in_the_optimizer": (0, "update", "parts.step"),
-    "after_backward": (5, "backward", "parts.step"),
     "compiled model": (5, "forward", "faulty.ratio"),
     "compiled loss": (5, "forward", "faulty.ratio"),
 }
@@ -125,7 +124,7 @@ def test_a_loaders_spawned_child_is_no_worker(lab):
 def test_compiled_code_trains_to_the_same_bits(watched, start, what):
     alone = start("healthy.compiled", what)
     job, console = watched("healthy.compiled", what)
-    assert job.finish() == alone.finish() and "graphs True" in job.finish()
+    assert job.finish() == alone.finish() and "graphs 0" not in job.finish()
     assert console("findings")["findings"] == []
     assert console("wait")["stop"]["step"] == 24
 

@@ -117,13 +117,13 @@ def test_with_every_op_the_same_nan_is_named_with_no_replay(held, line, set_up):
 def test_a_sharded_tensor_is_shown_whole_and_only_its_copies_are_compared(held):
     job, console = held("stacks.train", "hsdp", ranks=4)
     whole = np.load(job.folder / "whole-0.npy")
-    (listed,) = console(f"lt {WEIGHT}")["tensors"]
+    listed = console(f"lt {WEIGHT}")["tensors"][0]["stats"]
     assert (listed["shape"], listed["placement"]) == ([10, 6], "Replicate, Shard(0)")
     assert (listed["min"], listed["max"]) == (whole.min(), whole.max())
     assert listed["std"] == pytest.approx(whole.std(), rel=1e-4)
     np.testing.assert_array_equal(console.tensor(f"`{WEIGHT}`[7:2:-2, 1]"), whole[7:2:-2, 1])
     assert sum(console(f"hist {WEIGHT}")["histogram"]["counts"]) == whole.size
     compared = str(console(f"diff {WEIGHT}"))
-    assert "is sharded" in compared and "agree" in compared
+    assert "is sharded" in compared and "copies of each are the same" in compared
     with pytest.raises(CommandError, match="sharded"):
         console(f"set {WEIGHT} = 0")

@@ -11,9 +11,14 @@ def only(console, what="findings"):
     return found
 
 
-def test_a_replay_puts_back_all_the_python_state_that_a_module_reaches(held, start):
-    alone = start("traps.remembers")
-    job, console = held("traps.remembers")
+@pytest.mark.parametrize(
+    "job",
+    [["traps.remembers"], ["traps.autocast_as_a_decorator"], ["healthy.compiled", "step"]],
+    ids=str,
+)
+def test_a_replay_leaves_no_mark_on_the_steps_that_follow(held, start, job):
+    alone = start(*job)
+    job, console = held(*job)
     for _ in range(3):
         console("step 2")
         assert console.tensor("head/linear").shape == (4, 3)
@@ -33,6 +38,8 @@ def test_sharded_weights_can_still_be_converted(watched, start):
         (["counts_shapes_on_meta"], "forward", "ratio"),
         (["changes_its_input", False], "backward", "root"),
         (["carries_state_between_steps"], "backward", "root"),
+        (["hands_a_gradient_on", "split"], "backward", "root"),
+        (["hands_a_gradient_on", "adversarial"], "backward", "root"),
         (["large_values"], "forward", "ratio"),
         (["steps_inside_forward"], "backward", "root"),
         (["leaves_a_loss_on_a_layer"], "backward", "root"),
@@ -53,6 +60,29 @@ def test_what_was_computed_out_of_sight_is_where_the_trail_ends(watched):
     found = only(watched("traps.computes_on_another_thread")[1])
     assert (found["step"], found["op"], found["phase"]) == (5, None, None)
     assert "out of sight" in found["message"]
+
+
+@pytest.mark.parametrize(
+    ("job", "ranks", "words"),
+    [
+        ("faulty.after_backward", 1, "between backward() and the update"),
+        ("traps.hooks_an_output", 1, "a gradient hook"),
+        ("traps.hooks_an_output", 2, "a gradient hook"),
+        ("traps.sets_gradients_itself", 1, "No backward pass that was seen"),
+    ],
+)
+def test_a_gradient_that_a_replay_does_not_spoil_is_not_reproduced(watched, job, ranks, words):
+    found = only(watched(job, ranks=ranks)[1])
+    assert (found["rank"], found["step"], found["evidence"]) == (ranks - 1, 5, "not_reproduced")
+    assert words in found["message"] and found["micro_batch"] in (None, 0)
+
+
+@pytest.mark.parametrize(("rows", "words"), [(10, "either may"), (5000, "at the end of training")])
+def test_a_nan_that_the_script_writes_to_a_weight_is_found_and_not_laid_on_the_optimizer(
+    watched, rows, words
+):
+    found = only(watched("traps.renormalises", rows)[1])
+    assert (found["subject"], found["line"]) == ("0.weight", None) and words in found["message"]
 
 
 def test_the_bad_one_of_64_micro_batches_is_named(watched, line):

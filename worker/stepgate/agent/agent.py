@@ -119,6 +119,11 @@ class Agent:
         return not self._sentry.nan_is_loose or self.hunting
 
     @property
+    def has_met_nan(self) -> bool:
+        """Whether a NaN or an Inf has been reported, and its update not dropped."""
+        return self._sentry.has_met_nan
+
+    @property
     def hunting(self) -> bool:
         """Whether a console has asked for the next NaN, even one that the job would drop."""
         return bool(self._progress and self._progress.hunting)

@@ -34,6 +34,10 @@ class Sentry:
         """Whether this step or the one before has met a NaN or an Inf."""
         return self._gate.step - self._last_bad_step <= 1
 
+    @property
+    def has_met_nan(self) -> bool:
+        return self._last_bad_step != _LONG_AGO
+
     def update_dropped(self) -> None:
         """A dropped update lets no NaN loose, so one in the next step is a new fault."""
         self._last_bad_step = _LONG_AGO

@@ -157,7 +157,7 @@ def compiled(what):
     run = torch.compile(step, **backend) if what == "step" else step
     for x, y in batches():
         run(x, y)
-    print("graphs", torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0)
+    print("graphs", torch._dynamo.utils.counters["stats"]["unique_graphs"])
     digest(model)
 
 

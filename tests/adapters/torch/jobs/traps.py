@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from faulty import blanked, ratio, root, unbiased
-from parts import Apply, Net, batches, digest, sgd, train
+from parts import Apply, Net, batches, digest, rank, sgd, train
 from torch import nn
 
 import stepgate
@@ -231,3 +231,60 @@ def computes_on_another_thread():
             return model.head(hidden)
 
         train(call, blanked(), sgd(model))
+
+
+def autocast_as_a_decorator():
+    model = Net()
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    train(model)
+    digest(model)
+
+
+def renormalises(rows):
+    """Row 7 is all zeros, so its norm is. It is never looked up, and few samples cover it."""
+    model = nn.Sequential(nn.Embedding(rows, 8, padding_idx=7), nn.Linear(8, 3))
+    optimizer, table = sgd(model), model[0].weight
+    for _, y in batches():
+        train(model, [(y, y)], optimizer)
+        with torch.no_grad():
+            table /= table.norm(dim=1, keepdim=True)
+
+
+def hands_a_gradient_on(how):
+    body, head = nn.Linear(6, 8, bias=False), nn.Sequential(Apply(root), nn.Linear(8, 3))
+    optimizer = sgd(nn.ModuleList([body, head[1].requires_grad_(how != "split")]))
+    for x, y in blanked():
+        optimizer.zero_grad()
+        if how == "split":
+            cut = (hidden := body(x)).detach().requires_grad_()
+            F.cross_entropy(head(cut), y).backward()
+            hidden.backward(cut.grad)
+        else:
+            (slope,) = torch.autograd.grad(head(body(x.requires_grad_())).sum(), x)
+            F.cross_entropy(head(body((x + 0.1 * slope).detach())), y).backward()
+        optimizer.step()
+
+
+def hooks_an_output():
+    """The hook is put on outside any module, so a replay does not have it."""
+    last = int(dist.is_initialized())
+    divisors = iter([1] * 5 + [int(rank() != last)] + [1] * 18)
+
+    def loss_of(out, y):
+        out.register_hook(lambda gradient: gradient / next(divisors))
+        return F.cross_entropy(out, y)
+
+    train(nn.parallel.DistributedDataParallel(Net()) if last else Net(), loss_of=loss_of)
+
+
+def sets_gradients_itself():
+    model = unbiased(Apply(root))
+    optimizer = sgd(model)
+    for x, _ in blanked():
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        found = torch.func.grad(lambda w, x=x: torch.func.functional_call(model, w, x).sum())(
+            weights
+        )
+        for name, weight in model.named_parameters():
+            weight.grad = found[name]
+        optimizer.step()

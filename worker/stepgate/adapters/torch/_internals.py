@@ -106,6 +106,10 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def versions_of(weights: list[Tensor]) -> list[int]:
+    return [weight._version for weight in weights]
+
+
 def set_version(tensor: Tensor, version: int) -> None:
     if not tensor.is_inference():
         _C._autograd._unsafe_set_version_counter((tensor,), (version,))

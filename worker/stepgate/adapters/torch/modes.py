@@ -91,6 +91,7 @@ def without_modes(*, kernels: bool = False) -> Iterator[None]:
     try:
         yield
     finally:
+        _pop_all()  # Work that was cut short may have left one on.
         for mode in modes:
             push_function_mode(mode)
         for mode in others:

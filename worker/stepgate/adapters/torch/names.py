@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.distributed.shards import Variable, variables_of
+from stepgate.adapters.torch.distributed.shards import Variable, is_whole, variables_of
 from stepgate.adapters.torch.sites import listed, locals_of, user_frames
 
 MAX_FRAMES = 40
@@ -73,6 +73,13 @@ class Names:
         """Grows when a model or a weight is added."""
         self._left_empty: dict[int, tuple[ref[nn.Module], dict[str, int]]] = {}
         """For each module that went through `to_empty`, its tensors' versions just after."""
+        self.gradients: WeakSet[Any] = WeakSet()
+        """The storages of gradients that the script has taken from one pass, for another."""
+        self._updated: dict[int, tuple[list[Tensor], list[int]]] = {}
+        """For each optimizer, its weights and their versions just after its last update."""
+        self.rewritten: set[int] = set()
+        """The ids of weights that the script was seen to change between its first updates."""
+        self._versions: dict[int, int] | None = None
         self._models: list[tuple[str, ref[nn.Module]]] = []
         self._met: dict[int, tuple[ref[nn.Module], list[Tensor]]] = {}
         self._placed: dict[int, ref[nn.Module]] = {}
@@ -136,6 +143,22 @@ class Names:
         owner, versions = self._left_empty.get(id(module), (None, {}))
         same = owner is not None and owner() is module
         return same and versions.get(variable.attribute) == _internals.version_of(variable.tensor)
+
+    def updated(self, owner: int, weights: list[Tensor]) -> None:
+        self._updated.pop(owner, None)
+        if len(self._updated) >= MAX_MODELS:
+            del self._updated[next(iter(self._updated))]
+        self._updated[owner], self._versions = (weights, _internals.versions_of(weights)), None
+
+    def was_rewritten(self, variable: Variable) -> bool:
+        """Whether the script has changed a weight since its last update, or is known to do so."""
+        if id(variable.tensor) in self.rewritten:
+            return True
+        if self._versions is None:
+            pairs = (zip(map(id, ws), vs, strict=True) for ws, vs in self._updated.values())
+            self._versions = {key: version for each in pairs for key, version in each}
+        now = _internals.version_of(tensor := variable.tensor)
+        return is_whole(tensor) and self._versions.get(id(tensor), now) != now
 
     def _is_placed(self, module: nn.Module) -> bool:
         def placed() -> bool:

@@ -31,7 +31,7 @@ from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.sites import stack_at
 from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
-from stepgate.adapters.torch.tensors import inner, local, rebuilt, tensors_in
+from stepgate.adapters.torch.tensors import inner, local, rebuilt, storage_of, tensors_in
 from stepgate_protos.frame import Node
 
 TRIAL_CALLS = 8
@@ -310,6 +310,9 @@ class Session(Attachment):
         if updates.loading.epoch is not None:
             self.agent.set_epoch(updates.loading.epoch)
         tape = frame.tape
+        self.handed_on(
+            [s for s in seeds if s is not None and s.numel() > 1 and not tape.receipt(s)]
+        )
         entry = tape.begin(Kind.BACKWARD, None, () if within else (roots, seeds), {}, caller)
         values = [number(root) for root in roots]
         loss = self._unscaled or next((each for each in values if each is not None), None)
@@ -329,6 +332,12 @@ class Session(Attachment):
         if self.has_peers and accumulates and roots:
             self.exchanges.before_backward(roots[0])
         return found
+
+    @contained
+    def handed_on(self, gradients: Any) -> None:
+        """The script holds these gradients. A NaN in one is no fault of its data."""
+        storages = (storage_of(plain) for each in tensors_in(gradients) for plain in inner(each))
+        self.updates.names.gradients.update(each for each in storages if each is not None)
 
     def _find_weights(self, roots: list[Tensor]) -> None:
         assert self.agent is not None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from stepgate.adapters.torch.capture.entries import Pass
+from stepgate.adapters.torch.capture.habits import LEARNING_STEPS
 from stepgate.adapters.torch.checks.non_finite import PLAIN, NonFinite, Update
 from stepgate.adapters.torch.checks.not_updated import IdleWeights
 from stepgate.adapters.torch.checks.stale_gradients import StaleGradients
@@ -121,6 +122,10 @@ class Updates:
             self._last_owner, frame.update_site = id(owner), site_of(caller, FAR_FRAMES)
             frame.update_kind = type(owner).__name__ if self.optimizers.known else "Manual update"
         self._idle.note_gradients()
+        if 0 < agent.step <= LEARNING_STEPS and not update.applied:
+            self.names.rewritten |= {
+                id(e.tensor) for e in frame.trained if self.names.was_rewritten(e)
+            }
         if frame.live is not None and agent.wants_ops:
             wanted = {id(weight) for weight in weights}
             parts = ((e.name, e.gradient()) for e in frame.trained if id(e.tensor) in wanted)
@@ -161,6 +166,7 @@ class Updates:
 
     def after_update(self, agent: Agent, owner: Any, weights: list[Tensor]) -> None:
         self.frame.updated = True
+        self.names.updated(id(owner), weights)
         self.stale.after_update(owner, weights)
         if agent.wants_ops:
             agent.op(self.frame, self.frame.update_node())
@@ -194,6 +200,8 @@ class Updates:
         """The job has ended well."""
         readings.fetch()
         agent.last_samples(self.frame)
+        if (unnoticed := self._non_finite.left_in_weights(agent)) is not None:
+            agent.report(self.frame, unnoticed)
         for found in self._idle.verdicts(agent.step or self.backwards, final=True):
             agent.report(self.frame, found)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from stepgate.adapters.torch.capture.entries import Pass, gave_only_finite
+from stepgate.adapters.torch.capture.recorder import HANDED_ON
 from stepgate.adapters.torch.capture.shown import Shown
 from stepgate.adapters.torch.capture.step import Step
 from stepgate.adapters.torch.devices import all_finite
@@ -14,7 +15,14 @@ from stepgate_protos.explain import EVERY_OP
 from stepgate_protos.frame import Role
 
 MAX_NOTICED = 64
-_IN_BETWEEN = "It was finite after backward(), so look at the code between that and the update."
+_IN_BETWEEN = (
+    "Every backward op was finite, so look at hooks on the weights, and at the code between "
+    "backward() and the update."
+)
+_NOT_REPEATED = (
+    "A replay gives finite gradients, so it came from code that a replay does not run or repeat: "
+    "a gradient hook, or the code between backward() and the update."
+)
 _NOBODY = (
     "If no rank made it, the sum overflowed, or the code between backward() and the update made it."
 )
@@ -33,7 +41,7 @@ def blame(step: Step, trip: Sentinels, *, suspect: int | None, sent_bad: bool) -
     """Choose what the stop shows, and return the sentinels to trace in it.
 
     `suspect` is the first micro-batch that the monitor knows to be bad. `sent_bad` says that a
-    gradient which went to another stage of a pipeline is.
+    gradient which went to another stage of a pipeline is, or one that went to a later pass.
     """
     passes = [each for each in step.tape.passes if not each.discarded]
     if traced := [each for each in passes if each.trace is not None and step.is_enough(each.trace)]:
@@ -42,10 +50,12 @@ def blame(step: Step, trip: Sentinels, *, suspect: int | None, sent_bad: bool) -
         shown, theirs = shown or step.live_view(traced[-1].trace), False
     else:
         shown, theirs = _replayed(step, suspect, sent_bad)
+    if not sent_bad and HANDED_ON in shown.graph().unseen.values():
+        return blame(step, trip, suspect=None, sent_bad=True)
     step.show(shown)
     step.info.micro_batch = suspect if shown.obstacle else step.info.micro_batch
     own = [each for each in passes if shown.micro_batch in (None, each.micro_batch)]
-    stood_in = shown.replayed and not any(each.entry for each in own)
+    stood_in = shown.replayed and bool(own) and not any(each.entry for each in own)
     noticed = [] if stood_in else _noticed(shown, sent_bad)
     if noticed and not shown.differs:
         return trip._replace(bad=noticed)
@@ -55,7 +65,7 @@ def blame(step: Step, trip: Sentinels, *, suspect: int | None, sent_bad: bool) -
     if shown.obstacle and not stood_in and (noticed := _last_seen(shown)):
         note = f"The replay could not follow it to the loss: {shown.obstacle}."
         return trip._replace(bad=noticed, note=f"{note} {trip.note}".strip())
-    return _not_found(step, trip, shown, passes, theirs or stood_in)
+    return _not_found(step, trip, shown, passes, theirs or (stood_in and world_size() > 1))
 
 
 def _replayed(step: Step, suspect: int | None, sent_bad: bool) -> tuple[Shown, bool]:
@@ -116,10 +126,22 @@ def _not_found(
     own_loss = not all_finite(each.loss for each in passes)
     exact = not (shown.obstacle or shown.differs or compiled)
     shared = any(each.reduced for each in passes) or step.is_spread
-    if theirs or (shared and not own_loss and (exact or gave_only_finite(passes))):
+    # Nothing from another rank can have spoiled what it gave to the first reduction.
+    gave_bad = not all_finite(next((each.sent[:1] for each in passes if each.reduced), ()))
+    if not gave_bad and (
+        theirs or (shared and not own_loss and (exact or gave_only_finite(passes)))
+    ):
         return trip._replace(infected=True, via=step.reduced_by, remedy=_NOBODY)
     if exact and not own_loss and shown.trace.records.gradients:
-        return trip._replace(note=f"{_IN_BETWEEN} {trip.note}".strip())
+        step.reproduced, step.info.micro_batch, step.info.micro_batches = (
+            not shown.replayed,
+            None,
+            0,
+        )
+        note = _NOT_REPEATED if shown.replayed else _IN_BETWEEN
+        if not shared:
+            return trip._replace(note=f"{note} {trip.note}".strip())
+        return trip._replace(unexplained=True, note=f"{note} {trip.note}".strip(), remedy=EVERY_OP)
     remedy = EVERY_OP
     if shown.obstacle:
         note = f"The step cannot be replayed to its end: {shown.obstacle}."

@@ -60,7 +60,8 @@ class Graph:
             if len(op.kernels) > 1:
                 inputs.sort(key=lambda name: order.get(name, len(order)))
         node.inputs = self._inputs[op.number] = [*inputs, *op.links]
-        spoils = self._suspect and not node.fills and not any(map(self.is_bad, inputs))
+        handed = any(self.is_bad(name) or name in self.unseen for name in inputs)
+        spoils = self._suspect and not node.fills and not handed
         if op.prepares and spoils and node.role is Role.FORWARD and self._shows_bad(results):
             node.role = Role.INPUT
         elif self._suspect and self._is_born_inside(op):

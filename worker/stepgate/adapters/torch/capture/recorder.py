@@ -21,10 +21,11 @@ from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.distributed.shards import Variable, shard_of
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Stack, script_names
-from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, tensors_in
+from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, storage_of, tensors_in
 from stepgate_protos.frame import Attribute, Node, Output, Role
 
 _UNRECORDED = "it was computed out of sight"
+HANDED_ON = "it came from an earlier backward pass"
 _FROM_THE_SCRIPT = "it is no input of the step, and may have changed since the step read it"
 _SAVED = "it was made out of sight, and saved for the backward pass"
 
@@ -47,6 +48,8 @@ def variable_node(variable: Variable, names: Names) -> Node:
         facts[Attribute.PLACEMENT], shape = part.shard.placement, tuple(part.shard.shape)
     if names.was_left_empty(variable):
         facts[Attribute.UNINITIALISED] = "to_empty()"
+    if names.was_rewritten(variable):
+        facts[Attribute.REWRITTEN] = "by the script"
     output = Output(variable.name, dtype_name((part.values if part else tensor).dtype), shape)
     kind = "Buffer" if variable.is_buffer else "Parameter"
     return Node(variable.name, kind, Role.VARIABLE, outputs=[output], attributes=facts)
@@ -211,7 +214,8 @@ class Recorder:
         """Add a tensor that no recorded op made."""
         if (plain := dense(tensor)) is None:
             return None
-        computed = tensor.grad_fn is not None
+        is_gradient = storage_of(plain) in self._names.gradients
+        computed = is_gradient or tensor.grad_fn is not None
         op = self.begin(Role.FORWARD if computed else Role.INPUT)
         value = self.memory.describe(plain, op.number)
         value.from_outside = True
@@ -219,7 +223,7 @@ class Recorder:
         node = Node(name, "Unrecorded code" if computed else "Input", op.role, stack=stack)
         self.name(op, node, [(tensor, plain, value, None)])
         if computed:
-            value.doubt = _UNRECORDED
+            value.doubt = HANDED_ON if is_gradient else _UNRECORDED
         else:
             node.repeats = "input" + f"_{self._feeds}" * bool(self._feeds)
             self._feeds += 1

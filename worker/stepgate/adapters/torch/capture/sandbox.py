@@ -171,10 +171,17 @@ def _without_autocast() -> Iterator[None]:
             torch.set_autocast_enabled(device, False)
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
+        # A cast that a replay left in the cache would outlive the next update.
+        stack.enter_context(patched(torch, "set_autocast_cache_enabled", _on_other_threads))
         # Leaving the outermost autocast clears its cache, which a live step may be using.
         torch.autocast_increment_nesting()
         stack.callback(torch.autocast_decrement_nesting)
         yield
+
+
+def _on_other_threads(original: Function) -> Function:
+    thread = get_ident()
+    return lambda *args: None if get_ident() == thread else original(*args)
 
 
 def _quietly(action: Callable[[], object]) -> None:

@@ -160,7 +160,9 @@ class Trace:
         before, depth, modules = context.trace, len(self.here.open), len(self.here.modules)
         context.trace = self
         self.kernels.on()
-        if functions:
+        # Inside its own handler a mode is off, and PyTorch puts it back afterwards.
+        was_on = self.functions.off()
+        if functions or was_on:
             self.functions.on()
         try:
             yield
@@ -168,6 +170,8 @@ class Trace:
             del self.here.open[depth:], self.here.modules[modules:]
             if before is not self:
                 self.off()
+            elif not was_on:
+                self.functions.off()
             context.trace = before if context.trace is self else context.trace
 
     def off(self) -> None:
@@ -319,7 +323,11 @@ class Trace:
         op.prepares = records.preparing and not self.here.modules
         records.read_arguments(op, self.current_module)
         op.prepares &= records.preparing
-        name = backward.RECOMPUTED * self.in_backward + (f"{path}/{kind}" if path else kind)
+        name = f"{path}/{kind}" if path else kind
+        if self.in_backward and (torch.is_grad_enabled() or self.here.modules):
+            name = backward.RECOMPUTED + name
+        elif self.in_backward:  # A gradient hook's.
+            name, op.role = f"backward/{name}", Role.BACKWARD
         node = self.node_for(op, name, "Compiled code" if kind == "compiled" else kind)
         node.stack = self._stack(op.frame)
         self.finish(op, node, made)

@@ -15,8 +15,8 @@ from stepgate.adapters.torch.devices import Number, all_finite, number, readings
 from stepgate.adapters.torch.frame import TorchFrame
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.steps.drops import Drops
-from stepgate.adapters.torch.tensors import is_finite
-from stepgate.agent.seam import UNKNOWN, Sentinels
+from stepgate.adapters.torch.tensors import blocks, is_finite, widened
+from stepgate.agent.seam import UNKNOWN, Observation, Sentinels
 from stepgate_protos.explain import EVERY_OP
 
 if TYPE_CHECKING:
@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 _HANDLED = "The job kept it from the weights."
 _SPARED = "It did not reach this rank's own shard of the weights."
 _IN_BACKWARD = "The optimizer steps inside backward(), so it has reached the weights already."
+_AT_THE_END = (
+    "holds a NaN at the end of training. It reached no loss or gradient, so the step that made it "
+    "was not seen."
+)
+_WATCH_IT = "Check what writes to it. `break NAME if nan` stops at the step."
 _TO_SEE_WHERE = (
     "If that is not meant, `run -f has_inf_or_nan` at a console, or `stepgate check --every-op`, "
     "names the op."
@@ -85,6 +90,14 @@ class NonFinite:
         finally:
             for each in passes:
                 each.judged = True
+
+    def left_in_weights(self, agent: Agent) -> Observation | None:
+        """At the end, look at every element once: samples cover few, and some reach no loss."""
+        for each in () if agent.has_met_nan else self._frame.trained:
+            part = each.value()
+            if part and any(widened(block).isnan().any() for block in blocks(part.values)):
+                return Observation("non_finite", each.name, f"{each.name} {_AT_THE_END}", _WATCH_IT)
+        return None
 
     def _dropped(self, agent: Agent, trip: Sentinels, bad: list[Pass], scale: float) -> Sentinels:
         trip = trip._replace(bad=["loss" if bad else "a gradient"])

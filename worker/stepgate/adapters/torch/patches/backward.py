@@ -64,6 +64,8 @@ def _engine(original: Function) -> Function:
                 with trace.active():
                     result = original(*args, **kwargs)
             failed = False
+            if found is not None and not accumulates:
+                session.handed_on(result)
             return result
         except BaseException as error:
             hide_frames(error)
