@@ -12,4 +12,4 @@ def test_a_total_is_finite_just_when_its_tensors_are(start, value, finite):
 
 @pytest.mark.parametrize("where", ["cpu", "standin"])
 def test_a_summary_taken_in_place_is_that_of_the_values(start, where):
-    assert start("figures.compare", where).finish() == "13 agree\n"
+    assert start("figures.compare", where).finish() == "14 agree\n"

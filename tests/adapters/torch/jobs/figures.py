@@ -24,6 +24,7 @@ def compare(where):
         odd[0, 0],
         odd[:0],
     ]
+    tensors.append(odd * torch.nan)
     for tensor in tensors:
         summary = Summaries().fill(Summary(), tensor.to(where))
         ours, exact = (

@@ -43,6 +43,7 @@ transforms_are_on = _C._are_functorch_transforms_active
 next_sequence_number = _C._autograd._get_sequence_nr
 current_autograd_node = _C._current_autograd_node
 foreach_norm = torch._foreach_norm
+joined = _C._nn.flatten_dense_tensors
 
 
 def pop_dispatch_mode() -> Any:

@@ -16,7 +16,7 @@ from stepgate.adapters.torch.tensors import local, widened
 
 MAX_QUEUED = 16_384
 """Past this many readings, they are fetched though no update has come."""
-_DOTTED_FROM = 2**15
+_DOTTED_FROM, _JOINED = 2**15, 64
 _NORMED = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -152,8 +152,11 @@ def number(tensor: Tensor) -> Number | None:
 
 def total(tensors: Iterable[Tensor]) -> Number:
     """Return a number that is finite only if all these are; it may overflow when they all are."""
-    on_host, elsewhere = 0.0, list[Tensor]()
+    on_host, small, elsewhere = 0.0, list[Tensor](), list[Tensor]()
     for tensor in tensors:
+        if _is_small_and_plain(tensor):
+            small.append(tensor)
+            continue
         if (values := local(tensor)) is None or not (count := values.numel()):
             continue
         if values.dtype not in _NORMED:
@@ -162,9 +165,23 @@ def total(tensors: Iterable[Tensor]) -> Number:
             elsewhere.append(values)
         elif count < _DOTTED_FROM or not _has_finite_norm(values):
             on_host += abs(values.sum().item())
+    for start in range(0, len(small), _JOINED):  # A call costs more than their arithmetic.
+        on_host += abs(_internals.joined(small[start : start + _JOINED]).sum().item())
     if not elsewhere or not math.isfinite(on_host):
         return on_host
     return Reading(norms(elsewhere).sum())
+
+
+def _is_small_and_plain(tensor: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32
+    if not (plain and tensor.layout is torch.strided and tensor.numel() < _DOTTED_FROM):
+        return False
+    try:
+        return bool(tensor.untyped_storage().nbytes()) and not (
+            tensor.is_nested or tensor.requires_grad
+        )
+    except (RuntimeError, NotImplementedError):
+        return False
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:

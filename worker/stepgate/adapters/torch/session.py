@@ -75,7 +75,8 @@ class Session(Attachment):
             else:
                 frame.start_step()
             frame.release()
-            self.follow()
+            if self.has_peers or not agent.active:
+                self.follow()
 
     @contained
     def optimizer_made(self, optimizer: Any, replaces: Any = ()) -> None:
@@ -296,7 +297,7 @@ class Session(Attachment):
         self, roots: Any, seeds: Any, caller: FrameType, accumulates: bool, within: Entry | None
     ) -> Pass | None:
         """`within` is the call inside which the script made the pass, if any."""
-        if not all(isinstance(root, Tensor) and not _is_unreal(root) for root in roots):
+        if any(map(_is_unreal, roots)):
             return None
         if not (self._connect() if accumulates else self.agent is not None):
             return None
@@ -310,9 +311,8 @@ class Session(Attachment):
         if updates.loading.epoch is not None:
             self.agent.set_epoch(updates.loading.epoch)
         tape = frame.tape
-        self.handed_on(
-            [s for s in seeds if s is not None and s.numel() > 1 and not tape.receipt(s)]
-        )
+        if given := tuple([seed for seed in seeds if seed is not None and seed.numel() > 1]):
+            self.handed_on([seed for seed in given if not tape.receipt(seed)])
         entry = tape.begin(Kind.BACKWARD, None, () if within else (roots, seeds), {}, caller)
         values = [number(root) for root in roots]
         loss = self._unscaled or next((each for each in values if each is not None), None)
@@ -322,7 +322,6 @@ class Session(Attachment):
         self._unscaled = None
         if (live := frame.live) is not None and not context.compiled:
             found.trace, stack = live, stack_at(caller)
-            given = tuple(seed for seed in seeds if seed is not None and seed.numel() > 1)
             self._show_received(live, given)
             ends.name_inputs(live, given, {}, ("gradient",) * len(given), None)
             for root in roots:
@@ -456,8 +455,8 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
-def _is_unreal(root: Tensor) -> bool:
+def _is_unreal(root: Any) -> bool:
     """Whether a backward pass only works out shapes, as one on the meta device does."""
-    return root.is_meta or (
-        type(root) is not Tensor and local(next(iter(inner(root)), root)) is None
-    )
+    if type(root) is Tensor:
+        return bool(root.is_meta)
+    return not isinstance(root, Tensor) or local(next(iter(inner(root)), root)) is None

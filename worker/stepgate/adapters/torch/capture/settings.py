@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,7 +12,8 @@ from stepgate.adapters.torch import _internals
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
-class Settings(NamedTuple):
+@dataclass(slots=True)
+class Settings:
     grad_enabled: bool
     autocast: list[tuple[str, Any]] | None
     attention: list[bool] | None

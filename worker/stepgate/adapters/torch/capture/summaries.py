@@ -78,7 +78,7 @@ class Summaries:
         for block in blocks(values):
             block = widened(block)
             if block.is_cpu:
-                row = _finite_figures(block) or [each.item() for each in figures(torch, block)]
+                row = _quick_figures(block) or [each.item() for each in figures(torch, block)]
                 parts.append((row, 0, block.numel()))
                 continue
             page = self._pages.get(key := (block.device, block.dtype))
@@ -93,12 +93,14 @@ class Summaries:
         return summary
 
 
-def _finite_figures(block: Tensor) -> list[float] | None:
+def _quick_figures(block: Tensor) -> list[float] | None:
     """On the host a look at the extremes costs no wait, and spares most of the work."""
     low, high = (each.item() for each in torch.aminmax(block))
     size, largest = block.numel(), max(-low, high)
     if low == high and math.isfinite(low):
         return [0, 0, 0, size * (low == 0), size * (low < 0), low, high, low, 1.0, 0.0]
+    if math.isnan(low) and block.isnan().all():  # As nearly all is, once a NaN has spread.
+        return [size, 0, 0, 0, 0, 0.0, 0.0, 1.0, 0.0, 0.0]
     if not _SAFE_LOW < largest < _SAFE_HIGH:
         return None
     zeros = size - block.count_nonzero().item() if low <= 0 <= high else 0

@@ -39,6 +39,7 @@ MAX_BYTES = 2**30
 FEW_ENTRIES, MAX_ENTRIES = 4096, 200_000
 MAX_PASSES = 4096
 
+_CONTAINERS = (list, tuple, dict)
 _SCALARS = frozenset({int, float, bool, str, type(None), slice})
 
 
@@ -159,7 +160,9 @@ class Tape:
         if type(value) is not Tensor:
             if type(value) in _SCALARS:
                 return value
-            if isinstance(value, list | tuple | dict):
+            if type(value) is tuple and len(value) == 1 and type(value[0]) is Tensor:
+                return (self._note(value[0], entry, wrote),)
+            if isinstance(value, _CONTAINERS):
                 return rebuilt(value, lambda item: self._note_item(item, entry, wrote))
             if not isinstance(value, Tensor):
                 return value
@@ -173,7 +176,7 @@ class Tape:
         slot, history = self.made(tensor), tensor.grad_fn
         if history is not None:
             return slot or self._unreturned(tensor, history, entry)
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
             return tensor
         version = _internals.version_of(tensor)
         if slot is not None and not slot.has_history and (wrote or slot.version == version):

@@ -24,6 +24,7 @@ PATIENCE = 200
 """The steps for which a weight must stand still to be reported while the job runs."""
 MIN_STEPS = 10
 """The same, for a report at the end."""
+_EARLY_REVIEWS = frozenset({1, 2, 3, 8, 16, 24, 32, 64, 128, PATIENCE})
 _MAX_LISTED = 4
 _NORMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -85,7 +86,7 @@ class IdleWeights:
 
     @staticmethod
     def due(step: int) -> bool:
-        return step < 4 or not step % (8 if step < 256 else 256)
+        return step in _EARLY_REVIEWS or not step % 256
 
     def review(self, step: int, optimizers: Sequence[Any], expects_unused: bool) -> None:
         """Take in new weights, and send for what shows which have changed."""
@@ -210,12 +211,13 @@ class IdleWeights:
 
 def _checksum(values: Tensor) -> Tensor:
     """Return two numbers that any change to a tensor is all but sure to move."""
-    found = values.new_zeros(2, dtype=torch.int64)
+    found = None
     for block in blocks(values):  # A sum in 64 bits copies what it adds up.
-        real = (torch.view_as_real(block) if block.is_complex() else block).reshape(-1).contiguous()
+        real = (torch.view_as_real(block) if block.is_complex() else block).ravel()
         bits = real.view(BITS[real.element_size()])
-        found += torch.stack([bits.sum(dtype=torch.int64), bits[::2].sum(dtype=torch.int64)])
-    return found
+        sums = torch.stack([bits.sum(dtype=torch.int64), bits[::2].sum(dtype=torch.int64)])
+        found = sums if found is None else found + sums
+    return values.new_zeros(2, dtype=torch.int64) if found is None else found
 
 
 def _may_be_unused(owners: list[nn.Module]) -> bool:

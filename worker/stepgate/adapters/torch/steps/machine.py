@@ -1,9 +1,9 @@
 """What is a run, and what is a step: one state machine, fed by what the script is seen to do."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     """Where a step is."""
 
     READY = auto()  # Nothing has been computed since the last update.
@@ -14,7 +14,7 @@ class Phase(Enum):
     WRITING = auto()  # The script is changing its weights by itself.
 
 
-class Run(Enum):
+class Run(IntEnum):
     """What the agent has been told of."""
 
     NONE = auto()
@@ -23,7 +23,7 @@ class Run(Enum):
     EVALUATING = auto()
 
 
-class Event(Enum):
+class Event(IntEnum):
     BATCH = auto()  # A loader is asked for one.
     MODEL = auto()  # A model is called, with gradients wanted.
     EVALUATION = auto()
@@ -43,7 +43,7 @@ class Event(Enum):
     ABANDON = auto()  # That block ends in an error.
 
 
-class Action(Enum):
+class Action(IntEnum):
     END_RUN = auto()
     BEGIN_RUN = auto()
     FINISH_WRITES = auto()
