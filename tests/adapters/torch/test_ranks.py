@@ -36,6 +36,17 @@ def test_a_rank_that_spoils_only_anothers_shard_is_named_though_it_goes_on(held)
     job.finish()
 
 
+@pytest.mark.parametrize("how", ["fsdp", "fsdp1"])
+def test_a_nan_loss_that_stops_no_other_rank_is_named_as_likely(watched, start, line, how):
+    alone = start("parallel.ignores_all_labels_on_rank_1", how, ranks=2)
+    job, console = watched("parallel.ignores_all_labels_on_rank_1", how, ranks=2)
+    (found,) = console("findings")["findings"]
+    facts = [found[key] for key in ("rank", "step", "line", "evidence")]
+    assert facts == [1, 5, line("parts.loss"), "not_reproduced"]
+    assert "labels are ignored" in found["message"] and "likely" in found["message"]
+    assert [job.finish(rank) for rank in (0, 1)] == [alone.finish(rank) for rank in (0, 1)]
+
+
 def test_a_skip_is_refused_once_a_replica_has_updated(held):
     _, console = held("parallel.nan_in_the_loss_alone", ranks=2)
     assert console("continue")["findings"][0]["rank"] == 1

@@ -195,3 +195,14 @@ def nan_in_an_early_micro_batch(how):
         if place % 4 == 3:
             optimizer.step()
             optimizer.zero_grad()
+
+
+def ignores_all_labels_on_rank_1(how):
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    data = batches()
+    if rank():
+        data[5][1].fill_(-100)
+    model = FSDP(Net(), device_id=torch.device("cpu")) if how == "fsdp1" else shared(Net(), how)[0]
+    train(model, data)
+    digest(model)

@@ -278,6 +278,14 @@ def private_gloo_group(store: Any, name: str, rank: int, size: int, timeout: Any
         backend.abort()
 
 
+def finished_result(kernel: Any, output: Any) -> Any:
+    """Return what one of c10d's kernels would, once it had filled its output."""
+    done: Any = torch.futures.Future()
+    done.set_result(list(output) if isinstance(output, list) else [output])
+    work = _C._distributed_c10d._create_work_from_future(done).boxed()
+    return (output, work) if len(kernel._schema.returns) > 1 else work
+
+
 def wait_for(tensor: Tensor) -> None:
     """Wait for the functional collective that fills a tensor."""
     torch.ops._c10d_functional.wait_tensor.default(tensor)

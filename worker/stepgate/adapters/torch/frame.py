@@ -111,6 +111,8 @@ class TorchFrame(Step):
         notes = list(shown.trace.notes)
         if shown.obstacle:
             notes.append(f"The run cannot be replayed to its end: {shown.obstacle}.")
+        elif shown.stood_in:
+            notes.append("Other ranks' shards were missing, so these are not the run's own values.")
         elif shown.differs:
             changed = "the weights have been updated since" if self.updated else "it is not exact"
             notes.append(f"The replay's values differ from the run's own: {changed}.")

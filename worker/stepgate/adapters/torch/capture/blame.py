@@ -34,6 +34,10 @@ _COMPILED_FIX = (
     "Try TORCH_COMPILE_DISABLE=1. If the job is then sound, compile smaller parts to find the one, "
     "and report it to PyTorch."
 )
+_STOOD_IN = (
+    "Other ranks had gone on, so the replay used this rank's shards in place of theirs, and "
+    "this op is likely but not certain."
+)
 _LIKELY = "The replay {} and came to another loss, so this op is likely but not certain."
 
 
@@ -55,22 +59,26 @@ def blame(step: Step, trip: Sentinels, *, suspect: int | None, sent_bad: bool) -
     step.show(shown)
     step.info.micro_batch = suspect if shown.obstacle else step.info.micro_batch
     own = [each for each in passes if shown.micro_batch in (None, each.micro_batch)]
-    stood_in = shown.replayed and bool(own) and not any(each.entry for each in own)
-    noticed = [] if stood_in else _noticed(shown, sent_bad)
+    lost = shown.replayed and bool(own) and not any(each.entry for each in own)
+    noticed = [] if lost else _noticed(shown, sent_bad)
     if noticed and not shown.differs:
         return trip._replace(bad=noticed)
+    if noticed and shown.stood_in:
+        return trip._replace(bad=noticed, note=f"{_STOOD_IN} {trip.note}".strip())
     if noticed and (shown.trace.has_compiled or step.weights_moved):
         why = "runs uncompiled" if shown.trace.has_compiled else "has weights updated since"
         return trip._replace(bad=noticed, note=f"{_LIKELY.format(why)} {trip.note}".strip())
-    if shown.obstacle and not stood_in and (noticed := _last_seen(shown)):
+    if shown.obstacle and not lost and (noticed := _last_seen(shown)):
         note = f"The replay could not follow it to the loss: {shown.obstacle}."
         return trip._replace(bad=noticed, note=f"{note} {trip.note}".strip())
-    return _not_found(step, trip, shown, passes, theirs or (stood_in and world_size() > 1))
+    return _not_found(step, trip, shown, passes, theirs or (lost and world_size() > 1))
 
 
 def _replayed(step: Step, suspect: int | None, sent_bad: bool) -> tuple[Shown, bool]:
     """Return the replay to show, and whether its micro-batch was another rank's choice."""
     with closing(step.peers(suspect)) as peers:
+        # A loss can be NaN with finite gradients, and then no other rank has cause to stop.
+        peers.may_stand_in = not all_finite(each.loss for each in step.tape.passes)
         chosen = suspect
         if world_size() > 1 and peers.roster().HasField("micro_batch"):
             chosen = peers.roster().micro_batch

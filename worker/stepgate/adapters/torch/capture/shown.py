@@ -17,6 +17,8 @@ class Shown:
     differs: bool = False
     """Whether the replay came to another loss than the step did."""
     error: Exception | None = None
+    stood_in: bool = False
+    """Whether copies of this rank's shards took the place of those of ranks that had gone on."""
     _graph: Graph | None = field(default=None, init=False)
 
     @property

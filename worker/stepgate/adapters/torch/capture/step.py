@@ -139,7 +139,8 @@ class Step(LiveFrame):
             elif entries:
                 replay.run(passes, self.earlier)
         obstacle = "the tape has let that micro-batch go" if lost else replay.obstacle
-        return Shown(replay.trace, micro_batch, obstacle, replay.differs, replay.error)
+        differs = replay.differs or peers.stood_in
+        return Shown(replay.trace, micro_batch, obstacle, differs, replay.error, peers.stood_in)
 
     def _replay_alone(self, micro_batch: int | None, *how: Any) -> Shown:
         """Replay for a console. Peers are sent for only if a collective turns up."""

@@ -37,6 +37,9 @@ class Peers:
     def __init__(self, gather: Callable[[], ReplayRoster | None]) -> None:
         self.used = False
         """Whether any collective has been met."""
+        self.may_stand_in = False
+        """Whether an all-gather that lacks a rank may be given copies of this rank's own part."""
+        self.stood_in = False
         self._gather: Callable[[], ReplayRoster | None] | None = gather
         self._roster = ReplayRoster()
         self._groups: dict[tuple[int, ...], Any] = {}
@@ -82,6 +85,9 @@ class Peers:
         raise ReplayStopped(self._failure)
 
     def _run(self, kernel: Any, place: int, what: Collective, args: Args, kwargs: Kwargs) -> Any:
+        gathers = what.kind == "all_gather" and kernel.namespace == "c10d" and len(what.sent) == 1
+        if self.may_stand_in and gathers and self._absent(what):
+            return self._stand_in(kernel, what, args)
         group = self._group(what)
         on_host: dict[int, Tensor] = {}
 
@@ -114,13 +120,22 @@ class Peers:
 
         return rebuilt(result, back)
 
+    def _absent(self, what: Collective) -> list[int]:
+        others = set(_internals.group_ranks(what.group)) - {dist.get_rank()}
+        return sorted(others - set(self.roster().ranks)) if others else []
+
+    def _stand_in(self, kernel: Any, what: Collective, args: Args) -> Any:
+        own, self.stood_in = what.sent[0].flatten().clone(), True
+        for tensor in what.filled:
+            tensor.data.view(-1, own.numel()).copy_(own)
+        return _internals.finished_result(kernel, args[0])
+
     def _group(self, what: Collective) -> Any:
         ranks = tuple(_internals.group_ranks(what.group))
         if what.kind in POINT_TO_POINT:
             raise ReplayStopped(f"it has a {what.kind} inside a call of a module")
         if ranks not in self._groups:
-            come = [*self.roster().ranks, dist.get_rank()] if len(ranks) > 1 else ranks
-            if absent := sorted(set(ranks) - set(come)):
+            if absent := self._absent(what):
                 raise ReplayStopped(
                     f"its {what.kind} needs rank {absent[0]}, which is not stopped in the same step"
                 )

@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import Entry
+from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.names import unwrapped, wrapper_attribute
@@ -25,8 +26,8 @@ _loops: dict[int, ref[nn.Module]] = {}
 
 
 def install() -> None:
-    wrap(nn.Module, "__call__", _module)
-    wrap(torch.autograd.Function, "apply", _custom)
+    wrap(nn.Module, "__call__", functools.partial(_taped, of_module=True))
+    wrap(torch.autograd.Function, "apply", functools.partial(_taped, of_module=False))
     wrap(nn.Module, "to_empty", _to_empty)
     wrapt.register_post_import_hook(_patch_compiler, _internals.COMPILER_FRAMES)
 
@@ -54,17 +55,24 @@ def _trace_here() -> Any:
     return trace if trace is not None and own else None
 
 
-def _module(original: Function) -> Function:
+def _taped(original: Function, *, of_module: bool) -> Function:
+    """Wrap the call of a module, or the `apply` of a custom autograd function."""
+    traced = Trace.module if of_module else Trace.custom
+
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
+        if not of_module and self.__name__ == "_DDPSink" and is_replaying():
+            return args[1:]  # Its backward op would start DDP's reducer.
         followed = False
         try:
-            wanted = context.idle and not context.compiled and not _is_see_through(self)
+            wanted = context.idle and not (
+                context.compiled or (of_module and _is_see_through(self))
+            )
             if not (followed := wanted and enter()):
                 if context.trace is None or (trace := _trace_here()) is None:
                     return original(self, *args, **kwargs)
-                return trace.module(original, self, args, kwargs)
+                return traced(trace, original, self, args, kwargs)
             if (entry := session.before_call(self, args, kwargs, sys._getframe(1))) is None:
                 return original(self, *args, **kwargs)
             context.entry = entry
@@ -72,7 +80,7 @@ def _module(original: Function) -> Function:
                 result = original(self, *args, **kwargs)
             else:
                 with live.active():
-                    result = live.module(original, self, args, kwargs)
+                    result = traced(live, original, self, args, kwargs)
             _returned(entry, result)
             return result
         except BaseException as error:
@@ -84,39 +92,6 @@ def _module(original: Function) -> Function:
                 leave()
 
     return call
-
-
-def _custom(original: Function) -> Function:
-    def apply(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(self, *args, **kwargs)
-        if self.__name__ == "_DDPSink" and is_replaying():
-            return args[1:]  # Its backward op would start DDP's reducer.
-        followed = False
-        try:
-            if not (followed := context.idle and not context.compiled and enter()):
-                if context.trace is None or (trace := _trace_here()) is None:
-                    return original(self, *args, **kwargs)
-                return trace.custom(original, self, args, kwargs)
-            if (entry := session.before_call(self, args, kwargs, sys._getframe(1))) is None:
-                return original(self, *args, **kwargs)
-            context.entry = entry
-            if (live := session.frame.live) is None:
-                result = original(self, *args, **kwargs)
-            else:
-                with live.active():
-                    result = live.custom(original, self, args, kwargs)
-            _returned(entry, result)
-            return result
-        except BaseException as error:
-            hide_frames(error)
-            raise
-        finally:
-            if followed:
-                context.entry = None
-                leave()
-
-    return apply
 
 
 def _compiled(compiled: Function) -> Function:
@@ -188,7 +163,7 @@ def open_call(frame: FrameType | None) -> Entry | None:
         context.trace.is_whole = False
     context.entry, context.trace, context.idle, entry.made = None, None, True, []
     while frame is not None:
-        if frame.f_code is nn.Module.__call__.__code__:
+        if frame.f_code is nn.Module.__call__.__code__ and frame.f_locals["of_module"]:
             key = id(module := frame.f_locals["self"])
             _loops[key] = ref(module, lambda _, key=key: _loops.pop(key, None))  # type: ignore[misc]
         frame = frame.f_back
