@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import grpc
 
@@ -16,17 +17,29 @@ from stepgate_server.access import TokenFiles, console_token, make_token_files
 SHORT_TOKEN = 16
 
 
+class Audience(Enum):
+    """Whom a server that has a token lets in."""
+
+    TOKEN_HOLDERS = auto()
+    """Workers and consoles that were given it."""
+    OWN_CONSOLES = auto()
+    """Any worker, and the consoles of the server's user, who is offered the token."""
+    OWN_USER = auto()
+    """The workers and consoles of the server's user alone."""
+
+
 @dataclass(frozen=True)
 class Doors:
     """What a server demands of its callers."""
 
     credentials: Credentials
     generated: TokenFiles | None = None
+    audience: Audience = Audience.TOKEN_HOLDERS
 
     @classmethod
     def private(cls) -> "Doors":
         """For an embedded server. The environment's settings are meant for some other server."""
-        return cls(Credentials(new_token()))
+        return cls(Credentials(new_token()), audience=Audience.OWN_USER)
 
     @classmethod
     def choose(
@@ -35,14 +48,20 @@ class Doors:
         tls_files: tuple[str | None, str | None, str | None],
         *,
         needs_token: bool,
+        insecure: bool = False,
     ) -> "Doors":
-        """A token that is given is always required. One that is needed and not given is made."""
+        """A token that is given is required of all, and one that all need is made and kept.
+
+        Otherwise consoles alone need one, unless `insecure`, and it lasts as long as the server.
+        """
         tls, token = find_tls(*tls_files, serving=True), console_token(token_file)
         if tls:
             quieten_handshakes()
         if token is None and needs_token:
             files = make_token_files()
             return cls(Credentials(files.read(), tls), files)
+        if token is None and not insecure:
+            return cls(Credentials(new_token(), tls), audience=Audience.OWN_CONSOLES)
         return cls(Credentials(token, tls))
 
     @property
@@ -61,7 +80,7 @@ class Doors:
             lines.append(f"Connections must use {self.encryption}.")
         elif not address.is_loopback:
             lines.append("Traffic is not encrypted. To encrypt it: --tls-cert and --tls-key.")
-        if not address.is_loopback and token is None and self.encryption != "mutual TLS":
+        if token is None and self.encryption != "mutual TLS":
             lines.append("Anyone who can reach this port can read tensors and stop jobs.")
         return lines
 

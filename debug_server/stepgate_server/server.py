@@ -6,6 +6,7 @@ import socket
 import threading
 from collections import Counter
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -18,16 +19,18 @@ from stepgate_protos.access import Credentials, Tls
 from stepgate_protos.address import DEFAULT_PORT, Address
 from stepgate_protos.channels import server_options
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.private_servers import Offer
 from stepgate_protos.v1 import console_pb2_grpc
 from stepgate_server.core.hub import LOST_SECONDS, Hub
-from stepgate_server.doors import add_port
+from stepgate_server.doors import Audience, add_port
 from stepgate_server.duties import Duties, on_duty
 from stepgate_server.logs import log_job_event
 from stepgate_server.metrics import serving_metrics
+from stepgate_server.offers import offering
 from stepgate_server.rules import HANG_SECONDS, diagnose
 from stepgate_server.services.console_service import ConsoleService
 from stepgate_server.services.event_listener import EventListener
-from stepgate_server.services.guard import Guard
+from stepgate_server.services.guard import FOR_WORKERS, Guard
 from stepgate_server.services.worker_service import WorkerService
 
 GRACE_SECONDS = 0.5
@@ -47,11 +50,12 @@ class Settings:
     hang_seconds: float = HANG_SECONDS
     """How long ranks may wait for one another before the job counts as hung."""
     unattended: bool = False
-    every_op: bool = False
     """Whether consoles only read, so that nothing is held for their sake. It overrides `hold`."""
+    every_op: bool = False
     duties: Duties = Duties()  # noqa: RUF009
     credentials: Credentials = Credentials()  # noqa: RUF009
     """The console token that callers need, and the server's side of TLS."""
+    audience: Audience = Audience.TOKEN_HOLDERS
     side_door: str | None = None
     """A private gRPC address at which to listen too, with the token and without TLS."""
     metrics: Address | None = None
@@ -101,14 +105,15 @@ class DebugServer:
         hub.every_op = self._settings.every_op
         hub.listeners.append(log_job_event)
         token, refused = self._settings.credentials.token, Counter[str]()
-        # Probes cannot show a token. Nor can stock TensorFlow, so it is seldom served at all.
-        open_to_all = (health.SERVICE_NAME, "tensorflow.EventListener")
-        guards = [Guard(token, open_to_all, refused)] if token else []
-        server = grpc.aio.server(options=server_options(), interceptors=guards)
-        WorkerService(hub).add_to(server)
+        any_worker = self._settings.audience is Audience.OWN_CONSOLES
+        # Probes cannot show a token. Nor can stock TensorFlow, which is not always served.
+        open_to_all = (health.SERVICE_NAME, "tensorflow.EventListener", *FOR_WORKERS * any_worker)
+        guard = Guard(token, open_to_all, refused) if token else None
+        server = grpc.aio.server(options=server_options(), interceptors=[guard] if guard else [])
+        WorkerService(hub, guard).add_to(server)
         console_pb2_grpc.add_ConsoleServiceServicer_to_server(ConsoleService(hub), server)
         stock = EventListener(hub)
-        if self._settings.insecure or not token:
+        if self._settings.insecure or any_worker or not token:
             stock.add_to(server)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -121,7 +126,12 @@ class DebugServer:
             self.address = Address(self.address.host, port)
             if self._settings.side_door:
                 server.add_insecure_port(self._settings.side_door)
-            with on_duty(hub, self._settings.duties):
+            with ExitStack() as stack:
+                # The offer must stand before the first call, and go before the port is free.
+                if token and guard and self._settings.audience is not Audience.TOKEN_HOLDERS:
+                    offer = Offer(token, private=not any_worker)
+                    guard.token_file = stack.enter_context(offering(self.address, offer))
+                stack.enter_context(on_duty(hub, self._settings.duties))
                 await server.start()
                 self._started.set_result(asyncio.get_running_loop())
                 await self._stopping.wait()

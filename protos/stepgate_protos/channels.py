@@ -1,6 +1,7 @@
 """The gRPC settings on which the server and those who dial it must agree."""
 
 import os
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,7 @@ import grpc
 from stepgate_protos import access
 from stepgate_protos.access import Credentials
 from stepgate_protos.address import Address
-from stepgate_protos.private_servers import offered_token
+from stepgate_protos.private_servers import find_offer
 
 MAX_MESSAGE_BYTES = 64 << 20
 """The largest message that the server accepts: stock TensorFlow sends its tracebacks in one."""
@@ -40,11 +41,14 @@ def use_credentials(address: Address, credentials: Credentials, via: str | None 
 
 
 def credentials_for(address: Address) -> Credentials:
-    """Return those chosen for `address`, or a private server's, or else the environment's."""
+    """Return those chosen for `address`, or else the environment's.
+
+    A token that this user's own server offers is left out, since it lasts only as that server does.
+    """
     if address in _chosen:
         return _chosen[address][0]
-    if token := offered_token(address):
-        return Credentials(token)
+    if offer := find_offer(address):
+        return Credentials(tls=None if offer.private else access.find_tls())
     return Credentials(access.find_token(), access.find_tls())
 
 
@@ -80,11 +84,15 @@ def open_channel(address: Address, *, as_worker: bool = False) -> grpc.Channel:
         quieten_handshakes()
         proof = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
         channel = grpc.secure_channel(via or target, proof, options)
-    if (token := credentials.token) is None:
-        return channel
-    return grpc.intercept_channel(
-        channel, _ShowToken(access.worker_token(token) if as_worker else token)
-    )
+    is_chosen = address in _chosen and credentials.token is not None
+
+    def present_token() -> str | None:
+        # Each call looks again: the port may have passed to a new server, or to a stranger.
+        offer = None if is_chosen else find_offer(address)
+        token = offer.token if offer else credentials.token
+        return access.worker_token(token) if token and as_worker else token
+
+    return grpc.intercept_channel(channel, _ShowToken(present_token))
 
 
 class _ShowToken(
@@ -95,11 +103,14 @@ class _ShowToken(
 ):
     """gRPC's own call credentials work only under TLS, and a token is of use without it too."""
 
-    def __init__(self, token: str) -> None:
-        self._header = access.TOKEN_HEADER, f"{access.TOKEN_SCHEME} {token}"
+    def __init__(self, present_token: Callable[[], str | None]) -> None:
+        self._present_token = present_token
 
     def _intercept(self, proceed: Any, details: Any, request: Any) -> Any:
-        metadata = [*(details.metadata or ()), self._header]
+        if (token := self._present_token()) is None:
+            return proceed(details, request)
+        header = access.TOKEN_HEADER, f"{access.TOKEN_SCHEME} {token}"
+        metadata = [*(details.metadata or ()), header]
         return proceed(SimpleNamespace(**details._asdict() | {"metadata": metadata}), request)
 
     intercept_unary_unary = intercept_unary_stream = _intercept  # type: ignore[assignment]

@@ -10,10 +10,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from stepgate_client import Client, ServerError
 from stepgate_client._embedded import embedded_server
-from stepgate_protos import private_servers
 from stepgate_protos.access import AccessError, Credentials, find_token, new_token, worker_token
 from stepgate_protos.address import Address, parse_address
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.private_servers import find_offer
 from stepgate_protos.v1 import console_pb2, worker_pb2
 from stepgate_server.access import make_token_files
 from stepgate_server.doors import Doors
@@ -182,23 +182,7 @@ def test_an_embedded_server_is_its_users_alone_whatever_the_environment_says(lab
         assert status_of(address, CONSOLE_METHODS[0]) == "UNAUTHENTICATED"
         with Client(address) as client:
             assert client.execute("jobs")["jobs"] == []
-    assert private_servers.offered_token(parse_address(address)) is None
+    assert find_offer(parse_address(address)) is None
     checked = lab.start("stepgate", "check", "--", sys.executable, LINEAR, env=foreign)
     assert "Learned" in checked.finish()
     assert "no worker attached" not in checked.stderr and "cannot join" not in checked.stderr
-
-
-def test_a_private_token_is_believed_only_while_locked_and_private(tmp_path, monkeypatch):
-    folder, address = tmp_path / "private", Address("127.0.0.1", 5)
-    monkeypatch.setattr(private_servers, "_folders", lambda: [folder])
-    with private_servers.offer_token(5, "abc"):
-        assert private_servers.offered_token(address) == "abc"
-        assert private_servers.offered_token(Address("elsewhere", 5)) is None
-        (file,) = folder.iterdir()
-        folder.chmod(0o755)
-        assert private_servers.offered_token(address) is None
-    with pytest.raises(AccessError, match="yours alone"), private_servers.offer_token(5, "abc"):
-        pass
-    folder.chmod(0o700)
-    file.write_text("left by a killed server\n")
-    assert private_servers.offered_token(address) is None

@@ -18,6 +18,10 @@ BIN = Path(sys.executable).parent
 STEPGATE = str(BIN / "stepgate")
 DEADLINE = 120
 
+# What a server keeps by default must not land in the home folder of the person who runs the tests.
+_STATE = tempfile.TemporaryDirectory(prefix="stepgate-state-", ignore_cleanup_errors=True)
+os.environ["XDG_STATE_HOME"] = _STATE.name
+
 
 def environment(**extra):
     """The test's environment, less any Stepgate setting of the person who runs it."""

@@ -8,6 +8,7 @@ import typer
 
 from stepgate_protos import access
 from stepgate_protos.address import parse_address
+from stepgate_protos.private_servers import find_offer
 
 
 def _file(flag: str, meaning: str, variable: str) -> object:
@@ -36,7 +37,6 @@ def dial_with(
     from stepgate_protos.channels import use_credentials
 
     if (token_file, ca, cert, key) != (None,) * 4:
-        credentials = access.Credentials(
-            access.find_token(token_file), access.find_tls(ca, cert, key)
-        )
-        use_credentials(parse_address(address), credentials)
+        server = parse_address(address)
+        token = access.find_token(token_file) if token_file or not find_offer(server) else None
+        use_credentials(server, access.Credentials(token, access.find_tls(ca, cert, key)))

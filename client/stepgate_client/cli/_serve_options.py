@@ -13,10 +13,10 @@ NoHold = Annotated[
     bool, typer.Option("--no-hold", help="Let new jobs train instead of holding them.")
 ]
 Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Generate no token, and admit stock TensorFlow.")
+    bool, typer.Option("--insecure", help="Generate no token, and admit stock TensorFlow anywhere.")
 ]
 RequireToken = Annotated[
-    bool, typer.Option("--require-token", help="Require a token on loopback too.")
+    bool, typer.Option("--require-token", help="Require a token of workers on loopback too.")
 ]
 LogFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="Append the log here, and not to stderr.")

@@ -8,7 +8,7 @@ import select
 import signal
 import sys
 import tempfile
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -25,7 +25,6 @@ from stepgate_client.cli.attach import DEFAULT_ADDRESS
 from stepgate_protos.access import Credentials
 from stepgate_protos.address import parse_address
 from stepgate_protos.channels import use_credentials
-from stepgate_protos.private_servers import offer_token
 
 _POLL_SECONDS = 0.1
 
@@ -53,7 +52,8 @@ def serve(
 ) -> None:
     """Run the debug server. In a terminal, it shows the console too.
 
-    Beyond loopback it requires a token, and generates one if none is given.
+    A console needs a token. On loopback your own programs find it by themselves. Beyond loopback
+    workers need one too, and it is generated if none is given.
     """
     address = parse_address(listen, listening=True)
     from stepgate_server.doors import Doors, side_door
@@ -65,10 +65,11 @@ def serve(
         folder = tempfile.mkdtemp(prefix="stepgate-")
         print(f"With no --dir, the evidence goes to {folder}", file=sys.stderr)
     needs_token = require_token or not (address.is_loopback or insecure)
+    tls_files = tls_client_ca, tls_cert, tls_key
     doors = (
         Doors.private()
         if embedded
-        else Doors.choose(token_file, (tls_client_ca, tls_cert, tls_key), needs_token=needs_token)
+        else Doors.choose(token_file, tls_files, needs_token=needs_token, insecure=insecure)
     )
     token, prompt = doors.credentials.token, not embedded and has_terminal()
     settings = Settings(
@@ -80,6 +81,7 @@ def serve(
         every_op=every_op,
         duties=Duties(folder, dir_size, max_hold, on_finding, playback),
         credentials=doors.credentials,
+        audience=doors.audience,
         metrics=None if metrics is None else parse_address(metrics, listening=True),
     )
     signals: list[None] = []
@@ -88,7 +90,6 @@ def serve(
         server_log(log_file, to_stderr=not (embedded or prompt)),
         side_door(prompt and doors.credentials.tls is not None) as side,
         DebugServer(replace(settings, side_door=side)) as server,
-        offer_token(server.address.port, token) if embedded and token else nullcontext(),
     ):
         print(f"{LISTENING}{server.address}", *doors.advice(server.address), sep="\n", flush=True)
         gc.freeze()  # Or full collections walk every imported module, in mid-command.

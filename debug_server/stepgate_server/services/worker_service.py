@@ -14,6 +14,7 @@ from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_server.core.hub import Hub
 from stepgate_server.services.admission import parse, parse_link_request, parse_upload_request
+from stepgate_server.services.guard import Guard
 from stepgate_server.services.stream_port import StreamPort
 
 HELLO_SECONDS = 10.0
@@ -26,8 +27,9 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class WorkerService:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, guard: Guard | None = None) -> None:
         self._hub = hub
+        self._guard = guard
         self._ports: dict[str, StreamPort] = {}
         self._buffered = 0
         # A late answer to an earlier server's query must not pass for an answer to ours.
@@ -56,6 +58,9 @@ class WorkerService:
     async def _converse(
         self, first: pb.LinkRequest, requests: AsyncIterator[bytes], context: Context
     ) -> None:
+        if self._guard and not self._guard.knows(context.invocation_metadata()):
+            # A worker can pause its job and hand it a directive, so a stranger stays out of ours.
+            first.hello.launch = f"no token:{first.hello.launch}"
         port = StreamPort(first.hello.rank, self._query_ids)
         job, worker = self._hub.join(first, port)
         self._ports[first.hello.incarnation] = port
