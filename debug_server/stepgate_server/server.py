@@ -21,7 +21,8 @@ from stepgate_protos.channels import server_options
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.private_servers import Offer
 from stepgate_protos.v1 import console_pb2_grpc
-from stepgate_server.core.hub import LOST_SECONDS, Hub
+from stepgate_server.core.hub import Hub
+from stepgate_server.core.membership import LOST_SECONDS
 from stepgate_server.doors import Audience, add_port
 from stepgate_server.duties import Duties, on_duty
 from stepgate_server.logs import log_job_event

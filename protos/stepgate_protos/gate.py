@@ -16,6 +16,9 @@ from stepgate_protos.v1.worker_pb2 import (
     Stop,
 )
 
+CUT_OFF_SECONDS = 1800.0
+"""How long a hold outlasts the link to one of its ranks, which waits for its peers meanwhile."""
+
 
 class GateState:
     """One worker's place among the gates. Nothing here waits."""
@@ -24,6 +27,7 @@ class GateState:
         self.lock = threading.RLock()
         self.directive = Directive()
         self.step = 0
+        self.first_step = 0
         self.stop: Stop | None = None
         self._hold_at: float = math.inf
         self._at_gate = True
@@ -34,6 +38,12 @@ class GateState:
         with self.lock:
             self.directive = directive
             self._hold_at = directive.hold_at if directive.HasField("hold_at") else math.inf
+
+    def count_from(self, first_step: int) -> None:
+        """Number the steps as if that many had been complete when the process began."""
+        with self.lock:
+            self.step += first_step - self.first_step
+            self.first_step = first_step
 
     def report(self) -> Status:
         """Return the part of a status that the server's pause depends on."""

@@ -26,6 +26,8 @@ def _blocks(event: Event) -> list[Block]:
         return [text(f"Job {job.name} lost rank {hello.rank} on {hello.host} (pid {hello.pid}).")]
     if event.kind == "joined":
         return [text(f"Job {job.name} is joining with {plural(job.world_size, 'worker')}.")]
+    if event.kind == "restarted":
+        return [text(f"Job {job.name} was restarted. This is attempt {job.attempt + 1}.")]
     if event.kind == "resumed":
-        return []
+        return [text(f"Job {job.name}: {job.note}.")] if job.plan.suspended else []
     return [views.stop_block(job, job.workers[job.focus])]

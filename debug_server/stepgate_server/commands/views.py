@@ -9,7 +9,7 @@ from stepgate_protos.stats import COUNTS
 from stepgate_protos.trace import is_bad
 from stepgate_protos.v1 import console_pb2
 from stepgate_protos.v1 import worker_pb2 as pb
-from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.finding_pb2 import Finding, RankStack
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands.blocks import Block, Row, block, plural
 from stepgate_server.core.job import Job
@@ -97,7 +97,18 @@ def finding_row(finding: Finding) -> Row:
         "path": list(finding.path),
         "consequences": list(finding.consequences),
         "warning": finding.warning,
+        "attempt": finding.attempt,
+        "stacks": [_stack_row(stack) for stack in finding.stacks],
     }
+
+
+def _stack_row(stack: RankStack) -> Row:
+    frames = [
+        {"file": at.file, "line": at.line, "function": at.function, "text": at.text}
+        for at in stack.frames
+    ]
+    ranks = list(stack.ranks)
+    return {"ranks": ranks, "process": stack.process, "calling": stack.calling, "frames": frames}
 
 
 def findings_block(findings: Sequence[Finding], title: str = "", key: str = "findings") -> Block:
@@ -109,7 +120,7 @@ def fault_of(job: Job, worker: Worker) -> Finding | None:
     """Return the finding behind a worker's stop: the job's root cause, where that covers it."""
     stop = worker.own_stop if worker.state is State.HELD else None
     if stop is None or (report := worker.reports.get(stop.finding)) is None:
-        hang = (finding for finding in job.findings if finding.kind == "hang")
+        hang = (f for f in job.findings if f.kind == "hang" and f.attempt == job.attempt)
         return next(hang, None) if job.hung else None
     earlier = (f for f in reversed(job.findings) if f.kind == report.kind and f.step <= report.step)
     return next(earlier, report)
@@ -169,7 +180,7 @@ def stop_block(job: Job, worker: Worker) -> Block:
 
 
 def _at_start(worker: Worker) -> bool:
-    return worker.status.stop.place == pb.PLACE_GATE and not worker.status.position.step
+    return worker.status.stop.place == pb.PLACE_GATE and not worker.steps_done
 
 
 def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
@@ -180,7 +191,7 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
     if not job.complete and not job.commanded:
         return "joining", f"{len(job.workers)} of {job.world_size} ranks have joined"
     if not job.stopped:
-        return None, "detached" if job.plan.detached else ""
+        return None, "detached" if job.plan.detached else job.note * job.plan.suspended
     if worker.state is not State.HELD:
         if job.hung:
             return "hang", "the job hangs"
@@ -202,7 +213,7 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
     if due and due.step <= step:
         return "breakpoint", f"breakpoint {due.id}: " + _asked(due.step, step)
     if job.plan.target:
-        return "move", _asked(job.plan.target, step) * (job.plan.target != step)
+        return "move", job.note or _asked(job.plan.target, step) * (job.plan.target != step)
     if worker.rank != job.focus and job.workers[job.focus].own_stop:
         return "peer", f"held for rank {job.focus}"
     return "pause", job.note
@@ -217,7 +228,7 @@ def _ending(job: Job) -> tuple[str, str]:
         return "aborted", "the job was aborted"
     if lost := [worker.rank for worker in job.workers.values() if worker.state is State.LOST]:
         return "lost", f"{name_ranks(lost)} went away without a word"
-    if any(finding.kind == "exception" for finding in job.findings):
+    if any(f.kind == "exception" and f.attempt == job.attempt for f in job.findings):
         return "failed", "the job ended with an error"
     found = f", with {plural(len(job.findings), 'finding')}" * bool(job.findings)
     return "finished", f"{plural(len(job.workers), 'worker')} finished{found}"

@@ -3,23 +3,27 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_server.core import membership
 from stepgate_server.core.job import Job
+from stepgate_server.core.membership import LOST_SECONDS
+from stepgate_server.core.releases import release_if_due
 from stepgate_server.core.worker import Port, State, Worker
 
 MAX_LIVE_JOBS = 1000
 MAX_ENDED_JOBS = 50
 MAX_WORKERS = 10_000
 MAX_NAME = 256
+MAX_LISTED = 64
 MAX_NAMES_KNOWN = 100_000
-LOST_SECONDS = 30.0
-LATECOMER_SECONDS = 10.0
 TICK_SECONDS = 0.5
 GOODBYE_SECONDS = 3.0
 _GOODBYE_POLL_SECONDS = 0.02
@@ -34,7 +38,7 @@ class Event:
     """Something that happened to a job."""
 
     kind: str
-    """"joined", "stopped", "resumed", "finding", "warning", "lost" or "ended"."""
+    """"joined", "stopped", "resumed", "finding", "warning", "lost", "restarted", "ended"."""
     job: Job
     worker: Worker | None = None
     finding: Finding | None = None
@@ -45,6 +49,7 @@ class _Told:
     """What listeners have been told of one job."""
 
     joined: bool = False
+    attempt: int = 0
     ruled_at: float = 0.0
     stop: int = 0
     ended: bool = False
@@ -79,6 +84,8 @@ class Hub:
         self._unattended = unattended
         self._lost_seconds = lost_seconds
         self._known: dict[str, tuple[Job, Worker]] = {}
+        self._replaced: deque[str] = deque(maxlen=MAX_WORKERS)
+        """The incarnations that were still alive when their job was restarted."""
         self._copies: dict[str, int] = {}
         self._told: dict[Job, _Told] = {}
         self._dirty: set[Job] = set()
@@ -95,6 +102,8 @@ class Hub:
             job, worker = known
             if worker.port is not None:
                 worker.port.close()
+        elif hello.incarnation in self._replaced:
+            raise StepgateError("Its launcher has started this job again.")
         else:
             if sum(len(job.workers) for job in self.jobs.values() if not job.ended) >= MAX_WORKERS:
                 raise StepgateError(f"The server has {MAX_WORKERS} workers. Start another one.")
@@ -119,8 +128,8 @@ class Hub:
         if before.seq and not status.seq and worker.live and not self._closed:
             job.direct(worker)  # Its lease ran out.
         # A job that is simply running changes nothing that cannot wait for the next tick.
-        quiet = job.plan.hold_at is None and not (status.HasField("stop") or status.done)
-        urgent = message.findings or status.replay.number != before.replay.number
+        quiet = job.plan.hold_at is None and not (worker.stop or status.done or job.held)
+        urgent = message.findings or _news_view(status) != _news_view(before)
         if urgent or (not quiet and _gate_view(before) != _gate_view(status)):
             self.touch(job)
 
@@ -131,6 +140,20 @@ class Hub:
             if not worker.status.done and not job.plan.aborted and not self._closed:
                 worker.state = State.LOST
                 self._tell(Event("lost", job, worker))
+            self.touch(job)
+
+    def hear_of_death(self, incarnation: str, death: pb.Death) -> None:
+        """Take a monitor's word on how a worker died."""
+        if incarnation not in self._known:
+            return
+        job, worker = self._known[incarnation]
+        if port := worker.port:  # A child of the worker may be keeping the connection open.
+            port.close()
+            self.leave(job, worker, port)
+        if not worker.status.done:
+            worker.status.death.CopyFrom(death)
+            worker.status.position.step = max(death.step, worker.status.position.step)
+            worker.status.done = death.HasField("exit_status") and not death.exit_status
             self.touch(job)
 
     @contextmanager
@@ -153,6 +176,8 @@ class Hub:
         self._dirty.discard(job)
         if job not in self._told or self._closed:
             return
+        if not self._unattended:  # There a hold lasts only until `check` has ended the job.
+            release_if_due(job, None if self.consoles else self.attended_at)
         job.reconcile(self._findings_of)
         self._announce(job, self._told[job])
         self._changed.set()
@@ -254,16 +279,17 @@ class Hub:
         if self._unattended:
             return
         self.consoles += change
-        if not self._closed and not self._hold:
-            for job in self.jobs.values():
+        for job in () if self._closed else self.jobs.values():
+            if not self._hold or job.stops_on_nan:
                 job.stops_on_faults = self.consoles > 0
                 job.publish()
 
     def _job_for(self, hello: pb.Hello) -> Job:
-        key = (hello.job, hello.launch, hello.world_size)
-        for job in reversed(self.jobs.values()):
-            if job.key == key and _has_seat(job, hello.rank):
-                return job
+        if job := membership.job_with_seat(reversed(self.jobs.values()), hello):
+            return job
+        if job := membership.restarted_job(reversed(self.jobs.values()), hello):
+            self._restart(job, hello)
+            return job
         ended = [job for job in self.jobs.values() if job.ended]
         if len(self.jobs) - len(ended) >= MAX_LIVE_JOBS:
             raise StepgateError(f"The server has {MAX_LIVE_JOBS} jobs. Start another one.")
@@ -274,13 +300,33 @@ class Hub:
         name = self.claim_name(hello.job)
         job = Job(name, hello, hold=self._hold, stops_on_faults=self._hold or self.consoles > 0)
         job.evidence_bytes, job.every_op = self.evidence_bytes, self.every_op
+        job.stops_on_nan = self._unattended
         self.jobs[name], self._told[job] = job, _Told()
         return job
+
+    def _restart(self, job: Job, hello: pb.Hello) -> None:
+        """Close an attempt. Ranks of it that still live are about to be ended by the launcher."""
+        kept = membership.already_restarted(job, hello)
+        self._told[job].ruled_at = 0.0
+        self.update(job)
+        for worker in job.workers.values():
+            if worker not in kept:
+                del self._known[worker.hello.incarnation]
+                if port := worker.port:
+                    self._replaced.append(worker.hello.incarnation)
+                    port.direct(pb.Directive())
+                    port.close()
+                    worker.port = None
+        job.restart(hello, kept)
+        self._told[job].verdict = []
 
     def _announce(self, job: Job, told: _Told) -> None:
         if not told.joined:
             told.joined = True
             self._tell(Event("joined", job))
+        if job.attempt != told.attempt:
+            told.attempt = job.attempt
+            self._tell(Event("restarted", job))
         verdict = [*job.findings, *job.warnings]
         if len(told.findings) > len(verdict) + _MAX_WITHDRAWN_FINDINGS:
             told.findings &= set(map(_finding_key, verdict))
@@ -305,26 +351,12 @@ class Hub:
 
 
 def _finding_key(finding: Finding) -> tuple[object, ...]:
-    return finding.kind, finding.rank, finding.step, finding.subject, finding.warning
+    place = finding.attempt, finding.rank, finding.step
+    return finding.kind, place, finding.subject, finding.warning
 
 
-def _has_seat(job: Job, rank: int) -> bool:
-    """Whether a new process belongs to this job: as a latecomer, or as a restarted rank."""
-    seated = job.workers.get(rank)
-    if seated is None:
-        return bool(job.live()) or _awaits_peers(job)
-    # After an abort, the same rank again is the next launch, which was not aborted.
-    return not seated.live and not job.plan.aborted and bool(job.live())
-
-
-def _awaits_peers(job: Job) -> bool:
-    """A rank that fails at once, or whose link is cut, may be gone before its peers have come."""
-    now = time.monotonic()
-    return any(
-        (worker.reports and now - worker.heard_at < LATECOMER_SECONDS)
-        or (not worker.status.done and not job.plan.aborted and now - worker.left_at < LOST_SECONDS)
-        for worker in job.workers.values()
-    )
+def _news_view(status: pb.Status) -> tuple[object, ...]:
+    return status.replay.number, status.signals, status.position.first_step
 
 
 def _gate_view(status: pb.Status) -> tuple[object, ...]:
@@ -340,5 +372,8 @@ def _check(hello: pb.Hello) -> None:
             f"they are {hello.rank} and {hello.world_size}."
         )
     names = (hello.incarnation, hello.job, hello.launch, hello.host, hello.framework, hello.program)
-    if max(map(len, names)) > MAX_NAME:
+    lists = (hello.master, hello.master_aliases, hello.launchers, hello.restarts)
+    if max(map(len, lists)) > MAX_LISTED:
+        raise StepgateError(f"A hello may list {MAX_LISTED} addresses or launchers.")
+    if max(map(len, chain(names, *lists))) > MAX_NAME:
         raise StepgateError(f"A job, host or program name may have {MAX_NAME} characters.")

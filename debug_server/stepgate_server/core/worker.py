@@ -72,11 +72,22 @@ class Worker:
         self.heard_at = time.monotonic()
         self.left_at = 0.0
         """When its last connection ended."""
+        self.joined_at = self.stopped_at = self.heard_at
+        self.signals_seen = 0
         self._index: tuple[int, asyncio.Task[NodeIndex]] | None = None
 
     @property
     def live(self) -> bool:
         return self.port is not None and not self.status.done
+
+    @property
+    def lost(self) -> bool:
+        return self.port is None and not self.status.done
+
+    @property
+    def steps_done(self) -> int:
+        """How many updates this process has made."""
+        return max(0, self.status.position.step - self.status.position.first_step)
 
     @property
     def stop(self) -> pb.Stop | None:
@@ -93,6 +104,8 @@ class Worker:
     def receive(self, message: pb.LinkRequest) -> None:
         self.heard_at = time.monotonic()
         if message.HasField("status"):
+            if message.status.stop.number != self.status.stop.number:
+                self.stopped_at = self.heard_at
             self.status = copy_of(message.status)
         if message.HasField("summary"):
             self.history.add(message.summary)

@@ -35,6 +35,14 @@ def parse_upload_request(data: bytes) -> pb.UploadRequest:
     return parse(pb.UploadRequest, data)
 
 
+def parse_death_report(data: bytes) -> pb.ReportDeathRequest:
+    _at_most(len(data), MAX_HELLO_BYTES, "bytes in a report")
+    report = parse(pb.ReportDeathRequest, data)
+    _at_most(report.death.step, MAX_COUNT, "as a step or a count")
+    cut_to(report.death, MAX_STATUS_BYTES)
+    return report
+
+
 def parse_link_request(data: bytes) -> pb.LinkRequest:
     """Return a worker's message, with long texts cut. Raises StepgateError past a limit."""
     _at_most(len(data), MAX_LINK_BYTES, "bytes in a message")
@@ -48,7 +56,7 @@ def parse_link_request(data: bytes) -> pb.LinkRequest:
     _at_most(max(len(summary.steps), len(summary.watched)), MAX_BATCH, "values in a batch")
     at = status.position
     counts = [status.seq, status.next_gate, status.dropped, status.stop.number]
-    counts += [status.replay.number, status.replay.step]
+    counts += [status.replay.number, status.replay.step, at.first_step]
     counts += [at.step, at.run, at.epoch, at.step_runs, status.collective.count, *summary.steps]
     cut_to(status, MAX_STATUS_BYTES)
     for finding in message.findings:

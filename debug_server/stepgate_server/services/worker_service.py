@@ -13,7 +13,12 @@ from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_server.core.hub import Hub
-from stepgate_server.services.admission import parse, parse_link_request, parse_upload_request
+from stepgate_server.services.admission import (
+    parse,
+    parse_death_report,
+    parse_link_request,
+    parse_upload_request,
+)
 from stepgate_server.services.guard import Guard
 from stepgate_server.services.stream_port import StreamPort
 
@@ -42,6 +47,7 @@ class WorkerService:
                 self.Link, response_serializer=pb.LinkResponse.SerializeToString
             ),
             "Upload": grpc.stream_unary_rpc_method_handler(self.Upload),
+            "ReportDeath": grpc.unary_unary_rpc_method_handler(self.ReportDeath),
         }
         name = pb.DESCRIPTOR.services_by_name["WorkerService"].full_name
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, methods)])
@@ -95,6 +101,14 @@ class WorkerService:
             self._hub.leave(job, worker, port)
             if self._ports.get(first.hello.incarnation) is port:
                 del self._ports[first.hello.incarnation]
+
+    async def ReportDeath(self, data: bytes, context: Context) -> bytes:
+        try:
+            report = parse_death_report(data)
+        except StepgateError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        self._hub.hear_of_death(report.incarnation, report.death)
+        return pb.ReportDeathResponse().SerializeToString()
 
     async def Upload(self, requests: AsyncIterator[bytes], context: Context) -> bytes:
         try:

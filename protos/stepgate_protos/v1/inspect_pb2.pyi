@@ -346,7 +346,7 @@ class Profile(_message.Message):
     def __init__(self, seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Stacks(_message.Message):
-    __slots__ = ("training", "calling", "locals")
+    __slots__ = ("training", "calling", "locals", "long_task", "loading", "loader", "cpu_seconds", "written_bytes", "interactive")
     class LocalsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -357,7 +357,19 @@ class Stacks(_message.Message):
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     CALLING_FIELD_NUMBER: _ClassVar[int]
     LOCALS_FIELD_NUMBER: _ClassVar[int]
+    LONG_TASK_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
+    LOADER_FIELD_NUMBER: _ClassVar[int]
+    CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    INTERACTIVE_FIELD_NUMBER: _ClassVar[int]
     training: _containers.RepeatedCompositeFieldContainer[_finding_pb2.Location]
     calling: str
     locals: _containers.ScalarMap[str, str]
-    def __init__(self, training: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., calling: _Optional[str] = ..., locals: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    long_task: str
+    loading: bool
+    loader: _finding_pb2.RankStack
+    cpu_seconds: float
+    written_bytes: int
+    interactive: bool
+    def __init__(self, training: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., calling: _Optional[str] = ..., locals: _Optional[_Mapping[str, str]] = ..., long_task: _Optional[str] = ..., loading: bool = ..., loader: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ..., cpu_seconds: _Optional[float] = ..., written_bytes: _Optional[int] = ..., interactive: bool = ...) -> None: ...

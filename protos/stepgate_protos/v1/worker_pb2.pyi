@@ -63,7 +63,7 @@ class LinkResponse(_message.Message):
     def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., query: _Optional[_Union[_inspect_pb2.Query, _Mapping]] = ..., attended: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("incarnation", "job", "launch", "rank", "world_size", "host", "pid", "framework", "program", "starting", "directive")
+    __slots__ = ("incarnation", "job", "launch", "rank", "world_size", "host", "pid", "framework", "program", "starting", "directive", "master", "master_aliases", "launchers", "restarts", "monitored", "lease_seconds")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,12 @@ class Hello(_message.Message):
     PROGRAM_FIELD_NUMBER: _ClassVar[int]
     STARTING_FIELD_NUMBER: _ClassVar[int]
     DIRECTIVE_FIELD_NUMBER: _ClassVar[int]
+    MASTER_FIELD_NUMBER: _ClassVar[int]
+    MASTER_ALIASES_FIELD_NUMBER: _ClassVar[int]
+    LAUNCHERS_FIELD_NUMBER: _ClassVar[int]
+    RESTARTS_FIELD_NUMBER: _ClassVar[int]
+    MONITORED_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     job: str
     launch: str
@@ -86,10 +92,16 @@ class Hello(_message.Message):
     program: str
     starting: bool
     directive: Directive
-    def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ...) -> None: ...
+    master: _containers.RepeatedScalarFieldContainer[str]
+    master_aliases: _containers.RepeatedScalarFieldContainer[str]
+    launchers: _containers.RepeatedScalarFieldContainer[str]
+    restarts: _containers.RepeatedScalarFieldContainer[str]
+    monitored: bool
+    lease_seconds: float
+    def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ..., master: _Optional[_Iterable[str]] = ..., master_aliases: _Optional[_Iterable[str]] = ..., launchers: _Optional[_Iterable[str]] = ..., restarts: _Optional[_Iterable[str]] = ..., monitored: bool = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes", "every_op")
+    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes", "every_op", "stop_on_nan", "held", "first_step")
     SEQ_FIELD_NUMBER: _ClassVar[int]
     HOLD_AT_FIELD_NUMBER: _ClassVar[int]
     BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +114,9 @@ class Directive(_message.Message):
     BATCH_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_BYTES_FIELD_NUMBER: _ClassVar[int]
     EVERY_OP_FIELD_NUMBER: _ClassVar[int]
+    STOP_ON_NAN_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
     seq: int
     hold_at: int
     breakpoints: _containers.RepeatedCompositeFieldContainer[Breakpoint]
@@ -114,7 +129,10 @@ class Directive(_message.Message):
     batch_seconds: float
     evidence_bytes: int
     every_op: bool
-    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ..., evidence_bytes: _Optional[int] = ..., every_op: bool = ...) -> None: ...
+    stop_on_nan: bool
+    held: bool
+    first_step: int
+    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ..., evidence_bytes: _Optional[int] = ..., every_op: bool = ..., stop_on_nan: bool = ..., held: bool = ..., first_step: _Optional[int] = ...) -> None: ...
 
 class Goal(_message.Message):
     __slots__ = ("id", "runs", "ops", "until", "epoch", "idle_runs", "filter", "name_pattern", "exclude_pattern", "type_pattern", "dtype_pattern", "ignore_breakpoints")
@@ -161,21 +179,27 @@ class Breakpoint(_message.Message):
     def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., step: _Optional[int] = ..., check: _Optional[str] = ..., condition: _Optional[str] = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("step", "run", "epoch", "training", "step_runs")
+    __slots__ = ("step", "run", "epoch", "training", "step_runs", "first_step", "step_told", "in_step")
     STEP_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     STEP_RUNS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOLD_FIELD_NUMBER: _ClassVar[int]
+    IN_STEP_FIELD_NUMBER: _ClassVar[int]
     step: int
     run: int
     epoch: int
     training: bool
     step_runs: int
-    def __init__(self, step: _Optional[int] = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ..., training: bool = ..., step_runs: _Optional[int] = ...) -> None: ...
+    first_step: int
+    step_told: bool
+    in_step: bool
+    def __init__(self, step: _Optional[int] = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ..., training: bool = ..., step_runs: _Optional[int] = ..., first_step: _Optional[int] = ..., step_told: bool = ..., in_step: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done", "replay")
+    __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done", "replay", "moves", "groups", "timeout_seconds", "hold_seconds_left", "signals", "switched_off", "interrupted", "death")
     SEQ_FIELD_NUMBER: _ClassVar[int]
     NEXT_GATE_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +209,14 @@ class Status(_message.Message):
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HOLD_SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    SWITCHED_OFF_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPTED_FIELD_NUMBER: _ClassVar[int]
+    DEATH_FIELD_NUMBER: _ClassVar[int]
     seq: int
     next_gate: int
     position: Position
@@ -194,7 +226,53 @@ class Status(_message.Message):
     dropped: int
     done: bool
     replay: ReplayRequest
-    def __init__(self, seq: _Optional[int] = ..., next_gate: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., collective: _Optional[_Union[Collective, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., dropped: _Optional[int] = ..., done: bool = ..., replay: _Optional[_Union[ReplayRequest, _Mapping]] = ...) -> None: ...
+    moves: int
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    timeout_seconds: float
+    hold_seconds_left: float
+    signals: int
+    switched_off: str
+    interrupted: bool
+    death: Death
+    def __init__(self, seq: _Optional[int] = ..., next_gate: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., collective: _Optional[_Union[Collective, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., dropped: _Optional[int] = ..., done: bool = ..., replay: _Optional[_Union[ReplayRequest, _Mapping]] = ..., moves: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., hold_seconds_left: _Optional[float] = ..., signals: _Optional[int] = ..., switched_off: _Optional[str] = ..., interrupted: bool = ..., death: _Optional[_Union[Death, _Mapping]] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ("name", "issued", "completed", "pending", "ranks")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ISSUED_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    issued: int
+    completed: int
+    pending: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., issued: _Optional[int] = ..., completed: _Optional[int] = ..., pending: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Death(_message.Message):
+    __slots__ = ("signal", "exit_status", "step", "stack")
+    SIGNAL_FIELD_NUMBER: _ClassVar[int]
+    EXIT_STATUS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    signal: str
+    exit_status: int
+    step: int
+    stack: _finding_pb2.RankStack
+    def __init__(self, signal: _Optional[str] = ..., exit_status: _Optional[int] = ..., step: _Optional[int] = ..., stack: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ...) -> None: ...
+
+class ReportDeathRequest(_message.Message):
+    __slots__ = ("incarnation", "death")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    DEATH_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    death: Death
+    def __init__(self, incarnation: _Optional[str] = ..., death: _Optional[_Union[Death, _Mapping]] = ...) -> None: ...
+
+class ReportDeathResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ReplayRequest(_message.Message):
     __slots__ = ("number", "step", "micro_batch")
@@ -207,14 +285,16 @@ class ReplayRequest(_message.Message):
     def __init__(self, number: _Optional[int] = ..., step: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class Collective(_message.Message):
-    __slots__ = ("name", "count", "inside")
+    __slots__ = ("name", "count", "inside", "ranks")
     NAME_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     INSIDE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     name: str
     count: int
     inside: bool
-    def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., inside: bool = ...) -> None: ...
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., inside: bool = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating", "loss")

@@ -45,6 +45,11 @@ class WorkerServiceStub(object):
                 request_serializer=stepgate__protos_dot_v1_dot_worker__pb2.UploadRequest.SerializeToString,
                 response_deserializer=stepgate__protos_dot_v1_dot_worker__pb2.UploadResponse.FromString,
                 _registered_method=True)
+        self.ReportDeath = channel.unary_unary(
+                '/stepgate.v1.WorkerService/ReportDeath',
+                request_serializer=stepgate__protos_dot_v1_dot_worker__pb2.ReportDeathRequest.SerializeToString,
+                response_deserializer=stepgate__protos_dot_v1_dot_worker__pb2.ReportDeathResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -65,6 +70,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportDeath(self, request, context):
+        """Called by a worker's monitor process, once the worker has died with no goodbye.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Upload,
                     request_deserializer=stepgate__protos_dot_v1_dot_worker__pb2.UploadRequest.FromString,
                     response_serializer=stepgate__protos_dot_v1_dot_worker__pb2.UploadResponse.SerializeToString,
+            ),
+            'ReportDeath': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportDeath,
+                    request_deserializer=stepgate__protos_dot_v1_dot_worker__pb2.ReportDeathRequest.FromString,
+                    response_serializer=stepgate__protos_dot_v1_dot_worker__pb2.ReportDeathResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class WorkerService(object):
             '/stepgate.v1.WorkerService/Upload',
             stepgate__protos_dot_v1_dot_worker__pb2.UploadRequest.SerializeToString,
             stepgate__protos_dot_v1_dot_worker__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportDeath(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stepgate.v1.WorkerService/ReportDeath',
+            stepgate__protos_dot_v1_dot_worker__pb2.ReportDeathRequest.SerializeToString,
+            stepgate__protos_dot_v1_dot_worker__pb2.ReportDeathResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -78,7 +78,7 @@ class Liaison:
         self._lease = Lease(lease_seconds)
         self._on_directive = on_directive
         self._on_failure = on_failure
-        self._attended = False
+        self.attended = False
         self._moved_at = time.monotonic()
         self._progress = (0, 0, 0, False)
         self._remind_at = 0.0
@@ -120,7 +120,7 @@ class Liaison:
 
     def hear(self, response: pb.LinkResponse) -> None:
         self._lease.renew()
-        self._attended = response.attended
+        self.attended = response.attended
         if response.HasField("directive"):
             self._apply(response.directive)
             if not self._will_report_soon():
@@ -196,7 +196,7 @@ class Liaison:
     def _tick(self, held_seconds: float) -> None:
         self._check_lease()
         now = time.monotonic()
-        if self._attended:
+        if self.attended:
             self._remind_at = now + _REMINDER_SECONDS
         elif held_seconds > _FIRST_REMINDER_SECONDS and now > self._remind_at:
             self._remind_at = now + _REMINDER_SECONDS

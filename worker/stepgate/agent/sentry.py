@@ -103,10 +103,14 @@ class Sentry:
 
     def _stop(self, finding: Finding, inspector: Inspector) -> pb.Stop | None:
         directive = self._gate.directive
-        if directive.evidence_bytes and not directive.stop_on_fault and not finding.secondary:
+        is_nan = finding.kind == "non_finite"
+        stops = directive.stop_on_fault or (directive.stop_on_nan and is_nan)
+        # With no console there, the server lets an error go on at once.
+        stays = stops and (is_nan or self._liaison.attended)
+        if directive.evidence_bytes and not stays and not finding.secondary:
             self._liaison.keep_evidence(finding, inspector, directive.evidence_bytes)
         self.record(finding)
-        if not directive.stop_on_fault:
+        if not stops:
             return None
         at = finding.location if finding.HasField("location") else None
         return pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op, location=at)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.patterns import near_names
@@ -12,8 +13,14 @@ from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.table import ALL, PAGE, command, whole_number
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State, Worker
+from stepgate_server.rules.reports import name_ranks, sentence
 
 _RECENT_STEPS = 20
+_MAX_UNSEEN = 8
+_NOT_ATTACHED = (
+    "did not attach. Each rank needs Stepgate installed, a route to the server, and the "
+    "STEPGATE_* variables, which some launchers do not pass on to other machines"
+)
 
 
 @command("jobs", "many workers", options=[PAGE, ALL], examples=["jobs"])
@@ -28,6 +35,9 @@ async def jobs(call: Call) -> list[Block]:
             "workers": len(job.workers),
             "world_size": job.world_size,
             "step": job.step,
+            "steps": job.steps_seen,
+            "attempts": job.attempt + 1,
+            "unseen": _unseen(job),
             "findings": len(job.findings),
             "warnings": len(job.warnings),
             "framework": job.workers[job.focus].hello.framework,
@@ -38,7 +48,24 @@ async def jobs(call: Call) -> list[Block]:
         for job in shown
     ]
     columns = ["job", "state", "workers", "step", "findings", "framework", "program", "focus"]
+    columns += ["attempts"] * any(job.attempt for job in shown)
     return [table("jobs", rows, columns, "" if rows else "No job has joined yet."), *more]
+
+
+def _unseen(job: Job) -> list[str]:
+    """Say what of a job could not be examined, a sentence each."""
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for rank in range(job.world_size):
+        if (worker := job.workers.get(rank)) is None:
+            ranks[_NOT_ATTACHED].append(rank)
+        elif reason := worker.status.switched_off:
+            step = worker.status.position.step
+            ranks[f"went undebugged from step {step:,}: {reason}"].append(rank)
+        elif worker.state is State.LOST and not worker.status.HasField("death"):
+            ranks["went silent, so any later step is unseen"].append(rank)
+        elif not worker.live and not worker.steps_done and job.steps_seen:
+            ranks["made no step that was seen"].append(rank)
+    return [sentence(f"{name_ranks(each)} {what}") for what, each in ranks.items()][:_MAX_UNSEEN]
 
 
 @command("workers w", "many workers", options=[PAGE, ALL], examples=["workers"])

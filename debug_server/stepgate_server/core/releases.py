@@ -1,0 +1,67 @@
+"""End a hold that the job cannot afford: at a signal, a crash, or a timeout that is running."""
+
+import logging
+import time
+
+from stepgate_protos.gate import CUT_OFF_SECONDS
+from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import Worker
+
+ENDING_SECONDS = 600.0
+"""For how long after a signal nothing stops a job. One that lives longer was not ending."""
+CONSOLE_SECONDS = 2.0
+"""How long an error holds a job for a console that may be between two commands."""
+_log = logging.getLogger("stepgate.server")
+
+
+def release_if_due(job: Job, unattended_since: float | None) -> None:
+    """`unattended_since` is when the last console left; None while one is attached."""
+    if job.plan.aborted:
+        return
+    now, live = time.monotonic(), job.live()
+    if signalled := [worker for worker in live if worker.status.signals > worker.signals_seen]:
+        for worker in signalled:
+            worker.signals_seen = worker.status.signals
+        job.suspend(_said(job, f"rank {signalled[0].rank} got a signal, so nothing holds the job"))
+    elif job.plan.suspended and now - job.signalled_at > ENDING_SECONDS:
+        job.plan.suspended = False
+        job.plan.move(job.step, None, None)
+        job.publish()
+    held = [worker for worker in live if worker.stop and job.is_current(worker)]
+    if not held or job.changing:
+        return
+    if unattended_since is not None and any(_crashed(w, unattended_since, now) for w in held):
+        _said(job, "an error came with no console attached, so it is not held")
+        job.stops_on_faults, job.stops_on_nan = False, True
+        job.resume()
+    elif late := next((worker for worker in live if _times_out(job, worker, now)), None):
+        job.resume(steps=max(worker.status.position.step for worker in held) + 1 - job.step)
+        waited = late.status.collective.name or "a collective"
+        job.note = _said(job, f"moved on, as rank {late.rank}'s {waited} was about to time out")
+    elif cut := next((w for w in job.workers.values() if _is_cut_off(w, now)), None):
+        cut.status.ClearField("stop")
+        _said(job, f"rank {cut.rank} is cut off and can wait no longer, so the hold ends")
+        job.resume()
+
+
+def _crashed(worker: Worker, unattended_since: float, now: float) -> bool:
+    at_error = worker.own_stop is not None and worker.status.stop.place == pb.PLACE_ERROR
+    return at_error and unattended_since < worker.stopped_at <= now - CONSOLE_SECONDS
+
+
+def _times_out(job: Job, worker: Worker, now: float) -> bool:
+    status = worker.status
+    running = status.HasField("hold_seconds_left") and job.is_current(worker)
+    return running and status.hold_seconds_left <= now - worker.heard_at
+
+
+def _is_cut_off(worker: Worker, now: float) -> bool:
+    status = worker.status
+    waits = worker.lost and worker.stop and status.timeout_seconds and not status.HasField("death")
+    return bool(waits) and now - worker.heard_at > CUT_OFF_SECONDS
+
+
+def _said(job: Job, why: str) -> str:
+    _log.warning("job %r: %s", job.name, why)
+    return why
