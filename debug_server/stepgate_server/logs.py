@@ -22,6 +22,11 @@ def log_event(event: str, **fields: object) -> None:
     _logger.info("%s", event, extra={"fields": {"event": event, **fields}})
 
 
+def log_warning(event: str, message: str, **fields: object) -> None:
+    """Record something that the person at the server's terminal is shown too."""
+    _logger.warning("%s", message, extra={"fields": {"event": event, **fields, "message": message}})
+
+
 def log_job_event(event: Event) -> None:
     """A listener for the hub. Tensor values and source text stay out of the log."""
     job, fields = event.job, dict[str, object]()

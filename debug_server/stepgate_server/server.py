@@ -35,7 +35,8 @@ from stepgate_server.services.guard import FOR_WORKERS, Guard
 from stepgate_server.services.worker_service import WorkerService
 
 GRACE_SECONDS = 0.5
-STOP_SECONDS = 10.0
+SAVING_SECONDS = 5.0
+STOP_SECONDS = 20.0
 _SERVICES = ("stepgate.v1.WorkerService", "stepgate.v1.ConsoleService")
 
 
@@ -136,6 +137,8 @@ class DebugServer:
                 await server.start()
                 self._started.set_result(asyncio.get_running_loop())
                 await self._stopping.wait()
+                jobs = hub.jobs.values()
+                await hub.until(lambda: not any(job.saving for job in jobs), SAVING_SECONDS)
                 await hub.release_all()
         await stock.drain()
         await checks.enter_graceful_shutdown()

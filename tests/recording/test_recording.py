@@ -158,7 +158,7 @@ def test_failed_writes_are_logged_once_and_counted_when_the_disk_is_back(tmp_pat
     def fail(writer):
         raise RecordingError("disk full")
 
-    scribe = Scribe(RecordingWriter(tmp_path))
+    scribe = Scribe(lambda: RecordingWriter(tmp_path))
     for task in (Task(fail, STOPS), Task(fail, STOPS), Task(lambda writer: writer.add_job("j"))):
         scribe.submit(task)
     scribe.close()

@@ -1,10 +1,16 @@
 """The options that only `stepgate serve` takes."""
 
+import math
 from typing import Annotated
 
 import typer
 
 from stepgate_client.cli._quantities import duration
+
+
+def _duration_or_off(text: str) -> float:
+    return math.inf if str(text).strip().lower() == "off" else duration(text)
+
 
 Listen = Annotated[
     str, typer.Option(metavar="HOST:PORT", help="Where to listen. Port 0 takes a free one.")
@@ -28,8 +34,9 @@ MaxHold = Annotated[
     float | None,
     typer.Option(
         metavar="DURATION",
-        parser=duration,
-        help="Let a job go on after this long held with no console, such as 90s, 30m or 2h.",
+        parser=_duration_or_off,
+        help="Save the evidence and let a job go on after this long held with no console: "
+        "30m by default, or `off`.",
     ),
 ]
 OnFinding = Annotated[

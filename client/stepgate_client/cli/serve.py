@@ -6,8 +6,6 @@ import gc
 import os
 import select
 import signal
-import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
@@ -61,9 +59,6 @@ def serve(
     from stepgate_server.logs import log_event, server_log
     from stepgate_server.server import DebugServer, Settings
 
-    if max_hold and folder is None:
-        folder = tempfile.mkdtemp(prefix="stepgate-")
-        print(f"With no --dir, the evidence goes to {folder}", file=sys.stderr)
     needs_token = require_token or not (address.is_loopback or insecure)
     tls_files = tls_client_ca, tls_cert, tls_key
     doors = (
@@ -79,7 +74,14 @@ def serve(
         hang_seconds=hang_after or Settings.hang_seconds,
         unattended=unattended,
         every_op=every_op,
-        duties=Duties(folder, dir_size, max_hold, on_finding, playback),
+        duties=Duties(
+            folder,
+            dir_size,
+            keeps_evidence=not unattended and playback is None,
+            max_hold=max_hold or Duties.max_hold,
+            on_finding=on_finding,
+            playback=playback,
+        ),
         credentials=doors.credentials,
         audience=doors.audience,
         metrics=None if metrics is None else parse_address(metrics, listening=True),

@@ -45,7 +45,11 @@ class Call:
         jobs, context = self.hub.jobs, self.context
         job = jobs.get(context.job)
         if job is None and not context.pinned:
-            job = max(reversed(jobs.values()), key=lambda each: not each.ended, default=None)
+            job = max(
+                reversed(jobs.values()),
+                key=lambda each: not each.ended or isinstance(each, RecordedJob),
+                default=None,
+            )
         elif job is not None and job.ended_at is not None and not context.pinned:
             job = next((new for new in jobs.values() if new.started_at >= job.ended_at), job)
         if job is not None and job.name != context.job:

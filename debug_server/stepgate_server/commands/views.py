@@ -11,7 +11,7 @@ from stepgate_protos.v1 import console_pb2
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding, RankStack
 from stepgate_protos.v1.tensor_pb2 import TensorStats
-from stepgate_server.commands.blocks import Block, Row, block, plural
+from stepgate_server.commands.blocks import Block, Row, block, plural, text
 from stepgate_server.core.job import Job
 from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
@@ -114,6 +114,12 @@ def _stack_row(stack: RankStack) -> Row:
 def findings_block(findings: Sequence[Finding], title: str = "", key: str = "findings") -> Block:
     rows = [finding_row(finding) for finding in findings]
     return block(console_pb2.BLOCK_KIND_FINDINGS, key, rows, title)
+
+
+def saved_note(job: Job) -> list[Block]:
+    """Say where the evidence went that no console saw."""
+    words = f"Its evidence is saved. On the server's machine: stepgate open {job.saved_in}"
+    return [text(words, "evidence")] * bool(job.saved_in)
 
 
 def fault_of(job: Job, worker: Worker) -> Finding | None:

@@ -75,6 +75,7 @@ class Hub:
         self.attended_at = 0.0
         self.listeners: list[Callable[[Event], None]] = []
         self.on_summary: Callable[[Job, Worker, pb.Summary], None] | None = None
+        self.on_report: Callable[[Job, Worker, Finding], None] | None = None
         self.evidence_bytes = 0
         """How much of a faulty run the workers of new jobs are to keep, for a recording."""
         self.every_op = False
@@ -124,6 +125,9 @@ class Hub:
         worker.receive(message)
         if self.on_summary and message.HasField("summary"):
             self.on_summary(job, worker, message.summary)
+        for finding in message.findings:
+            if self.on_report and (report := worker.reports.get(finding.id)):
+                self.on_report(job, worker, report)
         status = worker.status
         if before.seq and not status.seq and worker.live and not self._closed:
             job.direct(worker)  # Its lease ran out.

@@ -60,6 +60,8 @@ class Job:
         self._replays = ReplayRounds()
         self.saving = 0
         """How many snapshots are on their way from the workers to a recording."""
+        self.saved_in = ""
+        """The recording that has evidence which no console saw, as a word for a shell."""
         self.change: asyncio.Task[Any] | None = None
         """The latest `set` or `skip`. No move may overtake it on its way to the ranks."""
         self.skipped: deque[int] = deque(maxlen=MAX_SKIPS_KNOWN)

@@ -83,7 +83,6 @@ class RecordedJob(Job):
             worker.history = History(hello.world_size, STEPS_PER_JOB)
             for summary in recording.summaries(job, rank, worker.history.limit):
                 worker.history.add(summary)
-            worker.reports = {f.id: f for f in self.findings if f.id and f.rank == rank}
         if self.stops:
             self.go_to(next((stop for stop in self.stops if stop.evidence), self.stops[-1]))
         else:
@@ -96,6 +95,13 @@ class RecordedJob(Job):
     def reconcile(self, diagnose: Callable[[Job], list[Finding]]) -> None:
         """Nothing happens to a recording."""
 
+    def _reports_at(self, stop: RecordedStop, rank: int) -> dict[int, Finding]:
+        """Each attempt numbers its reports from 1, so the nearest to the stop is meant."""
+        step = stop.runs[rank].status.position.step
+        own = [finding for finding in self.findings if finding.id and finding.rank == rank]
+        own.sort(key=lambda f: (abs(f.step - step), abs(f.time - stop.time)), reverse=True)
+        return {finding.id: finding for finding in own}
+
     def go_to(self, stop: RecordedStop) -> None:
         """Show a stop. A rank that recorded no run there is shown as it ended."""
         self._number, self.stopped, self.focus = stop.id, True, next(iter(stop.runs))
@@ -105,5 +111,6 @@ class RecordedJob(Job):
                 run.status.stop.number = stop.id
                 worker.status, worker.state = run.status, State.HELD
                 worker.port = RecordedPort(self.recording, run)
+                worker.reports = self._reports_at(stop, rank)
             else:
                 worker.status, worker.state, worker.port = self._last[rank][1], State.DONE, None

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any
 
 import grpc
@@ -19,6 +19,8 @@ from stepgate_server.core.hub import Event, Hub
 
 MAX_NOTICES = 256
 MAX_SUBSCRIBERS = 256
+_POLLS = ("jobs", "workers", "findings", "focus")
+"""A program that only follows the jobs with these is not attending to a hold."""
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -28,7 +30,8 @@ class ConsoleService:
         self._subscribers = 0
 
     async def Execute(self, request: pb.ExecuteRequest, context: Context) -> pb.ExecuteResponse:
-        with self._hub.console():
+        is_poll = request.line.strip().partition(" ")[0] in _POLLS
+        with nullcontext() if is_poll else self._hub.console():
             return await execute(self._hub, request)
 
     async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:

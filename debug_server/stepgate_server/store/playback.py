@@ -1,19 +1,30 @@
 """Fill a hub with the jobs of a recording."""
 
+import logging
+
 from stepgate_protos.errors import RecordingError
 from stepgate_protos.recording.reader import Recording
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.recorded import RecordedJob
 
 MAX_JOBS = 200
+_log = logging.getLogger("stepgate.server")
 
 
 def load(hub: Hub, folder: str) -> None:
     """Load the latest jobs. Raises RecordingError if there are none, or the file is damaged."""
     recording = Recording(folder)
-    for number, name in list(recording.jobs().items())[-MAX_JOBS:]:
-        if recording.workers(number):
-            unique = hub.claim_name(name)
-            hub.jobs[unique] = RecordedJob(unique, recording, number)
+    jobs = [(number, name) for number, name in recording.jobs().items() if recording.has(number)]
+    for number, name in jobs[-MAX_JOBS:]:
+        unique = hub.claim_name(name)
+        hub.jobs[unique] = RecordedJob(unique, recording, number)
     if not hub.jobs:
         raise RecordingError(f"No job has been recorded in {folder} yet.")
+    if len(jobs) > 1:
+        _log.warning(
+            "The recording has %d jobs, and this is the newest, %r. `jobs` lists %s, and "
+            "`focus JOB` goes to one.",
+            len(jobs),
+            unique,
+            "them" if len(jobs) <= MAX_JOBS else f"the last {MAX_JOBS}",
+        )

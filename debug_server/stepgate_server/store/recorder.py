@@ -1,32 +1,39 @@
 """Decide what goes into a recording: every job's steps, findings and stops, with their tensors."""
 
 import asyncio
+import shlex
 import time
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from stepgate_protos.errors import StepgateError
 from stepgate_protos.messages import copy_of
 from stepgate_protos.recording.writer import EVIDENCE, STEPS, STOPS, RecordingWriter
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
-from stepgate_protos.v1.inspect_pb2 import Query, Snapshot, SnapshotQuery
 from stepgate_server.core.hub import Event, Hub
 from stepgate_server.core.job import Job
-from stepgate_server.core.worker import State, Worker
+from stepgate_server.core.worker import Worker
+from stepgate_server.logs import log_warning
+from stepgate_server.store.rejoining import Past
 from stepgate_server.store.scribe import Scribe, Task
+from stepgate_server.store.snapshots import (
+    KeptRuns,
+    ReportKey,
+    Run,
+    held_runs,
+    held_workers,
+    report_key,
+)
 
 FLUSH_SECONDS = 0.5
 WORKERS_SECONDS = 10.0
-RANKS_PER_STOP = 4
 MAX_STOP_BYTES = 2**25
 MAX_SUMMARY_BYTES = 2**24
 """How many bytes of summaries may gather between two flushes."""
 _STOP_SHARE = 8
-Run = tuple[int, pb.Status, Snapshot]
 
 
 @dataclass
@@ -34,39 +41,82 @@ class _Entry:
     """One job's place in the recording."""
 
     name: str
-    id: int | None = None
+    hellos: list[pb.Hello]
+    """Its workers, as they were last written."""
     findings: list[bytes] = field(default_factory=list)
     workers_at: float = -WORKERS_SECONDS
     failures: int = 0
+    stop: list[tuple[str, int]] = field(default_factory=list)
+    """The processes and stop numbers of the last stop that was asked for."""
+    kept: set[ReportKey] = field(default_factory=set)
+    """The findings whose runs were asked for."""
+    has_stop: bool = False
+    _past: Past | None = None
+
+    def past_in(self, writer: RecordingWriter) -> Past:
+        self._past = self._past or Past.find(writer, self.name, self.hellos)
+        return self._past
 
     def id_in(self, writer: RecordingWriter) -> int:
-        if self.id is None:
-            self.id = writer.add_job(self.name)
-        return self.id
+        return self.past_in(writer).job
 
 
 class Recorder:
     """Listens to a hub, on its event loop. It never waits for the disk."""
 
-    def __init__(self, hub: Hub, folder: str, max_bytes: int) -> None:
+    def __init__(
+        self, hub: Hub, folder: Path, max_bytes: int, open_writer: Callable[[], RecordingWriter]
+    ) -> None:
         self._hub = hub
-        self._scribe = Scribe(RecordingWriter(folder, max_bytes))
+        self._folder = folder
+        self._scribe = Scribe(open_writer)
         self._stop_bytes = hub.evidence_bytes = min(MAX_STOP_BYTES, max_bytes // _STOP_SHARE)
         self._entries: WeakKeyDictionary[Job, _Entry] = WeakKeyDictionary()
+        self._kept = KeptRuns()
         self._summaries: list[tuple[_Entry, int, pb.Summary]] = []
         self._summary_bytes = self._unheard_steps = 0
         self._fetches: set[asyncio.Task[None]] = set()
         self._clock = asyncio.create_task(self._keep_time())
         hub.listeners.append(self._hear)
-        hub.on_summary = self._hear_summary
+        hub.on_summary, hub.on_report = self._hear_summary, self._kept.hear
 
     def close(self) -> None:
         self._clock.cancel()
         self._flush(everything=True)
         self._scribe.close()
 
+    def save_stop(self, job: Job) -> None:
+        """Begin to save where a job is held, unless that is done. `job.saving` tells the end."""
+        entry, held = self._entry(job), held_workers(job)
+        stop = [(worker.hello.incarnation, worker.status.stop.number) for worker in held]
+        if held and stop != entry.stop:
+            entry.stop = stop
+            self._write_job(job, with_workers=True)
+            self._fetch(job, self._save_stop(job, held))
+
+    def tell_of_evidence(self, job: Job) -> None:
+        """Tell the log and the job's consoles where its evidence is."""
+        if not job.saved_in and self._entry(job).has_stop:
+            self._tell(job)
+
+    def _tell(self, job: Job) -> None:
+        job.saved_in = shlex.quote(str(self._folder))
+        words = (
+            f"The evidence of job {job.name!r} is saved. To see it: stepgate open {job.saved_in}"
+        )
+        log_warning("evidence", words, job=job.name, folder=self._folder)
+
+    def _wants(self, job: Job) -> bool:
+        """Whether this job goes into the recording."""
+        return True
+
+    def _wants_stop(self, job: Job) -> bool:
+        return True
+
     def _entry(self, job: Job) -> _Entry:
-        return self._entries.setdefault(job, _Entry(job.name))
+        if job not in self._entries:
+            self._entries[job] = _Entry(job.name, [each.hello for each in job.workers.values()])
+        return self._entries[job]
 
     def _hear_summary(self, job: Job, worker: Worker, summary: pb.Summary) -> None:
         kept = copy_of(summary)
@@ -79,12 +129,12 @@ class Recorder:
 
     def _hear(self, event: Event) -> None:
         job = event.job
-        if event.kind not in ("resumed", "lost"):
+        if event.kind == "stopped" and self._wants_stop(job):
+            self.save_stop(job)
+        if event.kind not in ("resumed", "lost") and self._wants(job):
             self._write_job(job, with_workers=True)
-        if event.kind == "stopped":
-            self._fetch(job, self._save_stop(job))
-        elif event.finding is not None and event.finding.kept:
-            self._fetch(job, self._save_evidence(job, event.finding))
+        if event.kind == "ended":
+            self._kept.forget(job)
 
     async def _keep_time(self) -> None:
         while True:
@@ -92,7 +142,7 @@ class Recorder:
             self._flush(everything=False)
 
     def _flush(self, *, everything: bool) -> None:
-        for job in self._hub.jobs.values():
+        for job in filter(self._wants, self._hub.jobs.values()):
             entry = self._entry(job)
             if not job.ended or entry.failures != self._scribe.failures:
                 due = time.monotonic() - entry.workers_at > WORKERS_SECONDS
@@ -110,71 +160,63 @@ class Recorder:
             self._scribe.submit(Task(write, STEPS, steps + unheard, size))
 
     def _write_job(self, job: Job, *, with_workers: bool) -> None:
-        entry = self._entry(job)
+        entry, hellos = self._entry(job), [worker.hello for worker in job.workers.values()]
         again, entry.failures = entry.failures != self._scribe.failures, self._scribe.failures
-        if with_workers or again:
-            entry.workers_at = time.monotonic()
+        # A later server knows the job by its processes, so a new one is written at once.
+        if with_workers or again or hellos != entry.hellos:
+            entry.workers_at, entry.hellos = time.monotonic(), hellos
             workers = [(worker.hello, worker.status) for worker in job.workers.values()]
             self._scribe.submit(Task(lambda w: w.set_workers(entry.id_in(w), workers)))
         packed = [finding.SerializeToString() for finding in (*job.findings, *job.warnings)]
         if again or packed != entry.findings:
-            entry.findings, findings = packed, [Finding.FromString(data) for data in packed]
-            self._scribe.submit(Task(lambda w: w.set_findings(entry.id_in(w), findings)))
+            entry.findings, verdict = packed, [Finding.FromString(data) for data in packed]
+            self._scribe.submit(
+                Task(lambda w: w.set_findings(entry.id_in(w), entry.past_in(w).merged(verdict)))
+            )
+            for finding in verdict:
+                if finding.kept and report_key(finding) not in entry.kept:
+                    entry.kept.add(report_key(finding))
+                    self._fetch(job, self._save_kept(job, finding, self._kept.take(job, finding)))
 
     def _fetch(self, job: Job, saving: Coroutine[Any, Any, None]) -> None:
         def done(task: asyncio.Task[None]) -> None:
             job.saving -= 1
             self._fetches.discard(task)
+            self._hub.touch(job)
 
         job.saving += 1
         task = asyncio.create_task(saving)
         self._fetches.add(task)
         task.add_done_callback(done)
 
-    async def _save_stop(self, job: Job) -> None:
-        held = [worker for worker in job.live() if worker.state is State.HELD]
-        held.sort(key=lambda worker: (worker.rank != job.focus, worker.rank))
-        held = held[:RANKS_PER_STOP]
-        evidence = any(w.own_stop and w.own_stop.reason == pb.REASON_FAULT for w in held)
+    async def _save_stop(self, job: Job, held: list[Worker]) -> None:
+        runs = await held_runs(held, self._stop_bytes)
+        await self._write_stop(job, runs, evidence=is_at_fault(held))
 
-        async def fetch(worker: Worker) -> Run | None:
-            share = 1 if len(held) == 1 else 2 if worker is held[0] else 2 * (len(held) - 1)
-            query = Query(snapshot=SnapshotQuery(max_bytes=self._stop_bytes // share))
-            status = worker.status
-            with suppress(StepgateError):
-                return worker.rank, status, (await worker.ask(query)).snapshot
-            return None
+    async def _save_kept(self, job: Job, finding: Finding, fetching: Awaitable[Run | None]) -> None:
+        run = await fetching
+        await self._write_stop(job, [run] if run else [], evidence=True, finding=finding)
 
-        if held:
-            runs = [run for run in await asyncio.gather(*map(fetch, held)) if run]
-            self._write_stop(job, runs, evidence=evidence)
-
-    async def _save_evidence(self, job: Job, finding: Finding) -> None:
-        worker, query = job.workers[finding.rank], SnapshotQuery(finding=finding.id)
-        try:
-            snapshot = (await worker.ask(Query(snapshot=query))).snapshot
-        except StepgateError:
-            self._write_stop(job, [], evidence=True)
-            return
-        at = pb.Position(step=finding.step + (finding.phase == "update"), run=snapshot.run)
-        at.training = snapshot.graph.training
-        if snapshot.HasField("epoch"):
-            at.epoch = snapshot.epoch
-        stop = pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op)
-        stop.location.CopyFrom(finding.location)
-        run = worker.rank, pb.Status(position=at, stop=stop), snapshot
-        self._write_stop(job, [run], evidence=True)
-        query.received = True
-        with suppress(StepgateError):
-            await worker.ask(Query(snapshot=query))
-
-    def _write_stop(self, job: Job, runs: list[Run], *, evidence: bool) -> None:
+    async def _write_stop(
+        self, job: Job, runs: list[Run], *, evidence: bool, finding: Finding | None = None
+    ) -> None:
         entry, what = self._entry(job), EVIDENCE if evidence else STOPS
 
-        def write(writer: RecordingWriter) -> None:
-            if runs:
-                writer.add_stop(entry.id_in(writer), runs, evidence=evidence)
-            else:
+        def write(writer: RecordingWriter) -> bool:
+            past = entry.past_in(writer)
+            # A worker that rejoins is still at its stop, and sends its findings again.
+            if finding is None or past.has_finding(finding):
+                known = [past.has_run(rank, status) for rank, status, _ in runs]
+                if all(known) and (runs or finding):
+                    return True
+            if not runs:
                 writer.note_dropped(what, 1)
+                return False
+            return writer.add_stop(past.job, runs, evidence=evidence) is not None
 
-        self._scribe.submit(Task(write, what, 1, sum(run[2].ByteSize() for run in runs)))
+        task = Task(write, what, 1, sum(run[2].ByteSize() for run in runs))
+        entry.has_stop |= bool(await asyncio.wrap_future(self._scribe.submit(task)))
+
+
+def is_at_fault(held: list[Worker]) -> bool:
+    return any(worker.own_stop and worker.own_stop.reason == pb.REASON_FAULT for worker in held)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from stepgate_protos.errors import RecordingError
@@ -26,25 +27,32 @@ class Task(NamedTuple):
 class Scribe:
     """Writes tasks in order. What does not fit its queue, or fails, is counted in the recording."""
 
-    def __init__(self, writer: RecordingWriter) -> None:
+    def __init__(self, open_writer: Callable[[], RecordingWriter]) -> None:
+        """`open_writer` is called for the first task, and again until it succeeds."""
         self.failures = 0
         """How many tasks were lost. When this grows, whatever must not be lost is sent again."""
-        self._writer = writer
-        self._tasks: deque[Task] = deque()
+        self._open_writer = open_writer
+        self._writer: RecordingWriter | None = None
+        self._tasks: deque[tuple[Task, Future[object]]] = deque()
         self._lost: Counter[str] = Counter()
         self._changed = threading.Condition()
         self._closing = self._failing = False
         self._thread = threading.Thread(target=self._run, name="stepgate-scribe", daemon=True)
         self._thread.start()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: Task) -> Future[object]:
+        """Return what the task will return, or None if it is lost."""
+        outcome: Future[object] = Future()
+        outcome.set_running_or_notify_cancel()  # Whoever waits for it may give up, but not undo it.
         with self._changed:
-            waiting = sum(each.size for each in self._tasks)
+            waiting = sum(each.size for each, _ in self._tasks)
             if len(self._tasks) >= MAX_TASKS or waiting + task.size > MAX_WAITING_BYTES:
                 self._lose(task)
+                outcome.set_result(None)
             else:
-                self._tasks.append(task)
+                self._tasks.append((task, outcome))
                 self._changed.notify()
+        return outcome
 
     def close(self) -> None:
         with self._changed:
@@ -63,15 +71,17 @@ class Scribe:
             with self._changed:
                 self._changed.wait_for(lambda: self._tasks or self._closing)
                 if not self._tasks:
-                    self._writer.close()
+                    if self._writer:
+                        self._writer.close()
                     return
-                task = self._tasks.popleft()
-            self._write(task)
+                task, outcome = self._tasks.popleft()
+            outcome.set_result(self._write(task))
 
-    def _write(self, task: Task) -> None:
-        written = False
+    def _write(self, task: Task) -> object:
+        written, result = False, None
         try:
-            task.write(self._writer)
+            self._writer = self._writer or self._open_writer()
+            result = task.write(self._writer)
             written = True
             with self._changed:
                 lost = dict(self._lost)
@@ -87,3 +97,4 @@ class Scribe:
                 reason = error if isinstance(error, RecordingError) else repr(error)
                 _log.warning("recording failed; jobs go on, and it is tried again. %s", reason)
             self._failing = True
+        return result

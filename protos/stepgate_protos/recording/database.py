@@ -69,11 +69,11 @@ def explaining(file: Path) -> Iterator[None]:
         ) from None
 
 
-def connect(file: Path, *, create: bool) -> sqlite3.Connection:
+def connect(file: Path, *, create: bool, private: bool = False) -> sqlite3.Connection:
     """Open a recording, checking that it is ours and not from a later release."""
     with explaining(file):
         if create:
-            file.parent.mkdir(parents=True, exist_ok=True)
+            file.parent.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
             os.close(os.open(file, os.O_CREAT | os.O_WRONLY, 0o600))
         elif not file.is_file():
             raise RecordingError(

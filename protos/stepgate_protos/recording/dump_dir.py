@@ -30,6 +30,7 @@ class DebugDumpDir:
         marked = RUN_FOLDER.fullmatch(folder.name)
         recording = Recording(folder.parent if marked else folder)
         stops = [stop for job in recording.jobs() for stop in recording.stops(job)]
+        stops.sort(key=lambda stop: stop.id)
         if marked:
             stops = [stop for stop in stops if stop.id == int(marked[1]) + 1]
         if not stops:

@@ -48,6 +48,10 @@ class Recording:
     def jobs(self) -> dict[int, str]:
         return {job: str(name) for job, name in self._rows("SELECT id, name FROM jobs ORDER BY id")}
 
+    def has(self, job: int) -> bool:
+        """Whether anything is left of a job."""
+        return bool(self._rows("SELECT 1 FROM workers WHERE job = ? LIMIT 1", job))
+
     def workers(self, job: int) -> list[tuple[Hello, Status]]:
         rows = self._rows("SELECT hello, status FROM workers WHERE job = ? ORDER BY rank", job)
         with explaining(self.file):

@@ -1,6 +1,7 @@
 """Write a recording within a size budget. Each call is one transaction: whole, or not at all."""
 
 import gzip
+import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -15,29 +16,38 @@ from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
 
 DEFAULT_BYTES = 2**30
 MIN_BYTES = 2**20
-STEPS, STOPS, EVIDENCE = "step summaries", "stops", "stops at findings"
+STEPS, STOPS, EVIDENCE, JOBS = "step summaries", "stops", "stops at findings", "jobs"
 # Shares of the budget. What lies above the file's share is for SQLite's journal, and what lies
 # between that and the contents' share is kept for findings.
 _FILE_SHARE, _CONTENT_SHARE, _SUMMARY_SHARE = 0.9, 0.8, 0.25
 _SUMMARIES_AT_ONCE = 16
 _ROW_BYTES = 64
+_HELLOS_SOUGHT = 16
 
 
 class RecordingWriter:
     """Adds to the recording in a folder. It raises RecordingError, and is for one thread at a time.
 
     To make room it drops the oldest ordinary stops and step summaries, then the latest stops at
-    findings. It never drops a finding.
+    findings. It never drops a finding, unless it is `rolling`: such a recording is never emptied by
+    its owner, so its oldest stops, and at last its oldest jobs, make way for anything new.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], max_bytes: int = DEFAULT_BYTES) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        max_bytes: int = DEFAULT_BYTES,
+        *,
+        rolling: bool = False,
+    ) -> None:
         self.file = file_in(folder)
         self.max_bytes = max_bytes
+        self._rolling = rolling
         if max_bytes < MIN_BYTES:
             raise RecordingError(
                 f"A recording needs at least {MIN_BYTES >> 20} MiB. Allow it more."
             )
-        self._db = connect(self.file, create=True)
+        self._db = connect(self.file, create=True, private=rolling)
         with explaining(self.file):
             self._page = pragma(self._db, "page_size")
             pages = int(max_bytes * _FILE_SHARE) // self._page
@@ -61,11 +71,20 @@ class RecordingWriter:
         with self._writing(len(name)):
             return self._db.execute("INSERT INTO jobs (name) VALUES (?)", [name]).lastrowid or 0
 
+    def find_job(self, hellos: Sequence[Hello]) -> int | None:
+        """Return the job that any of these processes was recorded in."""
+        query = "SELECT max(job) FROM workers WHERE rank = ? AND instr(hello, ?)"
+        with explaining(self.file):
+            for hello in hellos[:_HELLOS_SOUGHT]:
+                if job := self._number(query, hello.rank, _process_mark(hello).encode()):
+                    return job
+        return None
+
     def set_workers(self, job: int, workers: Sequence[tuple[Hello, Status]]) -> None:
         rows = []
         for hello, status in workers:
             public = copy_of(hello)
-            public.ClearField("incarnation")
+            public.incarnation = _process_mark(hello)
             public.ClearField("directive")
             rows.append((job, hello.rank, public.SerializeToString(), status.SerializeToString()))
         with self._writing(0):
@@ -136,12 +155,27 @@ class RecordingWriter:
 
     def _drop_something(self, precious: bool) -> bool:
         crowding = self._summary_bytes > self.max_bytes * _SUMMARY_SHARE
+        if self._rolling:
+            return (crowding and self._drop_summaries()) or self._drop_oldest()
         return (
             (crowding and self._drop_summaries())
             or self._drop_stop("min", evidence=False)
             or self._drop_summaries()
             or (precious and self._drop_stop("max", evidence=True))
         )
+
+    def _drop_oldest(self) -> bool:
+        if self._drop_stop("min", evidence=False) or self._drop_stop("min", evidence=True):
+            return True
+        if self._drop_summaries():
+            return True
+        # The job's own row stays, or its number could pass to another.
+        oldest = "SELECT min(job) FROM workers WHERE job < (SELECT max(id) FROM jobs)"
+        job = self._number(oldest)
+        for table in ("findings", "workers"):
+            self._db.execute(f"DELETE FROM {table} WHERE job = ?", [job])
+        self._count(JOBS, bool(job))
+        return bool(job)
 
     def _drop_stop(self, which: str, *, evidence: bool) -> bool:
         chosen = f"SELECT {which}(id) FROM stops WHERE evidence = ?"
@@ -163,8 +197,13 @@ class RecordingWriter:
             add = "ON CONFLICT (what) DO UPDATE SET count = count + excluded.count"
             self._db.execute(f"INSERT INTO dropped VALUES (?, ?) {add}", [what, count])
 
-    def _number(self, query: str) -> int:
-        return int(self._db.execute(query).fetchone()[0] or 0)
+    def _number(self, query: str, *values: object) -> int:
+        return int(self._db.execute(query, values).fetchone()[0] or 0)
+
+
+def _process_mark(hello: Hello) -> str:
+    """An incarnation is a secret. This names the same process, and opens nothing."""
+    return hashlib.sha256(hello.incarnation.encode()).hexdigest()[:32]
 
 
 def _split(snapshot: Snapshot) -> tuple[bytes, list[tuple[str, bytes]]]:

@@ -136,4 +136,9 @@ async def findings(call: Call) -> list[Block]:
     job = call.job()
     shown, more = call.page(job.findings, _FINDING_LINES)
     found = views.findings_block(shown, "" if job.findings else "No findings.")
-    return [found, views.findings_block(job.warnings, key="warnings"), *more]
+    return [
+        found,
+        views.findings_block(job.warnings, key="warnings"),
+        *more,
+        *views.saved_note(job),
+    ]

@@ -60,7 +60,7 @@ def report(call: Call, job: Job, known: Collection[tuple[str, int]] = ()) -> lis
         blocks.append(views.findings_block([fault]))
     elif job.ended and (news := [f for f in job.findings if (f.kind, f.step) not in known]):
         blocks.append(views.findings_block(news[:1]))
-    return blocks
+    return blocks + views.saved_note(job)
 
 
 async def _ready(call: Call) -> Job:

@@ -1,0 +1,78 @@
+"""What a server with no `--dir` keeps: only what would otherwise be gone before anyone saw it."""
+
+import asyncio
+from weakref import WeakKeyDictionary
+
+from stepgate_protos.folders import evidence_folder
+from stepgate_protos.recording.writer import RecordingWriter
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.worker_pb2 import Summary
+from stepgate_server.core.hub import Event, Hub
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import Worker
+from stepgate_server.store.recorder import Recorder, is_at_fault
+from stepgate_server.store.scribe import Task
+from stepgate_server.store.snapshots import Run, held_workers
+
+EVIDENCE_BYTES = 2**29
+_ENDINGS = ("exception", "lost_worker", "hang")
+
+
+class EvidenceRecorder(Recorder):
+    """Nothing is written, not even the folder, until a job has evidence."""
+
+    def __init__(self, hub: Hub) -> None:
+        folder = evidence_folder()
+        super().__init__(
+            hub,
+            folder,
+            EVIDENCE_BYTES,
+            lambda: RecordingWriter(folder, EVIDENCE_BYTES, rolling=True),
+        )
+        hub.on_summary = None
+        self._written_to: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+
+    def _wants(self, job: Job) -> bool:
+        return job in self._entries
+
+    def _wants_stop(self, job: Job) -> bool:
+        """The job may be ended from outside long before its hold is."""
+        return not self._hub.consoles and is_at_fault(held_workers(job))
+
+    def _hear(self, event: Event) -> None:
+        job, finding = event.job, event.finding
+        if finding is not None and finding.kept:
+            self._entry(job)
+        elif finding is not None and finding.kind in _ENDINGS and not self._hub.consoles:
+            self._write_steps(job)
+            self._write_job(job, with_workers=True)
+            self._fetch(job, self._tell_when_written(job))
+        super()._hear(event)
+
+    async def _write_stop(
+        self, job: Job, runs: list[Run], *, evidence: bool, finding: Finding | None = None
+    ) -> None:
+        self._write_steps(job)
+        await super()._write_stop(job, runs, evidence=evidence, finding=finding)
+        await self._tell_when_written(job)
+
+    async def _tell_when_written(self, job: Job) -> None:
+        self._flush(everything=False)
+        failures = self._scribe.failures
+        await asyncio.wrap_future(self._scribe.submit(Task(lambda writer: None)))
+        if failures == self._scribe.failures and not job.saved_in:
+            self._tell(job)
+
+    def _write_steps(self, job: Job) -> None:
+        """Write the steps that the server remembers and has not written yet."""
+        for worker in job.workers.values():
+            history, last = worker.history, self._written_to.get(worker, -1)
+            if new := sum(step > last for step in history.steps):
+                self._written_to[worker] = history.steps[-1]
+                summary = Summary(
+                    steps=history.steps[-new:],
+                    seconds=history.seconds[-new:],
+                    load_seconds=history.load_seconds[-new:],
+                    losses=history.losses[-new:],
+                )
+                self._hear_summary(job, worker, summary)
