@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,10 @@ from stepgate_client._errors import CommandError
 
 @contextmanager
 def replacing(path: str) -> Iterator[BinaryIO]:
-    """Opens a file that takes the place of `path` only once it is whole."""
+    """Opens a file that takes the place of `path` only once it is whole.
+
+    It holds a job's data, so only its owner may read it, whoever could read the one before.
+    """
     try:
         given = Path(os.path.expanduser(path))
         if given.exists() and not given.is_file():
@@ -26,13 +28,15 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(given))
         partial = target.with_name(f".stepgate-{secrets.token_hex(8)}")
         try:
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=_open_privately) as file:
                 yield file
-            if target.exists():
-                shutil.copymode(target, partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise CommandError(f"Cannot write {path}: {reason}. Choose another path.") from error
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -4,23 +4,25 @@ import re
 from typing import Annotated
 
 import typer
+from pytimeparse.timeparse import timeparse
 
 _NUMBER = r"(\d{1,15}(?:\.\d{1,9})?)\s*"
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_TIME = re.compile(
-    _NUMBER + r"(?:(s)(?:ec(?:ond)?s?)?|(m)(?:in(?:ute)?s?)?|(h)(?:(?:ou)?rs?)?|(d)(?:ays?)?)?\s*"
-)
+MAX_DAYS = 365
 
 
 def duration(text: str) -> float:
     """Reads "90", "90s", "30 min" or "1h30m" as seconds."""
-    rest, seconds = str(text).strip().lower(), 0.0
-    while rest and (part := _TIME.match(rest)):
-        seconds += float(part[1]) * _SECONDS["".join(filter(None, part.groups()[1:]))]
-        rest = rest[part.end() :]
-    if rest or not seconds:
-        raise typer.BadParameter("give a time above 0, such as 90s, 30m or 2h.")
-    return seconds
+    text = str(text).strip()
+    try:
+        seconds = float(text)
+    except ValueError:
+        # To some people "1:30" is 90 seconds, and to others 90 minutes.
+        seconds = 0 if ":" in text else timeparse(text) or 0
+    if not 0 < seconds <= MAX_DAYS * 86_400:
+        raise typer.BadParameter(
+            f"give a time above 0 and up to {MAX_DAYS} days, such as 90s, 2m or 1h30m."
+        )
+    return float(seconds)
 
 
 def size(text: str) -> int:
