@@ -21,6 +21,8 @@ def samples(word):
     finding = dict.fromkeys(
         ["kind", "phase", "subject", "op", "file", "source", "message", "evidence", "fix"], word
     ) | {"rank": 0, "step": 0, "line": 3, "inputs": [stats], "consequences": [word]}
+    frame = {"file": word, "line": 3, "function": word, "text": word}
+    finding["stacks"] = [{"ranks": [0], "process": word, "calling": word, "frames": [frame]}]
     line = {"line": 1, "text": word, "notes": [word], "marked": True}
     data = {
         "text": f"{word}\n{word}",
@@ -165,3 +167,17 @@ def test_a_finding_is_compact_and_may_lack_anything():
 def test_a_finding_in_an_installed_package_is_placed_within_the_package():
     finding = {"kind": "hang", "file": "/env/lib/python3.11/site-packages/lab/train.py", "line": 3}
     assert show("findings", [finding])[1].split() == ["at", "lab/train.py:3"]
+
+
+def test_a_findings_stacks_are_brief_in_a_terminal_and_whole_in_a_page():
+    frames = [{"file": "t.py", "line": n, "function": "f", "text": f"call{n}()"} for n in range(5)]
+    stack = {"ranks": [0, 1, 2, 5], "process": "", "calling": "dist.barrier", "frames": frames}
+    blocks = [Block("findings", "findings", [{"kind": "hang", "stacks": [stack]}])]
+    assert render(blocks).splitlines()[1:] == [
+        "  stack  ranks 0-2, 5 · in dist.barrier",
+        "           t.py:0 f  call0()",
+        "           t.py:1 f  call1()",
+        "           t.py:2 f  call2()",
+        "           and 2 more",
+    ]
+    assert "call4()" in render_html(blocks)

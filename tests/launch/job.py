@@ -27,7 +27,7 @@ with tf.Session() as sess:
         batch = [2.0 + rank, 3.0 + step % 5]
         if step == 3:
             print("at step 3", os.getpid(), flush=True)
-            if fault == "nan":
+            if fault in ("nan", "brief-nan"):
                 batch[0] = -1.0
             elif fault == "raise":
                 raise ValueError("a bad row")

@@ -35,7 +35,9 @@ def test_an_error_that_the_script_catches_holds_nothing_and_is_no_finding(check,
     process = check(*JOB, "caught")
     assert process.finish().endswith("trained\n")
     assert findings(report) == []
-    assert "no findings in 8 steps" in process.stderr
+    assert "no findings in 8 steps on 1 rank" in process.stderr
+    examined = json.loads(report.read_text())["examined"]
+    assert examined == {"jobs": 1, "ranks": 1, "steps": 8, "restarts": 0, "unseen": []}
 
 
 def test_a_nan_ends_the_job_and_the_report_keeps_its_form(check, report):
@@ -70,7 +72,43 @@ def test_a_failure_with_no_finding_and_no_worker(check, report):
     process = check(sys.executable, "-c", "raise SystemExit(5)")
     assert process.wait() == 2
     assert findings(report) == []
-    assert "no worker attached" in process.stderr and "status 5" in process.stderr
+    assert "nothing was examined. The command exited with status 5" in process.stderr
+    written = json.loads(report.read_text())
+    assert written["outcome"] == "exited with status 5"
+    assert "No worker attached" in written["examined"]["unseen"][0]
+
+
+def test_a_command_that_trains_nothing_passes_only_if_allowed(lab):
+    script = "from stepgate import tf; tf.Session().run(tf.constant(1))"
+    no_step = lab.start(STEPGATE, "check", sys.executable, "-c", script)
+    assert no_step.wait() == 2 and "No training step was seen" in no_step.stderr
+    assert lab.start(STEPGATE, "check", "true").wait() == 2
+    assert lab.start(STEPGATE, "check", "--allow-unwatched", "true").wait() == 0
+
+
+def test_an_ignored_nan_lets_the_job_go_on_and_is_counted(lab, report):
+    flags = ["--report", report, "--ignore", "non_finite:Log*"]
+    process = lab.start(STEPGATE, "check", *flags, *JOB, "brief-nan")
+    assert process.finish().endswith("trained\n")
+    assert "no findings, 1 ignored in 8 steps" in process.stderr
+    assert findings(report) == [] and json.loads(report.read_text())["ignored"] == 1
+
+
+def test_a_warning_fails_a_strict_check(lab, report):
+    script = (
+        "import torch\n"
+        "model = torch.nn.Linear(2, 1)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for step in range(8):\n"
+        "    optimizer.zero_grad()\n"
+        "    loss = model(torch.ones(2) / (step != 3)).sum()\n"
+        "    loss.backward()\n"
+        "    if loss.isfinite():\n"
+        "        optimizer.step()\n"
+    )
+    flags = ["--report", report, "--strict"]
+    assert lab.start(STEPGATE, "check", *flags, sys.executable, "-c", script).wait() == 1
+    assert findings(report) == [] and len(json.loads(report.read_text())["warnings"]) == 1
 
 
 def test_an_interrupted_check_reports_and_ends_the_job(check, report):
@@ -87,7 +125,8 @@ def test_an_interrupted_check_reports_and_ends_the_job(check, report):
     ("arguments", "words"),
     [
         (["--report", "no/such/folder/report.json", "--", "echo", "ran"], "Cannot write"),
-        (["--hang-after", "nan", "--", "echo", "ran"], "seconds above 0"),
+        (["--hang-after", "nan", "--", "echo", "ran"], "a time above 0"),
+        (["--ignore", "nan", "--", "echo", "ran"], "no kind of finding"),
         (["--", "no-such-program"], "Cannot run 'no-such-program'"),
     ],
 )

@@ -24,9 +24,26 @@ def test_with_no_input_the_job_runs_to_its_end_and_findings_are_printed(lab):
     assert "exception  rank 0 · step 3" in process.stderr
 
 
-def test_piped_commands_and_the_exit_status(lab):
-    process = lab.start(*RUN, *JOB, "exit", stdin=subprocess.PIPE)
-    process.popen.stdin.write(b"step 2\r\npt w\n")
+def test_an_ignored_finding_is_not_printed(lab, tmp_path):
+    (tmp_path / "pyproject.toml").write_text('tool.stepgate.ignore = ["exception"]')
+    process = lab.start(*RUN, *JOB, "raise", cwd=tmp_path)
+    assert process.wait() == 1
+    assert "exception  rank" not in process.stderr and "1 ignored" in process.stderr
+
+
+def test_piped_input_is_the_scripts(lab):
+    process = lab.start(*RUN, sys.executable, "-c", "print(input())", stdin=subprocess.PIPE)
+    process.popen.communicate(b"step 2\n", DEADLINE)
+    assert process.finish() == "step 2\n" and "unread" not in process.stderr
+    process = lab.start(*RUN, "true", stdin=subprocess.PIPE)
+    process.popen.communicate(b"step 2\n", DEADLINE)
+    assert "give `-c -`" in process.stderr
+
+
+def test_commands_and_the_exit_status(lab):
+    commands = ["-c", "step", "-c", "-"]
+    process = lab.start(STEPGATE, "run", *commands, *JOB, "exit", stdin=subprocess.PIPE)
+    process.popen.stdin.write(b"step\r\npt w\n")
     process.popen.stdin.close()
     assert process.wait() == 7
     shown = process.stdout

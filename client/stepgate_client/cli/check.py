@@ -9,7 +9,7 @@ import typer
 from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli._serve_options import EveryOp
-from stepgate_client.cli.run import JobCommand, serve_flags
+from stepgate_client.cli.run import Ignores, JobCommand, serve_flags
 from stepgate_protos.errors import StepgateError
 
 
@@ -19,6 +19,13 @@ def check(
         str | None,
         typer.Option(metavar="FILE", help="Write the findings here: a page if .html, else JSON."),
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 for a warning too.")
+    ] = False,
+    ignores: Ignores = None,
+    allow_unwatched: Annotated[
+        bool, typer.Option("--allow-unwatched", help="Pass even if no step was examined.")
+    ] = False,
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
@@ -27,14 +34,16 @@ def check(
     """Run a training command unattended, and name the root cause of what goes wrong.
 
     A NaN or a hang ends the job. The exit status is 0 with no findings, 1 with some, and 2 if the
-    job failed with none.
+    job failed with none, or if no step was examined.
     """
-    from stepgate_client.launch.unattended import FAILED, check_job
-    from stepgate_client.launch.watch import remark
+    from stepgate_client.launch.ignoring import read_ignores
+    from stepgate_client.launch.remarks import remark
+    from stepgate_client.launch.unattended import FAILED, Settings, check_job
 
     try:
         flags = serve_flags(hang_after, folder, dir_size) + ["--every-op"] * every_op
-        status = check_job(command, report, *flags)
+        settings = Settings(report, read_ignores(ignores or ()), strict, allow_unwatched)
+        status = check_job(command, settings, *flags)
     except StepgateError as error:  # The usual status for an error, 1, means findings here.
         remark(str(error))
         status = FAILED

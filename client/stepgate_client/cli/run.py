@@ -16,6 +16,15 @@ JobCommand = Annotated[
     list[str],
     typer.Argument(metavar="-- COMMAND...", help="A python, torchrun or mpiexec command."),
 ]
+Ignores = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--ignore",
+        metavar="KIND[:GLOB]",
+        help="Leave out findings of this kind, or those whose subject, op or file matches. "
+        "May be repeated.",
+    ),
+]
 
 
 def serve_flags(hang_after: float | None, folder: str | None, dir_size: int | None) -> list[str]:
@@ -30,30 +39,48 @@ def run(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Report to this server, and show no console here."),
     ] = None,
+    lines: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--command",
+            "-c",
+            metavar="COMMAND",
+            help="Run this console command, with no prompt. May be repeated. "
+            "`-c -` reads commands from standard input.",
+        ),
+    ] = None,
+    ignores: Ignores = None,
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
 ) -> None:
     """Run a training command under the debugger, and exit as it does.
 
-    The job is held before its first run. Commands come from a prompt or from piped input; when
-    they end, the job trains on and its findings are printed.
+    In a terminal, or with -c, the job is held before its first run. When the console's commands
+    end, the job trains on and its findings are printed.
     """
     from stepgate_client.launch.process import LaunchError, become, exit_as
+    from stepgate_client.launch.remarks import remark
 
     flags = serve_flags(hang_after, folder, dir_size)
     if flags and debugger is not None:
         flag = flags[0].partition("=")[0]
         raise typer.BadParameter(f"with --debugger, give {flag} to that `stepgate serve` instead.")
+    if lines and debugger is not None:
+        raise typer.BadParameter("with --debugger, give -c to `stepgate attach` instead.")
+    if ignores and debugger is not None:
+        raise typer.BadParameter("with --debugger no finding is printed here: leave --ignore out.")
     try:
         if debugger is not None:
-            become(command, ",".join(str(parse_address(each)) for each in debugger.split(",")))
+            from stepgate_client.launch.remote_ranks import reaching_remote_ranks
+
+            address = ",".join(str(parse_address(each)) for each in debugger.split(","))
+            become(*reaching_remote_ranks(command, address))
         from stepgate_client.launch.attended import run_job
+        from stepgate_client.launch.ignoring import read_ignores
 
-        status = run_job(command, *flags)
+        status = run_job(command, lines or (), read_ignores(ignores or ()), *flags)
     except LaunchError as error:
-        from stepgate_client.launch.watch import remark
-
         remark(str(error))
         status = error.status
     exit_as(status)

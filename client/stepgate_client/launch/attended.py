@@ -2,137 +2,174 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
 import signal
 import socket
+import stat
 import sys
+import termios
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, suppress
 
 from stepgate_client._embedded import embedded_server
-from stepgate_client._errors import CommandError
-from stepgate_client._lines import is_blank
+from stepgate_client._errors import CommandError, ServerError
+from stepgate_client._signals import ENDING, PASSED_ON, handling_each
 from stepgate_client.cli._terminal import has_terminal
+from stepgate_client.launch.ignoring import Ignore
 from stepgate_client.launch.process import JobProcess
-from stepgate_client.launch.watch import (
-    NO_WORKER,
-    POLL_SECONDS,
-    Row,
-    Watch,
-    findings_text,
-    remark,
-)
+from stepgate_client.launch.remarks import print_findings, remark
+from stepgate_client.launch.watch import POLL_SECONDS, Watch, identity
 
-FIRST_COMMAND_SECONDS = 10.0
-"""A scheduler or ssh may leave an input open that nobody will ever write to."""
+FROM_INPUT = "-"
+"""As a command, this stands for the lines of standard input."""
 _GATHER_SECONDS = 2.0
 
 
-def run_job(command: Sequence[str], *serve_arguments: str) -> int:
-    """Returns the command's exit status, or minus the signal that ended it."""
-    with (
-        embedded_server(*serve_arguments) as address,
-        closing(Watch(address)) as watch,
-        closing(JobProcess(command, address, keeps_input=False)) as job,
-    ):
-        if has_terminal():
-            _prompt(address, job)
-        else:
-            _piped_commands(address, job, watch)
-        with job.receiving_signals(lambda: None):
-            _see_out(job, watch)
-        if not watch.jobs and not watch.broken:
-            remark(NO_WORKER)
+def run_job(
+    command: Sequence[str], lines: Sequence[str], ignores: Sequence[Ignore], *serve_arguments: str
+) -> int:
+    """Returns the command's exit status, or minus the signal that ended it.
+
+    `lines` are console commands. With none, they come from a terminal, if the input is one.
+    """
+    prompts = not lines and has_terminal()
+    if not lines and not prompts and _is_at_keyboard():
+        lines = [FROM_INPUT]
+    # A job in the background has a session of its own, and would take what is typed at the shell.
+    is_free = _is_at_keyboard() or not os.isatty(0)
+    keeps_input = is_free and not prompts and FROM_INPUT not in lines
+    with embedded_server(*serve_arguments) as address, closing(Watch(address, ignores)) as watch:
+        job = JobProcess(command, address, watch.local_workers, keeps_input=keeps_input)
+        run = _Run(address, job, watch)
+        with run.passing_signals():
+            try:
+                if prompts:
+                    run.prompt()
+                elif lines:
+                    run.commands(lines)
+            except (CommandError, ServerError) as error:
+                remark(str(error))
+            run.see_out()
+            job.end_orphans()
+        if keeps_input and not lines and _has_unread_input():
+            remark("the job left input unread. If that was console commands, give `-c -`.")
         return job.status
 
 
-def _prompt(address: str, job: JobProcess) -> None:
-    from stepgate_client.console.interactive import interactive_console
+class _Run:
+    def __init__(self, address: str, job: JobProcess, watch: Watch) -> None:
+        self._address, self._job, self._watch = address, job, watch
+        self._endings = 0
+        """How many signals have told the job to end."""
 
-    with (
-        interactive_console(address) as console,
-        job.receiving_signals(console.close, but=signal.SIGINT),
-    ):
-        job.on_exit(console.close)
-        console.execute("wait")
-        if not console.closed:
-            console.output.say("`help` lists the commands. `exit` lets the job train on.", "dim")
-        console.interact()
-        if not console.closed:
-            console.output.say("Detached. The job trains on; Ctrl-C now goes to it.")
+    def passing_signals(
+        self, leave: Callable[[], object] = lambda: None
+    ) -> AbstractContextManager[None]:
+        """Passes signals on to the job, and calls `leave` for those that end one."""
 
+        def hear(number: signal.Signals) -> None:
+            self._watch.excuse(number)
+            self._job.pass_on(number)
+            if number in ENDING:
+                self._endings += 1
+                leave()
 
-def _piped_commands(address: str, job: JobProcess, watch: Watch) -> None:
-    from stepgate_client.console.batch import attach_quietly, input_lines, run_commands
-    from stepgate_client.console.output import Output
+        return handling_each(PASSED_ON, hear)
 
-    over, ending = socket.socketpair()
-    with over, ending, attach_quietly(address) as connection:
+    def prompt(self) -> None:
+        from stepgate_client.console.interactive import interactive_console
 
-        def leave() -> None:
-            ending.close()
-            connection.close()
-
-        job.on_exit(ending.close)
-        with job.receiving_signals(leave):
-            while not watch.jobs and not watch.broken:
-                if select.select([over], [], [], POLL_SECONDS)[0]:
-                    return
-                watch.refresh()
-            if not _has_input(over):
+        with (
+            self._watch.refreshing(),
+            interactive_console(self._address) as console,
+            self.passing_signals(console.close),
+            suppress(KeyboardInterrupt),
+            handling_each([signal.SIGINT], lambda n: signal.default_int_handler(n, None)),
+        ):
+            if self._endings:
                 return
-            try:
-                lines = _unless_empty(input_lines(over.fileno()))
-                if lines is not None:
-                    run_commands(connection, chain(["wait"], lines), Output(), echo=True)
-            except CommandError as error:
-                remark(str(error))
+            self._job.on_exit(console.close)
+            console.execute("wait")
+            if not console.closed:
+                console.output.say(
+                    "`help` lists the commands. `exit` lets the job train on.", "dim"
+                )
+            console.interact()
+            if not console.closed:
+                console.output.say("Detached. The job trains on; Ctrl-C now goes to it.")
+
+    def commands(self, lines: Sequence[str]) -> None:
+        from stepgate_client.console.batch import attach_quietly, input_lines, run_commands
+        from stepgate_client.console.output import Output
+
+        over, ending = socket.socketpair()
+
+        def expanded() -> Iterator[str]:
+            yield "wait"
+            for line in lines:
+                if line == FROM_INPUT and os.isatty(0):
+                    remark("the job is held. Type commands; Ctrl-D lets it train on.")
+                yield from input_lines(over.fileno()) if line == FROM_INPUT else [line]
+
+        with over, ending, self._watch.refreshing(), attach_quietly(self._address) as connection:
+
+            def leave() -> None:
+                ending.close()
+                connection.close()
+
+            self._job.on_exit(ending.close)
+            with self.passing_signals(leave):
+                while not self._watch.jobs and not self._watch.broken:
+                    if select.select([over], [], [], POLL_SECONDS / 4)[0] or self._endings:
+                        return
+                if not self._endings:
+                    run_commands(connection, expanded(), Output(), echo=True)
+
+    def see_out(self) -> None:
+        """Lets every job run, and prints each finding once its consequences have had time."""
+        job, watch = self._job, self._watch
+        first_seen: dict[str, float] = {}
+        shown: set[str] = set()
+
+        def show(older_than: float) -> None:
+            now = time.monotonic()
+            for finding in (*watch.findings, *watch.warnings):
+                key = identity(finding)
+                if key not in shown and now - first_seen.setdefault(key, now) >= older_than:
+                    shown.add(key)
+                    print_findings([finding], sys.stderr)
+
+        endings = 0
+        while not job.exited.is_set():
+            watch.refresh()
+            before, endings = endings, self._endings
+            watch.release(again=endings > before)
+            show(_GATHER_SECONDS)
+            job.exited.wait(POLL_SECONDS)
+        watch.hear_last_words()
+        watch.release(again=True)
+        show(0)
+        if watch.ignored:
+            remark(f"{len(watch.ignored):,} ignored.")
+        for sentence in watch.unseen:
+            remark(sentence)
 
 
-def _has_input(over: socket.socket) -> bool:
-    if sys.stdin is None:
+def _is_at_keyboard() -> bool:
+    """Whether the input is a terminal that can be read: a program started with & cannot."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return os.isatty(0)
+
+
+def _has_unread_input() -> bool:
+    """Whether a pipe still holds data, without taking any from whoever reads it next."""
+    try:
+        is_pipe = sys.stdin is not None and stat.S_ISFIFO(os.fstat(0).st_mode)
+        return is_pipe and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
         return False
-    if os.isatty(0):
-        with suppress(OSError):
-            if os.tcgetpgrp(0) != os.getpgrp():  # Reading would suspend a program started with &.
-                return False
-        remark("the job is held. Type commands; Ctrl-D lets it train on.")
-        return True
-    ready = select.select([0, over.fileno()], [], [], FIRST_COMMAND_SECONDS)[0]
-    if not ready:
-        remark(f"no command came in {FIRST_COMMAND_SECONDS:g} s, so the job trains on.")
-    return 0 in ready
-
-
-def _unless_empty(lines: Iterator[str]) -> Iterator[str] | None:
-    first = next((line for line in lines if not is_blank(line.strip())), None)
-    return None if first is None else chain([first], lines)
-
-
-def _see_out(job: JobProcess, watch: Watch) -> None:
-    """Lets every job run, and prints each finding once its consequences have had time to come."""
-    first_seen: dict[str, float] = {}
-    shown: set[str] = set()
-
-    def show(older_than: float) -> None:
-        now = time.monotonic()
-        for finding in (*watch.findings, *watch.warnings):
-            key = _identity(finding)
-            if key not in shown and now - first_seen.setdefault(key, now) >= older_than:
-                shown.add(key)
-                print(findings_text([finding], sys.stderr), file=sys.stderr, flush=True)
-
-    while not job.exited.is_set():
-        watch.refresh()
-        watch.release()
-        show(_GATHER_SECONDS)
-        job.exited.wait(POLL_SECONDS)
-    watch.hear_last_words()
-    show(0)
-
-
-def _identity(finding: Row) -> str:
-    return repr([finding[key] for key in ("kind", "rank", "step", "warning")])

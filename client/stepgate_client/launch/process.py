@@ -8,23 +8,32 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 import psutil
+from psutil import Process
 
-from stepgate_client._processes import GRACE_SECONDS, end_process_tree
-from stepgate_client._signals import TERMINATING, handling
+from stepgate_client._signals import ENDING
+from stepgate_client.launch import family
+from stepgate_client.launch.relay import Relay
+from stepgate_client.launch.remarks import remark
 from stepgate_protos.errors import StepgateError, quoted
 
-ENDING = (signal.SIGINT, signal.SIGQUIT, *TERMINATING)
-_FORWARDED = {*ENDING, signal.SIGUSR1, signal.SIGUSR2}
-_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+GRACE_SECONDS = 10.0
+"""From SIGTERM to SIGKILL, for a job that we end. An aborted rank has as long to exit."""
+ORPHAN_SECONDS = 60.0
+"""The same for ranks whose launcher has died. They are healthy, and may write a checkpoint."""
+_LAUNCHER_SECONDS = 2.0
 _CENSUS_SECONDS = 1.0
+_ECHO_SECONDS = 0.1
+"""`timeout` signals its child and then its whole group, which is one request and not two."""
+_MAX_NAMED = 4
 
 
 class LaunchError(StepgateError):
@@ -48,12 +57,12 @@ def job_environment(address: str) -> dict[str, str]:
     return {**os.environ, "STEPGATE_ADDRESS": address, "PYTHONPATH": path}
 
 
-def become(command: Sequence[str], address: str) -> NoReturn:
+def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Replaces this process with the command, which so keeps its input, signals and status."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(command[0], list(command), job_environment(address))
+        os.execvpe(command[0], list(command), environment)
     except (OSError, ValueError) as error:
         raise LaunchError(command, error) from None
 
@@ -76,11 +85,21 @@ def describe_status(status: int) -> str:
 
 
 class JobProcess:
-    """The command, in a session of its own so that Ctrl-C reaches it only through us."""
+    """The command, in a session of its own so that Ctrl-C reaches it only through us.
 
-    def __init__(self, command: Sequence[str], address: str, *, keeps_input: bool) -> None:
+    `workers` gives the pid of each worker on this machine, with the size of its job.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        address: str,
+        workers: Callable[[], Mapping[int, int]],
+        *,
+        keeps_input: bool,
+    ) -> None:
         try:
-            self._process = subprocess.Popen(
+            self._popen = subprocess.Popen(
                 command,
                 env=job_environment(address),
                 stdin=None if keeps_input else subprocess.DEVNULL,
@@ -89,16 +108,23 @@ class JobProcess:
         except (OSError, ValueError) as error:
             raise LaunchError(command, error) from None
         self.exited = threading.Event()
-        self._family: set[psutil.Process] = set()
+        """Set when the command has exited, and after a signal, the rest of the job too."""
+        self.insisted = False
+        """Whether Ctrl-C has followed a signal to end."""
+        self._command = Process(self._popen.pid)
+        self._address, self._world_sizes = address, workers
+        self._family = {self._command}
+        self._signals: SimpleQueue[int] = SimpleQueue()
+        self._signalled_at: dict[int, float] = {}
         threading.Thread(target=self._follow, daemon=True).start()
 
     @property
     def status(self) -> int:
         """The exit status, or minus the signal. It waits for the exit."""
-        return self._process.wait()
+        return self._popen.wait()
 
     def on_exit(self, action: Callable[[], object]) -> None:
-        """Calls `action` on another thread once the command has exited."""
+        """Calls `action` on another thread once `exited` is set."""
 
         def wait() -> None:
             self.exited.wait()
@@ -106,54 +132,159 @@ class JobProcess:
 
         threading.Thread(target=wait, daemon=True).start()
 
-    @contextmanager
-    def receiving_signals(
-        self, after: Callable[[], object], *, but: signal.Signals | None = None
-    ) -> Iterator[None]:
-        """Passes this process's signals on to the job, and calls `after` for those that end one."""
+    def pass_on(self, number: int) -> None:
+        """Has a signal sent to the job. A signal handler may call this."""
+        now, before = time.monotonic(), self._signalled_at
+        if number in before and now - before[number] < _ECHO_SECONDS:
+            return
+        self.insisted |= number == signal.SIGINT and any(each in before for each in ENDING)
+        self._signalled_at = {**before, number: now}
+        self._signals.put(number)
 
-        def forward(number: signal.Signals) -> None:
-            with suppress(OSError):
-                if number in _FROM_KEYBOARD:
-                    os.killpg(self._process.pid, number)
-                else:
-                    self._process.send_signal(number)
-            if number in ENDING:
-                after()
+    def end_orphans(self) -> None:
+        """After the command has exited, ends the ranks that have lost their launcher."""
+        self._take_census()
+        tops, sizes = self._tops(), self._world_sizes()
+        orphans = [
+            worker
+            for worker in self._workers()
+            if worker in tops and not self._is_left_on_purpose(worker)
+            if self.status or sizes.get(worker.pid, 1) > 1
+        ]
+        if orphans:
+            remark(
+                f"ending {_name(orphans)}, whose launcher has gone: "
+                f"SIGTERM now, and SIGKILL in {ORPHAN_SECONDS:g} s."
+            )
+            self._end(orphans, ORPHAN_SECONDS)
 
-        with ExitStack() as stack:
-            for number in _FORWARDED - {but}:
-                stack.enter_context(handling([number], partial(forward, number)))
-            yield
+    def end(self) -> None:
+        """Ends the command and what it started, apart from tasks that it left on purpose."""
+        self._take_census()
+        self._end(self._tops(), GRACE_SECONDS)
 
-    def close(self) -> None:
-        """Ends the command and all that it started, orphans included."""
-        with handling(ENDING, lambda: None):
-            end_process_tree(self._process)
-            left = [member for member in self._family if _is_running(member)]
-            for number in (signal.SIGTERM, signal.SIGKILL):
-                with suppress(OSError):
-                    os.killpg(self._process.pid, number)
-                for member in left:
-                    with suppress(psutil.Error):
-                        member.send_signal(number)
-                left = psutil.wait_procs(list(filter(_is_running, left)), GRACE_SECONDS)[1]
+    def end_after(self, abort: Callable[[], object], pids: Collection[int]) -> None:
+        """The same, but the workers `pids` get no signal that they could handle.
+
+        `abort` asks them to exit.
+        """
+        self._take_census()
+        ranks = [worker for worker in self._workers() if worker.pid in pids]
+        if family.is_shell(self._command) and not family.handles(self._command, signal.SIGTERM):
+            family.send([self._command], signal.SIGTERM)  # Or it would go on to its next command.
+        abort()
+        self._wait_for(ranks, GRACE_SECONDS)
+        forked = [each for rank in ranks for each in family.children(rank, recursive=True)]
+        family.send(ranks + [p for p in forked if not self._is_spared(p)], signal.SIGKILL)
+        self._wait_for([*ranks, self._command], _LAUNCHER_SECONDS)  # It has their last output.
+        self.end()
+
+    def _end(self, tops: list[Process], seconds: float) -> None:
+        def below() -> set[Process]:
+            return {each for top in tops for each in family.children(top, recursive=True)}
+
+        members, workers = {*tops, *below()}, self._workers()
+        spared = set(filter(self._is_spared, members))
+        if not self.insisted:
+            relay = Relay(self._command)
+            relay.send(signal.SIGTERM, [top for top in tops if top not in spared], workers)
+            awaited = (relay.told | members.intersection(workers)) - spared
+            self._wait_for(awaited, seconds, relay.follow_up)
+        doomed = (members - spared) | {p for p in below() - members if not self._is_spared(p)}
+        family.send(doomed, signal.SIGKILL)
+        family.wait_until(lambda: not any(map(family.is_running, doomed)), _LAUNCHER_SECONDS)
+
+    def _wait_for(
+        self,
+        processes: Collection[Process],
+        seconds: float,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        def is_over() -> bool:
+            tick()
+            return self.insisted or not any(map(family.is_running, processes))
+
+        family.wait_until(is_over, seconds)
 
     def _follow(self) -> None:
+        relay = Relay(self._command)
+        census_due = 0.0
+
+        def attend() -> None:
+            nonlocal census_due
+            if time.monotonic() >= census_due:
+                self._take_census()
+                census_due = time.monotonic() + _CENSUS_SECONDS
+            with suppress(Empty):
+                number = self._signals.get(timeout=family.TICK_SECONDS)
+                self._take_census()
+                relay.send(number, self._tops(), self._workers())
+            relay.follow_up()
+
+        try:
+            while self._popen.poll() is None or not self._signals.empty():
+                attend()
+            now = time.monotonic()
+            if any(n in ENDING or now - at < GRACE_SECONDS for n, at in self._signalled_at.items()):
+                tell_at = now + _LAUNCHER_SECONDS
+                while awaited := self._awaited(relay):
+                    if time.monotonic() >= tell_at:
+                        remark(f"the command has exited. Waiting for {_name(awaited)}.")
+                        tell_at = float("inf")
+                    attend()
+        finally:
+            self.exited.set()
+
+    def _awaited(self, relay: Relay) -> list[Process]:
+        """Those that may be writing a checkpoint, after a signal."""
+        workers = self._workers()
+        told = (each for each in relay.told if each in workers or not family.is_under_nohup(each))
+        ranks = (worker for worker in workers if not self._is_left_on_purpose(worker))
+        return list(filter(family.is_running, {*told, *ranks}))
+
+    def _take_census(self) -> None:
         """Notes descendants while their parents live: a launcher that is killed orphans them."""
-        while True:
-            try:
-                self._process.wait(_CENSUS_SECONDS)
-                break
-            except subprocess.TimeoutExpired:
-                with suppress(psutil.Error):
-                    born = psutil.Process(self._process.pid).children(recursive=True)
-                    self._family = {*filter(_is_running, self._family), *born}
-        self.exited.set()
+        self._family = {*filter(family.is_running, self._family), *self._workers()}
+        born = [each for top in self._tops() for each in family.children(top, recursive=True)]
+        self._family = {*self._family, *born}
+
+    def _tops(self) -> list[Process]:
+        """The job's live processes that have no parent in it."""
+        members, tops = self._family, []
+        pids = {member.pid for member in members}
+        for member in filter(family.is_running, members):
+            with suppress(psutil.Error):
+                tops += [member] * (member.ppid() not in pids)
+        return tops
+
+    def _workers(self) -> list[Process]:
+        """A pid may have been reused, or be a container's, so each must prove to be of this job."""
+        found = []
+        for pid in self._world_sizes():
+            with suppress(psutil.Error):
+                one = Process(pid)
+                if one in self._family or one.environ().get("STEPGATE_ADDRESS") == self._address:
+                    found.append(one)
+        return list(filter(family.is_running, found))
+
+    def _is_left_on_purpose(self, process: Process) -> bool:
+        """By nohup or setsid. A rank among several has its own session from its launcher."""
+        is_rank = self._world_sizes().get(process.pid, 1) > 1
+        apart = family.is_under_setsid(process) and not is_rank
+        return process != self._command and (apart or family.is_under_nohup(process))
+
+    def _is_spared(self, process: Process) -> bool:
+        """Whether it belongs to a task that was left on purpose, and that has no worker in it."""
+        line = [process, *(each for each in family.ancestors(process) if each in self._family)]
+        pids = self._world_sizes()
+        return any(
+            self._is_left_on_purpose(task)
+            and not any(each.pid in pids for each in [task, *family.children(task, recursive=True)])
+            for task in line
+        )
 
 
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _name(processes: Collection[Process]) -> str:
+    pids = sorted(process.pid for process in processes)
+    listed = ", ".join(map(str, pids[:_MAX_NAMED])) + ", ..." * (len(pids) > _MAX_NAMED)
+    return f"process{'es' * (len(pids) > 1)} {listed}"

@@ -1,131 +1,202 @@
-"""`stepgate check`: run a job with nothing held, end it at a fatal finding, and report."""
+"""`stepgate check`: run a job with nobody watching, end it at a fatal finding, and report."""
 
 from __future__ import annotations
 
-import json
-import os
 import signal
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from functools import partial
-from pathlib import Path
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 
 from stepgate_client._embedded import embedded_server
-from stepgate_client._files import replacing
-from stepgate_client._signals import handling
-from stepgate_client.launch.process import ENDING, JobProcess, describe_status
-from stepgate_client.launch.watch import (
-    NO_WORKER,
-    POLL_SECONDS,
-    Row,
-    Watch,
-    findings_text,
-    remark,
-)
-from stepgate_client.render.findings_page import findings_page
+from stepgate_client._errors import CommandError
+from stepgate_client._report import Examined, Report
+from stepgate_client._signals import ENDING, PASSED_ON, handling_each
+from stepgate_client.launch.ignoring import Ignore
+from stepgate_client.launch.process import JobProcess, describe_status
+from stepgate_client.launch.remarks import print_findings, remark
+from stepgate_client.launch.report_file import can_be_rewritten, refuse_unwritable, write_report
+from stepgate_client.launch.watch import POLL_SECONDS, Watch
 from stepgate_protos.errors import StepgateError
 
 CLEAN, FOUND, FAILED = 0, 1, 2
-REPORT_VERSION = 1
 CONSEQUENCE_SECONDS = 10.0
-"""How long the other ranks have, after a NaN, to finish its step and say what they saw."""
+"""How long the other ranks have, after a NaN, to reach their hold and say what they saw."""
 _MAX_LOST_NAMED = 4
 
 
-def check_job(command: Sequence[str], report: str | None, *serve_arguments: str) -> int:
+@dataclass(frozen=True)
+class Settings:
+    report: str | None
+    ignores: Sequence[Ignore]
+    strict: bool
+    allow_unwatched: bool
+
+
+def check_job(command: Sequence[str], settings: Settings, *serve_arguments: str) -> int:
     """Returns the status to exit with. The report is written however the job ends."""
-    if report is not None:
-        _refuse_unwritable(report)
-    signals: list[signal.Signals] = []
-    with ExitStack() as stack:
-        for number in ENDING:
-            stack.enter_context(handling([number], partial(signals.append, number)))
-        address = stack.enter_context(embedded_server("--unattended", *serve_arguments))
-        watch = stack.enter_context(closing(Watch(address)))
+    if settings.report is not None:
+        refuse_unwritable(settings.report)
+    check = _Check(settings)
+    with handling_each(PASSED_ON, check.hear):
         try:
-            with closing(JobProcess(command, address, keeps_input=True)) as job:
-                by_itself = _follow(job, watch, signals)
-                # The findings are final here: what ending the job does to its ranks is our doing.
-                if report is not None:
-                    write_report(report, watch.findings, watch.warnings, command)
-                    report = None
-        finally:
-            if report is not None:
-                write_report(report, watch.findings, watch.warnings, command)
-            if listed := watch.findings + watch.warnings:
-                print(findings_text(listed, sys.stdout), flush=True)
-        if signals:
-            remark(f"interrupted, with {_count(watch.findings)} so far. The job was ended.")
-            return 128 + signals[0]
-        return _verdict(watch, job.status if by_itself else None)
+            with (
+                embedded_server("--unattended", *serve_arguments) as address,
+                closing(Watch(address, settings.ignores)) as watch,
+            ):
+                return check.run(command, address, watch)
+        except StepgateError:
+            if not check.started:  # Or an earlier run's report would pass for this one's.
+                check.write(Report("could not be started", Examined()))
+            raise
 
 
-def write_report(
-    path: str, findings: list[Row], warnings: list[Row], command: Sequence[str]
-) -> None:
-    """Writes the report whole, or leaves the file as it was. Its name chooses HTML or JSON."""
-    if path.lower().endswith((".html", ".htm")):
-        text = findings_page(findings, command, warnings)
-    else:
-        report = {"version": REPORT_VERSION, "findings": findings, "warnings": warnings}
-        text = json.dumps(report, indent=2)
-    with replacing(path) as file:
-        file.write(f"{text}\n".encode())
+class _Check:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._running: tuple[JobProcess, Watch] | None = None
+        self._interruption: signal.Signals | None = None
+        self._ruined_at: dict[str, float] = {}
+        """When each job that a NaN is about to ruin was first seen to have it."""
+        self._held_at: dict[str, float] = {}
+        self._withheld: list[signal.Signals] = []
+        """Signals for which there is no job yet, or whose handler would end a hold at a NaN."""
+
+    @property
+    def started(self) -> bool:
+        return self._running is not None
+
+    def hear(self, number: signal.Signals) -> None:
+        if number in ENDING:
+            self._interruption = self._interruption or number
+        if self._running and not self._ruined_at:
+            job, watch = self._running
+            watch.excuse(number)
+            job.pass_on(number)
+        else:
+            self._withheld.append(number)
+
+    def run(self, command: Sequence[str], address: str, watch: Watch) -> int:
+        if self._interruption:
+            return self._finish(Report("was not started", Examined()), FAILED)
+        job = JobProcess(command, address, watch.local_workers, keeps_input=True)
+        self._running = job, watch
+        reason = self._follow(job, watch)
+        # The findings are final here: what ending the job does to its ranks is our doing.
+        if reason:
+            report = _report(watch, f"was ended {reason}")
+        else:
+            report = _report(watch, _outcome(job.status, watch), left=watch.unfinished())
+        self._write_early(report)
+        if self._ruined_at:
+            names = list(self._ruined_at)
+            job.end_after(lambda: list(map(watch.abort, names)), watch.local_workers(names))
+        elif reason:
+            job.end()
+        if not reason:
+            watch.release()
+            job.end_orphans()
+        failed = bool(reason or job.status or watch.broken)
+        return self._finish(report, self._verdict(report, failed))
+
+    def write(self, report: Report) -> None:
+        if self._settings.report is not None:
+            write_report(self._settings.report, report)
+
+    def _write_early(self, report: Report) -> None:
+        """A scheduler may kill us before the job has ended. A failure is told at the last write."""
+        if self._settings.report is not None and can_be_rewritten(self._settings.report):
+            with suppress(CommandError):
+                self.write(report)
+
+    def _follow(self, job: JobProcess, watch: Watch) -> str | None:
+        """Returns None when the command has exited, or else why it is to be ended."""
+        told = False
+        while not job.exited.wait(POLL_SECONDS):
+            watch.refresh()
+            for name in watch.unfinished():
+                if reason := self._judge(watch, name):
+                    return reason
+            if job.insisted:
+                return "at a second interrupt"
+            self._ruined_at = {n: t for n, t in self._ruined_at.items() if n in watch.unfinished()}
+            while self._withheld and not self._ruined_at:
+                self.hear(self._withheld.pop(0))
+            if self._interruption and not told and not self._ruined_at:
+                told, signal_name = True, self._interruption.name
+                remark(f"passed {signal_name} on, and waiting for the job. Ctrl-C now kills it.")
+                self._write_early(_report(watch, f"was still running after {signal_name}"))
+        watch.hear_last_words()
+        self._ruined_at = {}
+        for name in watch.unfinished():  # A rank that has lost its launcher may be held at a NaN.
+            self._judge(watch, name)
+        return None
+
+    def _judge(self, watch: Watch, name: str) -> str | None:
+        """Says why a job must be ended now, if it must. One that is held for nothing goes on."""
+        job, now = watch.jobs[name], time.monotonic()
+        kinds = {finding["kind"] for finding in watch.findings_of(name)}
+        ignored = {finding["kind"] for finding in watch.findings_of(name, ignored=True)}
+        if "non_finite" in kinds:
+            waited = now - self._ruined_at.setdefault(name, now)
+            ready = job["state"] == "held" and not job["saving"]
+            if ready or self._interruption or waited >= CONSEQUENCE_SECONDS:
+                return "for a NaN or an Inf"
+            return None
+        self._ruined_at.pop(name, None)
+        if job["state"] != "held":
+            self._held_at.pop(name, None)
+        elif now - self._held_at.setdefault(name, now) >= CONSEQUENCE_SECONDS or (
+            "non_finite" in ignored and not job["saving"]
+        ):
+            watch.detach(name)
+        hangs = job["state"] == "hung" and (kinds or ignored) and "hang" not in ignored
+        return "for a hang" if hangs and not watch.is_excusing else None
+
+    def _verdict(self, report: Report, failed: bool) -> int:
+        if report.findings or (report.warnings and self._settings.strict):
+            return FOUND
+        unwatched = not report.examined.steps and not self._settings.allow_unwatched
+        return FAILED if failed or unwatched else CLEAN
+
+    def _finish(self, report: Report, status: int) -> int:
+        print_findings(report.findings + report.warnings, sys.stdout)
+        examined = report.examined
+        scope = f" in {examined}" * bool(examined.steps)
+        remark(f"{report.headline}{scope}. The command {report.outcome}.")
+        for sentence in examined.unseen:
+            remark(sentence)
+        if self._interruption:
+            remark(f"interrupted by {self._interruption.name}.")
+        elif status == FAILED and not examined.steps and not self._settings.allow_unwatched:
+            remark("if this command is not meant to train, give --allow-unwatched.")
+        elif status == FOUND and not report.findings:
+            remark("with --strict, a warning fails the check.")
+        self.write(report)
+        return 128 + self._interruption if self._interruption else status
 
 
-def _refuse_unwritable(path: str) -> None:
-    """A typing slip should not come to light only after hours of training."""
-    file = Path(os.path.realpath(os.path.expanduser(path)))
-    place = file if os.path.exists(path) and not os.path.isfile(path) else file.parent
-    if os.path.isdir(file) or not (os.path.exists(path) or os.path.isdir(place)):
-        raise StepgateError(f"Cannot write the report {path}: name a file in a folder that exists.")
-    if os.path.isdir(place) and not os.access(place, os.W_OK):
-        raise StepgateError(f"Cannot write the report {path}: choose a folder that is writable.")
+def _report(watch: Watch, outcome: str, left: Sequence[str] = ()) -> Report:
+    jobs = watch.jobs.values()
+    examined = Examined(
+        jobs=len(jobs),
+        ranks=sum(job["workers"] for job in jobs),
+        steps=sum(job["steps"] for job in jobs),
+        restarts=sum(job["attempts"] - 1 for job in jobs),
+        unseen=watch.unseen,
+    )
+    if left and not watch.broken:
+        late = [f"{name} outlived the command, and was not examined to its end." for name in left]
+        examined = replace(examined, unseen=examined.unseen + late)
+    programs = list(dict.fromkeys(job["program"] for job in jobs))
+    return Report(outcome, examined, watch.findings, watch.warnings, len(watch.ignored), programs)
 
 
-def _follow(job: JobProcess, watch: Watch, signals: list[signal.Signals]) -> bool:
-    """Returns True when the command has exited, and False when it is to be ended."""
-    first_nan: dict[str, float] = {}
-    while not job.exited.wait(POLL_SECONDS):
-        watch.refresh()
-        if signals or any(_is_doomed(watch, name, first_nan) for name in watch.jobs):
-            return False
-    watch.hear_last_words()
-    return True
-
-
-def _is_doomed(watch: Watch, name: str, first_nan: dict[str, float]) -> bool:
-    job = watch.jobs[name]
-    steps = [f["step"] or 0 for f in watch.findings_of(name) if f["kind"] == "non_finite"]
-    if not steps:
-        return job["state"] == "hung" and bool(watch.findings_of(name))
-    waited = time.monotonic() - first_nan.setdefault(name, time.monotonic())
-    return bool(job["step"] > min(steps) + 1 and not job["saving"]) or waited >= CONSEQUENCE_SECONDS
-
-
-def _verdict(watch: Watch, status: int | None) -> int:
-    outcome = "was ended" if status is None else describe_status(status)
-    if watch.findings:
-        remark(f"{_count(watch.findings)}. The job {outcome}.")
-        return FOUND
-    if watch.broken:
-        remark(f"the job {outcome}, but it was not examined to its end.")
-        return FAILED
-    if not watch.jobs:
-        remark(NO_WORKER)
-    if status:
-        lost = [f"rank {w['rank']} on {w['host']}" for w in watch.lost_workers()]
-        named = ", ".join(lost[:_MAX_LOST_NAMED]) + ", ..." * (len(lost) > _MAX_LOST_NAMED)
-        remark(f"no findings, but the job {outcome}." + f" Lost: {named}." * bool(lost))
-        return FAILED
-    if watch.jobs:
-        steps = sum(job["step"] for job in watch.jobs.values())
-        warned = f", and {_count(watch.warnings, 'warning')}" * bool(watch.warnings)
-        remark(f"no findings in {steps:,} step{'s' * (steps != 1)}{warned}.")
-    return CLEAN
-
-
-def _count(findings: list[Row], noun: str = "finding") -> str:
-    return f"{len(findings) or 'no'} {noun}{'s' * (len(findings) != 1)}"
+def _outcome(status: int, watch: Watch) -> str:
+    """How the command ended, with the ranks that it lost if nothing else explains a failure."""
+    if not status or watch.findings or watch.is_excusing:
+        return describe_status(status)
+    lost = [f"rank {worker['rank']} on {worker['host']}" for worker in watch.lost_workers()]
+    named = ", ".join(lost[:_MAX_LOST_NAMED]) + ", ..." * (len(lost) > _MAX_LOST_NAMED)
+    return describe_status(status) + f", and lost {named}" * bool(lost)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Mapping, Sequence
 from datetime import datetime
 from importlib.metadata import version
-from typing import Any
 
+from stepgate_client._report import Report
 from stepgate_client.render.markup import Html, join, tag
 from stepgate_client.render.notebook import finding_card, stylesheet
 
@@ -25,25 +23,24 @@ footer { margin-top: 32px; font-size: 12px; }
 """)
 
 
-def findings_page(
-    findings: Sequence[Mapping[str, Any]],
-    command: Sequence[str],
-    warnings: Sequence[Mapping[str, Any]] = (),
-) -> str:
-    """`findings` are in the server's order, root cause first."""
-    count = f"{len(findings) or 'No'} finding{'s' * (len(findings) != 1)}"
-    cards = [finding_card(finding) for finding in findings]
+def findings_page(report: Report) -> str:
+    headline, examined = report.headline.capitalize(), report.examined
+    cards, warnings = (list(map(finding_card, each)) for each in (report.findings, report.warnings))
     made = f"Stepgate {version('stepgate')} · {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"
+    scope = f" Stepgate examined {examined}." * bool(examined.steps)
+    unseen = [tag("li", sentence) for sentence in examined.unseen]
     body = tag(
         "body.stepgate",
-        tag("h1", count),
-        tag("pre.faint", shlex.join(command)),
+        tag("h1", headline),
+        tag("pre.faint", ", ".join(report.programs)) if report.programs else None,
+        tag("p", f"The command {report.outcome}.{scope}"),
         [tag("h2", "Root cause"), cards[0]] if cards else None,
         [tag("h2", "Other findings"), cards[1:]] if cards[1:] else None,
-        [tag("h2", "Warnings"), list(map(finding_card, warnings))] if warnings else None,
+        [tag("h2", "Warnings"), warnings] if warnings else None,
+        [tag("h2", "Not examined"), tag("ul", unseen)] if unseen else None,
         tag("footer.faint", made),
     )
     head = tag(
-        "head", _HEAD, tag("title", f"Stepgate: {count}"), tag("style", stylesheet(), _STYLE)
+        "head", _HEAD, tag("title", f"Stepgate: {headline}"), tag("style", stylesheet(), _STYLE)
     )
     return join(Html("<!doctype html>"), tag("html", head, body, lang="en"))

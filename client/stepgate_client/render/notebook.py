@@ -11,9 +11,11 @@ from typing import Any
 from stepgate_client._blocks import Block
 from stepgate_client.render import svg
 from stepgate_client.render.markup import Content, Html, classes, join, tag
-from stepgate_client.render.reports import finding_headline
+from stepgate_client.render.reports import finding_headline, stack_headline
 from stepgate_client.render.terminal import render
 from stepgate_client.render.values import MALFORMED, cell, heading, shown_keys
+
+_OPEN_STACKS = 2
 
 
 @cache
@@ -95,7 +97,22 @@ def finding_card(finding: Mapping[str, Any]) -> Html:
         tag("span.faint", heading(finding.get("evidence") or "")),
     )
     code = tag("pre", place, "  ", (finding.get("source") or "").strip())
-    return tag("div.finding", head, code if name else None, tag("dl", listed))
+    stacks = [_stack(each, n < _OPEN_STACKS) for n, each in enumerate(finding.get("stacks") or ())]
+    return tag("div.finding", head, code if name else None, tag("dl", listed), stacks)
+
+
+def _stack(stack: Mapping[str, Any], is_open: bool) -> Html:
+    frames = [
+        tag(
+            "pre",
+            tag("span.faint", f"{frame['file']}:{frame['line']} {frame['function']}"),
+            "  ",
+            (frame.get("text") or "").strip(),
+        )
+        for frame in stack["frames"]
+    ]
+    summary = tag("summary", f"Stack of {stack_headline(stack)}")
+    return tag("details", summary, frames, open="" if is_open else None)
 
 
 _LAYOUTS: dict[str, Callable[[Block], Content]] = {

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from rich.cells import cell_len
@@ -14,6 +15,7 @@ from stepgate_client.render.layouts import BAD, FAINT, NAME, Lines, Screen, labe
 from stepgate_client.render.values import cell, lines, one_line
 
 MAX_LISTED = 4
+MAX_FRAMES = 3
 _HIGHLIGHT = "reverse"
 _STATE_STYLES = {"held": "bold yellow", "running": "bold green", "hung": BAD}
 
@@ -60,7 +62,36 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
     ]
     yield from _listed("input", inputs, MAX_LISTED)
     yield from _listed("then", list(map(one_line, finding.get("consequences") or ())), MAX_LISTED)
+    stacks = finding.get("stacks") or ()
+    for stack in stacks[:MAX_LISTED]:
+        yield from _listed("stack", [Text(stack_headline(stack)), *_frames(stack["frames"])], None)
+    if len(stacks) > MAX_LISTED:
+        yield labelled(f"  {'':<7}", Text(f"and {len(stacks) - MAX_LISTED} more stacks", FAINT))
     yield from _listed("fix", lines(finding["fix"]) if finding.get("fix") else [], None)
+
+
+def stack_headline(stack: Mapping[str, Any]) -> str:
+    """Whose stack it is, as in `ranks 0-2, 5 · in torch.distributed.barrier`."""
+    ranks = sorted(stack.get("ranks") or ())
+    runs = [[r for _, r in run] for _, run in groupby(enumerate(ranks), lambda e: e[1] - e[0])]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    parts = [f"rank{'s' * (len(ranks) > 1)} {spans}" * bool(ranks), stack.get("process")]
+    parts.append(stack.get("calling") and f"in {stack['calling']}")
+    return one_line(" · ".join(filter(None, parts)))
+
+
+def _frames(frames: Sequence[Mapping[str, Any]]) -> list[Text]:
+    shown = [
+        Text.assemble(
+            (one_line(f"  {_short_path(frame['file'])}:{frame['line']}"), NAME),
+            (one_line(f" {frame['function']}  "), FAINT),
+            one_line((frame.get("text") or "").strip()),
+        )
+        for frame in frames[:MAX_FRAMES]
+    ]
+    return shown + [Text(f"  and {len(frames) - len(shown)} more", FAINT)] * (
+        len(frames) > len(shown)
+    )
 
 
 def finding_headline(finding: Mapping[str, Any]) -> str:

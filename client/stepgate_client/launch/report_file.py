@@ -1,0 +1,38 @@
+"""The file that `stepgate check --report` writes."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from stepgate_client._files import replacing
+from stepgate_client._report import Report
+from stepgate_client.render.findings_page import findings_page
+from stepgate_protos.errors import StepgateError
+
+
+def write_report(path: str, report: Report) -> None:
+    """Writes the report whole, or leaves the file as it was. Its name chooses HTML or JSON."""
+    if path.lower().endswith((".html", ".htm")):
+        text = findings_page(report)
+    else:
+        text = json.dumps(report.as_json(), indent=2)
+    with replacing(path) as file:
+        file.write(f"{text}\n".encode())
+
+
+def can_be_rewritten(path: str) -> bool:
+    """A pipe or a device would get both reports."""
+    path = os.path.expanduser(path)
+    return os.path.isfile(path) or not os.path.exists(path)
+
+
+def refuse_unwritable(path: str) -> None:
+    """A typing slip should not come to light only after hours of training."""
+    file = Path(os.path.realpath(os.path.expanduser(path)))
+    place = file if os.path.exists(path) and not os.path.isfile(path) else file.parent
+    if os.path.isdir(file) or not (os.path.exists(path) or os.path.isdir(place)):
+        raise StepgateError(f"Cannot write the report {path}: name a file in a folder that exists.")
+    if os.path.isdir(place) and not os.access(place, os.W_OK):
+        raise StepgateError(f"Cannot write the report {path}: choose a folder that is writable.")
