@@ -11,7 +11,7 @@ import grpc
 
 from stepgate_protos.access import Credentials, Tls, find_tls, new_token
 from stepgate_protos.address import Address
-from stepgate_protos.channels import quieten_handshakes
+from stepgate_protos.channels import start_grpc_quietly
 from stepgate_server.access import TokenFiles, console_token, make_token_files
 
 SHORT_TOKEN = 16
@@ -56,7 +56,7 @@ class Doors:
         """
         tls, token = find_tls(*tls_files, serving=True), console_token(token_file)
         if tls:
-            quieten_handshakes()
+            start_grpc_quietly()
         if token is None and needs_token:
             files = make_token_files()
             return cls(Credentials(files.read(), tls), files)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,9 +53,19 @@ def credentials_for(address: Address) -> Credentials:
     return Credentials(access.find_token(), access.find_tls())
 
 
-def quieten_handshakes() -> None:
-    """Keep gRPC from printing a line at each failed handshake. It reads this at its first use."""
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+@cache
+def start_grpc_quietly() -> None:
+    """Keep gRPC's notices, such as one at each fork and each failed handshake, off stderr.
+
+    gRPC reads its level once, as it starts, so the job's environment is then put back. Turning its
+    fork handlers off would be as quiet, but would hang a child that uses gRPC itself.
+    """
+    if "GRPC_VERBOSITY" not in os.environ:
+        os.environ["GRPC_VERBOSITY"] = "ERROR"
+        try:
+            grpc.insecure_channel("unix:unused").close()  # It never dials.
+        finally:
+            os.environ.pop("GRPC_VERBOSITY", None)
 
 
 def open_channel(address: Address, *, as_worker: bool = False) -> grpc.Channel:
@@ -62,6 +73,7 @@ def open_channel(address: Address, *, as_worker: bool = False) -> grpc.Channel:
 
     A worker that was given a console's token sends only the weaker one made from it.
     """
+    start_grpc_quietly()
     options = [
         *_KEEPALIVE,
         # A cluster's web proxy cannot reach a server inside the cluster.
@@ -81,7 +93,6 @@ def open_channel(address: Address, *, as_worker: bool = False) -> grpc.Channel:
     if (tls := credentials.tls) is None:
         channel = grpc.insecure_channel(via or target, options)
     else:
-        quieten_handshakes()
         proof = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
         channel = grpc.secure_channel(via or target, proof, options)
     is_chosen = address in _chosen and credentials.token is not None

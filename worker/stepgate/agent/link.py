@@ -9,7 +9,7 @@ import grpc
 from stepgate.agent.log import warn
 from stepgate_protos.access import AccessError
 from stepgate_protos.address import Address
-from stepgate_protos.channels import open_channel
+from stepgate_protos.channels import open_channel, start_grpc_quietly
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.refusals import explain_refusal
 from stepgate_protos.v1.worker_pb2 import LinkRequest, LinkResponse, UploadRequest
@@ -65,6 +65,7 @@ class Link:
 
     def open(self) -> None:
         """Start dialling, and wait for the first directive. With no server, warn and return."""
+        start_grpc_quietly()  # It touches the environment, so not beside the script's own code.
         self._thread.start()
         self._tried.wait(CONNECT_SECONDS)
         if not self._answered and not self._warned.is_set():
