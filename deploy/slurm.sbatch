@@ -17,7 +17,7 @@ stepgate token "$folder/tokens" >/dev/null
 # Port 0 takes a free port, so jobs that share a node do not collide.
 : >"$folder/server.out"
 stepgate serve --listen "${LISTEN_HOST:-0.0.0.0}:0" --token-file "$folder/tokens/console.token" \
-    --no-hold --max-hold 30m --dir "$folder/recording" --log-file "$folder/server.log" \
+    --no-hold --dir "$folder/recording" --log-file "$folder/server.log" \
     >>"$folder/server.out" </dev/null &
 server=$!
 trap 'kill "$server" 2>/dev/null && wait "$server" || true' EXIT

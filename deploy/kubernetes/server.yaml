@@ -54,7 +54,6 @@ spec:
             - --metrics=0.0.0.0:9464
             - --dir=/recordings
             - --dir-size=4GiB
-            - --max-hold=30m
           env:
             - {name: STEPGATE_TOKEN_FILE, value: /tokens/console.token}
           ports:

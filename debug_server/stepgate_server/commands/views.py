@@ -233,6 +233,8 @@ def _ending(job: Job) -> tuple[str, str]:
     if job.plan.aborted:
         return "aborted", "the job was aborted"
     if lost := [worker.rank for worker in job.workers.values() if worker.state is State.LOST]:
+        if isinstance(job, RecordedJob) and all(f.kind != "lost_worker" for f in job.findings):
+            return "lost", f"{name_ranks(lost)} outlived the server, or went away without a word"
         return "lost", f"{name_ranks(lost)} went away without a word"
     if any(f.kind == "exception" and f.attempt == job.attempt for f in job.findings):
         return "failed", "the job ended with an error"
