@@ -52,12 +52,14 @@ def test_insecure_lets_any_console_in_and_says_so(lab):
 
 def test_a_worker_with_no_token_cannot_enter_a_job_of_the_servers_user(lab):
     server = lab.server("--no-hold")
-    own = lab.own(RawWorker(server.address, hello(world_size=2)))
+    own = lab.own(RawWorker(server.address, hello(world_size=2, launchers=["agent"])))
     own.next("directive")
     orders = pb.Directive(seq=9, skip_step=3)
-    stranger = hello(world_size=2, rank=1, directive=orders)
-    lab.own(RawWorker(lab.own(Proxy(server.address)).address, stranger)).next("directive")
-    assert [job["workers"] for job in lab.console(server)("jobs")["jobs"]] == [1, 1]
+    tunnel = lab.own(Proxy(server.address)).address
+    lab.own(RawWorker(tunnel, hello(world_size=2, rank=1, directive=orders))).next("directive")
+    own.leave()
+    lab.own(RawWorker(tunnel, hello(job="other", restarts=["agent"]))).next("directive")
+    assert [job["workers"] for job in lab.console(server)("jobs")["jobs"]] == [1, 1, 1]
 
 
 def test_a_console_follows_a_restart_and_shows_whoever_takes_the_port_no_token(lab):

@@ -14,6 +14,8 @@ from stepgate_client import CommandError, DebugDumpDir
 from stepgate_protos.errors import RecordingError
 from stepgate_protos.recording.reader import Recording
 from stepgate_protos.recording.writer import STOPS, RecordingWriter
+from stepgate_protos.v1.inspect_pb2 import Snapshot
+from stepgate_protos.v1.worker_pb2 import Status
 from stepgate_server.store.scribe import Scribe, Task
 from tests.support.fixtures import FIXTURES, line_of
 from tests.support.processes import ROOT, Console, eventually
@@ -133,12 +135,24 @@ def test_a_version_1_recording_opens_whole(tmp_path):
         assert past.tensor("w").tolist() == [1, 2]
 
 
+def test_a_version_1_recording_is_upgraded_whole_when_it_is_added_to(tmp_path):
+    shutil.copy(VERSION_1 / "recording.db", tmp_path)
+    before = recorded_stops(tmp_path)
+    assert (tmp_path / "recording.db").read_bytes() == (VERSION_1 / "recording.db").read_bytes()
+    with closing(RecordingWriter(tmp_path)) as writer:
+        writer.add_stop(
+            writer.add_job("new"), [(0, Status(), Snapshot())], evidence=True, attempt=1
+        )
+    *old, new = recorded_stops(tmp_path)
+    assert old == before and new.attempt == 1
+
+
 @pytest.mark.parametrize("harm", ["newer", "cut", "text", "foreign", "absent"])
 def test_what_is_no_sound_recording_gets_a_clear_error_and_is_left_alone(lab, tmp_path, harm):
     file, whole = tmp_path / "recording.db", (VERSION_1 / "recording.db").read_bytes()
     if harm != "absent":
         file.write_bytes({"cut": whole[: len(whole) // 2], "text": b"hello" * 99}.get(harm, whole))
-    if change := {"newer": "user_version = 2", "foreign": "application_id = 1"}.get(harm):
+    if change := {"newer": "user_version = 3", "foreign": "application_id = 1"}.get(harm):
         with closing(sqlite3.connect(file)) as db:
             db.execute(f"PRAGMA {change}")
     before = [each.read_bytes() for each in tmp_path.iterdir()]

@@ -9,9 +9,11 @@ import pytest
 
 from stepgate_protos.recording.reader import Recording
 from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.worker_pb2 import LinkRequest, Summary
 from stepgate_server.store.rejoining import Past
 from tests.recording.test_recording import MLP, recorded_stops
 from tests.support.processes import Console, eventually
+from tests.support.raw_worker import RawWorker, hello
 from tests.support.toy import ToyJob
 
 
@@ -46,6 +48,40 @@ def test_a_restarted_server_carries_on_the_same_job(lab, tmp_path, how, held):
         assert (finding.kind, finding.rank, finding.step) == ("non_finite", 1, 4)
         assert [stop.id for stop in recording.stops(job)] == before
         assert recording.dropped() == {}
+
+
+@pytest.mark.parametrize("server_too", [False, True])
+def test_a_launchers_restart_is_one_job_with_each_attempts_steps(lab, tmp_path, server_too):
+    def attempt(server, steps, loss, stacks, **lineage):
+        ones = [1.0] * len(steps)
+        done = Summary(steps=steps, seconds=ones, load_seconds=ones, losses=[loss] * len(steps))
+        error = Finding(id=1, kind="exception", step=steps[-1] + 1, time=loss, stacks=stacks)
+        last = LinkRequest(summary=done, findings=[error], status={"done": True})
+        worker = lab.own(RawWorker(server.address, hello(launchers=["agent"], **lineage)))
+        worker.next("directive")
+        worker.send(last)
+        worker.leave()
+        console = lab.console(server)
+        eventually(lambda: console("jobs")["jobs"][0]["state"] == "ended")
+
+    def stop(server):
+        server.popen.terminate()
+        server.wait()
+
+    server = lab.server("--no-hold", "--dir", tmp_path)
+    attempt(server, [0, 1, 2], 1.0, [{"ranks": [0], "frames": [{"file": "a.py", "line": 7}]}])
+    if server_too:
+        stop(server)
+        server = lab.server("--no-hold", "--dir", tmp_path)
+    attempt(server, [2, 3], 2.0, [], restarts=["agent"])
+    stop(server)
+
+    with Console.open(tmp_path) as past:
+        assert [job["attempts"] for job in past("jobs")["jobs"]] == [2]
+        assert [(f["attempt"], f["step"]) for f in past("findings")["findings"]] == [(0, 3), (1, 4)]
+        (losses,) = past("plot")["series"]
+        assert (losses["steps"], losses["values"]) == ([0, 1, 2, 3], [1, 1, 2, 2])
+        assert "a.py:7" in str(past("stacks"))
 
 
 def test_what_only_the_earlier_server_saw_is_kept_and_what_both_saw_is_kept_once():

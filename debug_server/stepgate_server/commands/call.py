@@ -75,7 +75,7 @@ class Call:
         job = self.job()
         if isinstance(job, RecordedJob) and not job.stops:
             raise StepgateError(
-                f"The recording has no stop of {job.name}, so no tensors and no stacks. "
+                f"The recording has no stop of {job.name}, so no tensors. "
                 "`findings` and `plot` show what it kept."
             )
         if job.ended:

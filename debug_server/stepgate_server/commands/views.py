@@ -7,7 +7,7 @@ from stepgate_protos.explain import count_bad
 from stepgate_protos.frame import Location
 from stepgate_protos.stats import COUNTS
 from stepgate_protos.trace import is_bad
-from stepgate_protos.v1 import console_pb2
+from stepgate_protos.v1 import console_pb2, finding_pb2
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding, RankStack
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -109,6 +109,22 @@ def _stack_row(stack: RankStack) -> Row:
     ]
     ranks = list(stack.ranks)
     return {"ranks": ranks, "process": stack.process, "calling": stack.calling, "frames": frames}
+
+
+def frame_rows(frames: Sequence[finding_pb2.Location]) -> list[Row]:
+    """Return a stack's frames as the leaves of a tree."""
+    return [
+        {
+            "depth": 1,
+            "name": f"{number}  {short_place(at.file, at.line)}",
+            "detail": f"in {at.function}  {at.text}",
+            "bad": False,
+            "file": at.file,
+            "line": at.line,
+            "function": at.function,
+        }
+        for number, at in enumerate(frames)
+    ]
 
 
 def findings_block(findings: Sequence[Finding], title: str = "", key: str = "findings") -> Block:

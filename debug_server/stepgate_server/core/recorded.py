@@ -20,7 +20,7 @@ _MOVES = ("run", "step", "epoch", "stepi", "until", "continue", "pause", "detach
 _REFUSALS = {
     **dict.fromkeys(_MOVES, "A recording cannot run. `stops` lists its stops; `goto` goes to one."),
     **dict.fromkeys(
-        ("break", "delete", "watch", "set", "skip", "save", "stacks"),
+        ("break", "delete", "watch", "set", "skip", "save"),
         "That needs a live job, and this is a recording.",
     ),
 }
@@ -74,19 +74,19 @@ class RecordedJob(Job):
         self.stops = [
             stop for stop in recording.stops(job) if stop.runs.keys() <= self._last.keys()
         ]
-        self._number = 0
+        self._number, self._id = 0, job
+        self.attempt = recording.last_attempt(job)
+        self._shown_attempt: int | None = None
         for rank, (hello, status) in self._last.items():
             hello.world_size = max(hello.world_size, 1)
             worker = self.workers[rank] = Worker(hello)
             worker.status, worker.heard_at = status, math.inf
             worker.state = State.DONE if status.done else State.LOST
-            worker.history = History(hello.world_size, STEPS_PER_JOB)
-            for summary in recording.summaries(job, rank, worker.history.limit):
-                worker.history.add(summary)
         if self.stops:
             self.go_to(next((stop for stop in self.stops if stop.evidence), self.stops[-1]))
         else:
             self.ended_at = math.inf
+            self._load_histories(self.attempt)
 
     @property
     def stop_number(self) -> int:
@@ -95,22 +95,47 @@ class RecordedJob(Job):
     def reconcile(self, diagnose: Callable[[Job], list[Finding]]) -> None:
         """Nothing happens to a recording."""
 
-    def _reports_at(self, stop: RecordedStop, rank: int) -> dict[int, Finding]:
-        """Each attempt numbers its reports from 1, so the nearest to the stop is meant."""
-        step = stop.runs[rank].status.position.step
-        own = [finding for finding in self.findings if finding.id and finding.rank == rank]
-        own.sort(key=lambda f: (abs(f.step - step), abs(f.time - stop.time)), reverse=True)
-        return {finding.id: finding for finding in own}
-
     def go_to(self, stop: RecordedStop) -> None:
         """Show a stop. A rank that recorded no run there is shown as it ended."""
         self._number, self.stopped, self.focus = stop.id, True, next(iter(stop.runs))
+        self._load_histories(stop.attempt)
         for rank, worker in self.workers.items():
             worker.forget_index()
             if run := stop.runs.get(rank):
                 run.status.stop.number = stop.id
                 worker.status, worker.state = run.status, State.HELD
                 worker.port = RecordedPort(self.recording, run)
-                worker.reports = self._reports_at(stop, rank)
+                worker.reports = {
+                    f.id: f
+                    for f in self.findings
+                    if f.id and (f.rank, f.attempt) == (rank, stop.attempt)
+                }
             else:
                 worker.status, worker.state, worker.port = self._last[rank][1], State.DONE, None
+
+    def _load_histories(self, attempt: int) -> None:
+        if attempt == self._shown_attempt:
+            return
+        self._shown_attempt = attempt
+        for rank, worker in self.workers.items():
+            worker.history = History(worker.hello.world_size, STEPS_PER_JOB)
+            attempts = self.recording.summaries(self._id, rank, worker.history.limit)
+            for summary in _one_course(attempts, attempt):
+                worker.history.add(summary)
+
+
+def _one_course(attempts: dict[int, list[pb.Summary]], shown: int) -> list[pb.Summary]:
+    """Join attempts into one run of steps. A repeated step is the `shown` one's, or the latest."""
+    if len(attempts) <= 1:
+        return next(iter(attempts.values()), [])
+    steps: dict[int, tuple[float, ...]] = {}
+    watched: dict[tuple[int, str], pb.Watched] = {}
+    for attempt in sorted(attempts, key=lambda each: (each == shown, each)):
+        for summary in attempts[attempt]:
+            figures = zip(summary.seconds, summary.load_seconds, summary.losses, strict=False)
+            steps.update(zip(summary.steps, figures, strict=False))
+            watched.update({(each.step, each.stats.name): each for each in summary.watched})
+    course = pb.Summary(steps=sorted(steps), watched=[watched[key] for key in sorted(watched)])
+    for place, column in enumerate((course.seconds, course.load_seconds, course.losses)):
+        column.extend(steps[step][place] for step in course.steps)
+    return [course]

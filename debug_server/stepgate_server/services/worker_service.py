@@ -65,8 +65,7 @@ class WorkerService:
         self, first: pb.LinkRequest, requests: AsyncIterator[bytes], context: Context
     ) -> None:
         if self._guard and not self._guard.knows(context.invocation_metadata()):
-            # A worker can pause its job and hand it a directive, so a stranger stays out of ours.
-            first.hello.launch = f"no token:{first.hello.launch}"
+            _set_apart(first.hello)
         port = StreamPort(first.hello.rank, self._query_ids)
         job, worker = self._hub.join(first, port)
         self._ports[first.hello.incarnation] = port
@@ -157,3 +156,10 @@ class WorkerService:
             port.deliver(Answer(id=query_id, error=_CUT_SHORT))
         finally:
             self._buffered -= len(data)
+
+
+def _set_apart(hello: pb.Hello) -> None:
+    """A worker can pause its job and hand it orders, so one with no token joins only its like."""
+    hello.launch = f"no token:{hello.launch}"
+    for names in (hello.launchers, hello.restarts):
+        names[:] = [f"no token:{name}" for name in names]

@@ -43,6 +43,7 @@ class EvidenceRecorder(Recorder):
         job, finding = event.job, event.finding
         if finding is not None and finding.kept:
             self._entry(job)
+            self._write_steps(job)
         elif finding is not None and finding.kind in _ENDINGS and not self._hub.consoles:
             self._write_steps(job)
             self._write_job(job, with_workers=True)
@@ -50,10 +51,16 @@ class EvidenceRecorder(Recorder):
         super()._hear(event)
 
     async def _write_stop(
-        self, job: Job, runs: list[Run], *, evidence: bool, finding: Finding | None = None
+        self,
+        job: Job,
+        attempt: int,
+        runs: list[Run],
+        *,
+        evidence: bool,
+        finding: Finding | None = None,
     ) -> None:
         self._write_steps(job)
-        await super()._write_stop(job, runs, evidence=evidence, finding=finding)
+        await super()._write_stop(job, attempt, runs, evidence=evidence, finding=finding)
         await self._tell_when_written(job)
 
     async def _tell_when_written(self, job: Job) -> None:

@@ -60,6 +60,9 @@ class _Entry:
     def id_in(self, writer: RecordingWriter) -> int:
         return self.past_in(writer).job
 
+    def attempt_in(self, writer: RecordingWriter, attempt: int) -> int:
+        return self.past_in(writer).first_attempt + attempt
+
 
 class Recorder:
     """Listens to a hub, on its event loop. It never waits for the disk."""
@@ -73,7 +76,7 @@ class Recorder:
         self._stop_bytes = hub.evidence_bytes = min(MAX_STOP_BYTES, max_bytes // _STOP_SHARE)
         self._entries: WeakKeyDictionary[Job, _Entry] = WeakKeyDictionary()
         self._kept = KeptRuns()
-        self._summaries: list[tuple[_Entry, int, pb.Summary]] = []
+        self._summaries: list[tuple[_Entry, int, int, pb.Summary]] = []
         self._summary_bytes = self._unheard_steps = 0
         self._fetches: set[asyncio.Task[None]] = set()
         self._clock = asyncio.create_task(self._keep_time())
@@ -89,7 +92,7 @@ class Recorder:
         """Begin to save where a job is held, unless that is done. `job.saving` tells the end."""
         entry, held = self._entry(job), held_workers(job)
         stop = [(worker.hello.incarnation, worker.status.stop.number) for worker in held]
-        if held and stop != entry.stop:
+        if held and stop != entry.stop and not _has_kept_run(held[0]):
             entry.stop = stop
             self._write_job(job, with_workers=True)
             self._fetch(job, self._save_stop(job, held))
@@ -125,7 +128,7 @@ class Recorder:
             self._unheard_steps += len(kept.steps)
         else:
             self._summary_bytes += kept.ByteSize()
-            self._summaries.append((self._entry(job), worker.rank, kept))
+            self._summaries.append((self._entry(job), job.attempt, worker.rank, kept))
 
     def _hear(self, event: Event) -> None:
         job = event.job
@@ -133,7 +136,7 @@ class Recorder:
             self.save_stop(job)
         if event.kind not in ("resumed", "lost") and self._wants(job):
             self._write_job(job, with_workers=True)
-        if event.kind == "ended":
+        if event.kind in ("ended", "restarted"):
             self._kept.forget(job)
 
     async def _keep_time(self) -> None:
@@ -151,12 +154,17 @@ class Recorder:
         self._summaries, self._summary_bytes, self._unheard_steps = [], 0, 0
 
         def write(writer: RecordingWriter) -> None:
-            writer.add_summaries([(entry.id_in(writer), rank, s) for entry, rank, s in summaries])
+            writer.add_summaries(
+                [
+                    (entry.id_in(writer), entry.attempt_in(writer, attempt), rank, summary)
+                    for entry, attempt, rank, summary in summaries
+                ]
+            )
             if unheard:
                 writer.note_dropped(STEPS, unheard)
 
         if summaries or unheard:
-            steps = sum(len(summary.steps) for _, _, summary in summaries)
+            steps = sum(len(summary.steps) for *_, summary in summaries)
             self._scribe.submit(Task(write, STEPS, steps + unheard, size))
 
     def _write_job(self, job: Job, *, with_workers: bool) -> None:
@@ -166,7 +174,10 @@ class Recorder:
         if with_workers or again or hellos != entry.hellos:
             entry.workers_at, entry.hellos = time.monotonic(), hellos
             workers = [(worker.hello, worker.status) for worker in job.workers.values()]
-            self._scribe.submit(Task(lambda w: w.set_workers(entry.id_in(w), workers)))
+            attempt = job.attempt
+            self._scribe.submit(
+                Task(lambda w: w.set_workers(entry.id_in(w), workers, entry.attempt_in(w, attempt)))
+            )
         packed = [finding.SerializeToString() for finding in (*job.findings, *job.warnings)]
         if again or packed != entry.findings:
             entry.findings, verdict = packed, [Finding.FromString(data) for data in packed]
@@ -190,15 +201,24 @@ class Recorder:
         task.add_done_callback(done)
 
     async def _save_stop(self, job: Job, held: list[Worker]) -> None:
+        attempt, evidence = job.attempt, is_at_fault(held)
         runs = await held_runs(held, self._stop_bytes)
-        await self._write_stop(job, runs, evidence=is_at_fault(held))
+        await self._write_stop(job, attempt, runs, evidence=evidence)
 
     async def _save_kept(self, job: Job, finding: Finding, fetching: Awaitable[Run | None]) -> None:
         run = await fetching
-        await self._write_stop(job, [run] if run else [], evidence=True, finding=finding)
+        await self._write_stop(
+            job, finding.attempt, [run] if run else [], evidence=True, finding=finding
+        )
 
     async def _write_stop(
-        self, job: Job, runs: list[Run], *, evidence: bool, finding: Finding | None = None
+        self,
+        job: Job,
+        attempt: int,
+        runs: list[Run],
+        *,
+        evidence: bool,
+        finding: Finding | None = None,
     ) -> None:
         entry, what = self._entry(job), EVIDENCE if evidence else STOPS
 
@@ -206,16 +226,23 @@ class Recorder:
             past = entry.past_in(writer)
             # A worker that rejoins is still at its stop, and sends its findings again.
             if finding is None or past.has_finding(finding):
-                known = [past.has_run(rank, status) for rank, status, _ in runs]
+                known = [past.has_run(attempt, rank, status) for rank, status, _ in runs]
                 if all(known) and (runs or finding):
                     return True
             if not runs:
                 writer.note_dropped(what, 1)
                 return False
-            return writer.add_stop(past.job, runs, evidence=evidence) is not None
+            number = entry.attempt_in(writer, attempt)
+            return writer.add_stop(past.job, runs, evidence=evidence, attempt=number) is not None
 
         task = Task(write, what, 1, sum(run[2].ByteSize() for run in runs))
         entry.has_stop |= bool(await asyncio.wrap_future(self._scribe.submit(task)))
+
+
+def _has_kept_run(worker: Worker) -> bool:
+    """Such a run is saved with its finding, and the hold may end before it could be asked for."""
+    report = worker.reports.get(worker.status.stop.finding)
+    return report is not None and report.kept
 
 
 def is_at_fault(held: list[Worker]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
+from stepgate_protos.messages import copy_of
 from stepgate_protos.recording.reader import Recording
 from stepgate_protos.recording.writer import RecordingWriter
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -19,43 +20,54 @@ class Past:
 
     job: int
     findings: list[Finding] = field(default_factory=list)
+    first_attempt: int = 0
+    """The recording's number for what this server counts as attempt 0."""
     _runs: set[tuple[int, ...]] = field(default_factory=set)
 
     @classmethod
     def find(cls, writer: RecordingWriter, name: str, hellos: Sequence[Hello]) -> "Past":
         """Return that of the job which these workers were in, or else begin a job."""
-        if (job := writer.find_job(hellos)) is None:
+        if (resumed := writer.resume_job(hellos)) is None:
             return cls(writer.add_job(name))
+        job, attempt = resumed
         with closing(Recording(writer.file)) as recording:
             runs = {
-                _run_key(rank, run.status)
+                _run_key(stop.attempt, rank, run.status)
                 for stop in recording.stops(job)
                 for rank, run in stop.runs.items()
             }
-            return cls(job, recording.findings(job), runs)
+            return cls(job, recording.findings(job), attempt, runs)
 
-    def has_run(self, rank: int, status: Status) -> bool:
-        return _run_key(rank, status) in self._runs
+    def has_run(self, attempt: int, rank: int, status: Status) -> bool:
+        return _run_key(self.first_attempt + attempt, rank, status) in self._runs
 
     def has_finding(self, finding: Finding) -> bool:
-        return any(_are_one(earlier, finding) for earlier in self.findings)
+        new = self._renumbered(finding)
+        return any(_are_one(old, new) for old in self.findings)
 
     def merged(self, verdict: Sequence[Finding]) -> list[Finding]:
         """Return the earlier findings and this server's, each once, in its fuller form."""
+        found = [self._renumbered(finding) for finding in verdict]
         earlier = [
-            next((new for new in verdict if _are_one(old, new) and _is_as_full(new, old)), old)
+            next((new for new in found if _are_one(old, new) and _is_as_full(new, old)), old)
             for old in self.findings
         ]
-        return [*earlier, *(new for new in verdict if not self.has_finding(new))]
+        later = (new for new in found if not any(_are_one(old, new) for old in self.findings))
+        return [*earlier, *later]
+
+    def _renumbered(self, finding: Finding) -> Finding:
+        renumbered = copy_of(finding)
+        renumbered.attempt += self.first_attempt
+        return renumbered
 
 
-def _run_key(rank: int, status: Status) -> tuple[int, ...]:
+def _run_key(attempt: int, rank: int, status: Status) -> tuple[int, ...]:
     stop, at = status.stop, status.position
-    return rank, stop.number, stop.finding, at.step, at.run
+    return attempt, rank, stop.number, stop.finding, at.step, at.run
 
 
 def _are_one(old: Finding, new: Finding) -> bool:
-    if (old.kind, old.warning) != (new.kind, new.warning):
+    if (old.kind, old.warning, old.attempt) != (new.kind, new.warning, new.attempt):
         return False
     both_blame = old.HasField("rank") and new.HasField("rank")
     if old.id and new.id:

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from stepgate_protos.errors import RecordingError
 
 FILE_NAME = "recording.db"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUSY_SECONDS = 10.0
 _APPLICATION_ID = 0x53544750
 _SCHEMA = f"""
@@ -41,9 +41,15 @@ CREATE TABLE IF NOT EXISTS tensors (
 CREATE INDEX IF NOT EXISTS tensors_by_run ON tensors (run);
 CREATE TABLE IF NOT EXISTS dropped (what TEXT PRIMARY KEY, count INTEGER NOT NULL);
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+"""Format 1. A writer brings it up to date by `_UPGRADES`, and a reader takes it as it is."""
+_UPGRADES = {
+    2: [
+        f"ALTER TABLE {table} ADD COLUMN attempt INTEGER NOT NULL DEFAULT 0"
+        for table in ("jobs", "summaries", "stops")
+    ]
+}
 
 
 def file_in(folder: str | os.PathLike[str]) -> Path:
@@ -92,6 +98,16 @@ def connect(file: Path, *, create: bool, private: bool = False) -> sqlite3.Conne
             connection.close()
             raise
         return connection
+
+
+def upgrade(connection: sqlite3.Connection) -> None:
+    """Bring a recording to the present format, in one transaction."""
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        for version in range(max(1, pragma(connection, "user_version")) + 1, FORMAT_VERSION + 1):
+            for statement in _UPGRADES[version]:
+                connection.execute(statement)
+            connection.execute(f"PRAGMA user_version = {version}")
 
 
 def pragma(connection: sqlite3.Connection, name: str) -> int:

@@ -12,7 +12,7 @@ from stepgate_protos.errors import RecordingError, UnavailableError
 from stepgate_protos.frame import Array, Frame, Node
 from stepgate_protos.inspector import Inspector
 from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.recording.database import connect, explaining, file_in
+from stepgate_protos.recording.database import connect, explaining, file_in, pragma
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Snapshot
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -33,6 +33,7 @@ class RecordedStop(NamedTuple):
     """Whether it shows a finding."""
     runs: Mapping[int, RecordedRun]
     """By rank, the one that caused the stop first."""
+    attempt: int
 
 
 class Recording:
@@ -41,12 +42,18 @@ class Recording:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.file = file_in(folder)
         self._db = connect(self.file, create=False)
+        with explaining(self.file):
+            self._attempt = "attempt" if pragma(self._db, "user_version") >= 2 else "0"
 
     def close(self) -> None:
         self._db.close()
 
     def jobs(self) -> dict[int, str]:
         return {job: str(name) for job, name in self._rows("SELECT id, name FROM jobs ORDER BY id")}
+
+    def last_attempt(self, job: int) -> int:
+        with explaining(self.file):
+            return int(self._one(f"SELECT {self._attempt} FROM jobs WHERE id = ?", job))
 
     def has(self, job: int) -> bool:
         """Whether anything is left of a job."""
@@ -62,20 +69,23 @@ class Recording:
         with explaining(self.file):
             return [Finding.FromString(data) for (data,) in rows]
 
-    def summaries(self, job: int, rank: int, most: int) -> list[Summary]:
-        """Return a worker's last `most` batches of steps, oldest first."""
-        query = "SELECT summary FROM summaries WHERE job = ? AND rank = ? ORDER BY id DESC LIMIT ?"
-        rows = self._rows(query, job, rank, most)
+    def summaries(self, job: int, rank: int, most: int) -> dict[int, list[Summary]]:
+        """Return a rank's last `most` batches of steps by attempt, oldest first."""
+        query = f"""SELECT {self._attempt}, summary FROM summaries
+            WHERE job = ? AND rank = ? ORDER BY id DESC LIMIT ?"""
+        attempts: dict[int, list[Summary]] = {}
         with explaining(self.file):
-            return [Summary.FromString(data) for (data,) in reversed(rows)]
+            for attempt, data in reversed(self._rows(query, job, rank, most)):
+                attempts.setdefault(int(attempt), []).append(Summary.FromString(data))
+        return attempts
 
     def stops(self, job: int) -> list[RecordedStop]:
-        stops: dict[int, tuple[float, bool, dict[int, RecordedRun]]] = {}
-        query = """SELECT stop, time, evidence, rank, runs.id, status
+        stops: dict[int, tuple[float, bool, dict[int, RecordedRun], int]] = {}
+        query = f"""SELECT stop, time, evidence, {self._attempt}, rank, runs.id, status
             FROM stops JOIN runs ON stop = stops.id WHERE job = ? ORDER BY stop, runs.id"""
         with explaining(self.file):
-            for stop, time, evidence, rank, run, status in self._rows(query, job):
-                runs = stops.setdefault(stop, (float(time), bool(evidence), {}))[2]
+            for stop, time, evidence, attempt, rank, run, status in self._rows(query, job):
+                runs = stops.setdefault(stop, (float(time), bool(evidence), {}, int(attempt)))[2]
                 runs[int(rank)] = RecordedRun(run, Status.FromString(status))
         return [RecordedStop(stop, *rest) for stop, rest in stops.items()]
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from stepgate_protos.errors import RecordingError
 from stepgate_protos.messages import copy_of
-from stepgate_protos.recording.database import connect, explaining, file_in, pragma
+from stepgate_protos.recording.database import connect, explaining, file_in, pragma, upgrade
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Snapshot
 from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
@@ -43,6 +43,7 @@ class RecordingWriter:
         self.file = file_in(folder)
         self.max_bytes = max_bytes
         self._rolling = rolling
+        self._own_jobs: set[int] = set()
         if max_bytes < MIN_BYTES:
             raise RecordingError(
                 f"A recording needs at least {MIN_BYTES >> 20} MiB. Allow it more."
@@ -57,6 +58,7 @@ class RecordingWriter:
                     f"The recording {self.file} is already larger than its budget. "
                     "Raise --dir-size, or name another folder."
                 )
+            upgrade(self._db)
             self._db.execute(f"PRAGMA max_page_count = {pages}")
             # Or the journal holds all that is dropped.
             self._db.execute("PRAGMA secure_delete = OFF")
@@ -69,18 +71,33 @@ class RecordingWriter:
 
     def add_job(self, name: str) -> int:
         with self._writing(len(name)):
-            return self._db.execute("INSERT INTO jobs (name) VALUES (?)", [name]).lastrowid or 0
+            job = self._db.execute("INSERT INTO jobs (name) VALUES (?)", [name]).lastrowid or 0
+        self._own_jobs.add(job)
+        return job
 
-    def find_job(self, hellos: Sequence[Hello]) -> int | None:
-        """Return the job that any of these processes was recorded in."""
-        query = "SELECT max(job) FROM workers WHERE rank = ? AND instr(hello, ?)"
+    def resume_job(self, hellos: Sequence[Hello]) -> tuple[int, int] | None:
+        """Take over another writer's job that these processes were in, or are a restart of.
+
+        Return the job, and the attempt that they belong to.
+        """
+        sought = hellos[:_HELLOS_SOUGHT]
+        marks = [(_process_mark(hello), hello.program, 0) for hello in sought]
+        marks += [(name, hello.program, 1) for hello in sought[:1] for name in hello.restarts]
+        query = """SELECT job, attempt, hello FROM workers JOIN jobs ON job = jobs.id
+            WHERE instr(hello, ?) ORDER BY job DESC"""
         with explaining(self.file):
-            for hello in hellos[:_HELLOS_SOUGHT]:
-                if job := self._number(query, hello.rank, _process_mark(hello).encode()):
-                    return job
+            for mark, program, later in marks:
+                for job, attempt, data in self._db.execute(query, [mark.encode()]).fetchall():
+                    known = Hello.FromString(data)
+                    same = mark in (known.launchers if later else [known.incarnation])
+                    if same and known.program == program and job not in self._own_jobs:
+                        self._own_jobs.add(job)
+                        return job, attempt + later
         return None
 
-    def set_workers(self, job: int, workers: Sequence[tuple[Hello, Status]]) -> None:
+    def set_workers(
+        self, job: int, workers: Sequence[tuple[Hello, Status]], attempt: int = 0
+    ) -> None:
         rows = []
         for hello, status in workers:
             public = copy_of(hello)
@@ -89,6 +106,7 @@ class RecordingWriter:
             rows.append((job, hello.rank, public.SerializeToString(), status.SerializeToString()))
         with self._writing(0):
             self._db.executemany("INSERT OR REPLACE INTO workers VALUES (?, ?, ?, ?)", rows)
+            self._db.execute("UPDATE jobs SET attempt = ? WHERE id = ?", [attempt, job])
 
     def set_findings(self, job: int, findings: Sequence[Finding]) -> None:
         rows = [(job, finding.SerializeToString()) for finding in findings]
@@ -96,19 +114,27 @@ class RecordingWriter:
             self._db.execute("DELETE FROM findings WHERE job = ?", [job])
             self._db.executemany("INSERT INTO findings VALUES (?, ?)", rows)
 
-    def add_summaries(self, summaries: Sequence[tuple[int, int, Summary]]) -> None:
-        """Add (job, rank, summary) rows."""
-        rows = [(job, rank, len(s.steps), s.SerializeToString()) for job, rank, s in summaries]
+    def add_summaries(self, summaries: Sequence[tuple[int, int, int, Summary]]) -> None:
+        """Add (job, attempt, rank, summary) rows."""
+        rows = [
+            (job, rank, len(s.steps), s.SerializeToString(), attempt)
+            for job, attempt, rank, s in summaries
+        ]
         size = sum(len(row[3]) + _ROW_BYTES for row in rows)
         with self._writing(size) as room:
             if not room:
                 self._count(STEPS, sum(row[2] for row in rows))
                 return
-            self._db.executemany("INSERT INTO summaries VALUES (NULL, ?, ?, ?, ?)", rows)
+            self._db.executemany("INSERT INTO summaries VALUES (NULL, ?, ?, ?, ?, ?)", rows)
         self._summary_bytes += size
 
     def add_stop(
-        self, job: int, runs: Sequence[tuple[int, Status, Snapshot]], *, evidence: bool
+        self,
+        job: int,
+        runs: Sequence[tuple[int, Status, Snapshot]],
+        *,
+        evidence: bool,
+        attempt: int = 0,
     ) -> int | None:
         """Add a stop's (rank, status, snapshot) runs. Return its id, or None if too large."""
         packed = [(rank, status, *_split(snapshot)) for rank, status, snapshot in runs]
@@ -120,8 +146,8 @@ class RecordingWriter:
             if not room:
                 self._count(EVIDENCE if evidence else STOPS, 1)
                 return None
-            row = [job, time.time(), evidence]
-            stop = self._db.execute("INSERT INTO stops VALUES (NULL, ?, ?, ?)", row).lastrowid
+            row = [job, time.time(), evidence, attempt]
+            stop = self._db.execute("INSERT INTO stops VALUES (NULL, ?, ?, ?, ?)", row).lastrowid
             for rank, status, rest, values in packed:
                 fields = [stop, rank, status.SerializeToString(), rest]
                 run = self._db.execute("INSERT INTO runs VALUES (NULL, ?, ?, ?, ?)", fields)
@@ -197,8 +223,8 @@ class RecordingWriter:
             add = "ON CONFLICT (what) DO UPDATE SET count = count + excluded.count"
             self._db.execute(f"INSERT INTO dropped VALUES (?, ?) {add}", [what, count])
 
-    def _number(self, query: str, *values: object) -> int:
-        return int(self._db.execute(query, values).fetchone()[0] or 0)
+    def _number(self, query: str) -> int:
+        return int(self._db.execute(query).fetchone()[0] or 0)
 
 
 def _process_mark(hello: Hello) -> str:

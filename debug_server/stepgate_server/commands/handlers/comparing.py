@@ -11,9 +11,11 @@ from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, table, text, tree
 from stepgate_server.commands.call import Call
+from stepgate_server.commands.handlers.revisiting import recorded_stacks
 from stepgate_server.commands.sharded import part_key
 from stepgate_server.commands.table import ALL, PAGE, Option, command, whole_number
 from stepgate_server.core.job import Job
+from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
 from stepgate_server.rules.reports import agree, name_ranks, sentence
 
@@ -188,6 +190,8 @@ async def stacks(call: Call) -> list[Block]:
     Ranks with the same stack are shown once, the smallest group first. It works whether the job is
     running, held or hung. `--locals` asks the rank in focus, unless `--rank` names another.
     """
+    if isinstance(recorded := call.job(), RecordedJob):
+        return recorded_stacks(call, recorded)
     job, frame = call.live_job(), call.options["locals"]
     alone = frame is not None or call.options["rank"] is not None
     if alone:
@@ -233,10 +237,7 @@ def _stack_rows(job: Job, ranks: list[int], stack: Stacks, depth: int | None) ->
     rows: list[Row] = [
         {**head, "ranks": ranks, "collective": collective.name or None, "inside": collective.inside}
     ]
-    for number, at in enumerate(stack.training[:depth]):
-        name = f"{number}  {views.short_place(at.file, at.line)}"
-        frame = {"depth": 1, "name": name, "detail": f"in {at.function}  {at.text}", "bad": False}
-        rows.append({**frame, "file": at.file, "line": at.line, "function": at.function})
+    rows += views.frame_rows(stack.training[:depth])
     if hidden := len(stack.training) - len(rows) + 1:
         detail = f"`stacks --rank {ranks[0]}` shows them"
         rows.append(

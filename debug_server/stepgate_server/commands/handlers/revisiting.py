@@ -1,9 +1,9 @@
-"""Commands that move about in a recording: `stops` and `goto`."""
+"""Commands that move about in a recording: `stops` and `goto`, and the stacks it kept."""
 
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.recording.reader import RecordedStop
 from stepgate_server.commands import views
-from stepgate_server.commands.blocks import Block, Row, plural, record, table, text
+from stepgate_server.commands.blocks import Block, Row, plural, record, table, text, tree
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.handlers.moving import report
 from stepgate_server.commands.parsing import read_word
@@ -30,6 +30,7 @@ def _row(job: RecordedJob, stop: RecordedStop) -> Row:
     at = status.stop.location
     return {
         "stop": stop.id,
+        "attempt": stop.attempt,
         "step": status.position.step,
         "run": status.position.run,
         "on": name_ranks(stop.runs),
@@ -46,7 +47,7 @@ async def stops(call: Call) -> list[Block]:
     """List the stops in a recording, and say what it dropped to stay within its size."""
     job = _recorded(call)
     shown, more = call.page(job.stops)
-    columns = ["stop", "step", "run", "on", "op", "at", "shown"]
+    columns = ["stop", *["attempt"] * bool(job.attempt), "step", "run", "on", "op", "at", "shown"]
     title = f"{plural(len(job.stops), 'stop')} of {job.name}"
     blocks = [table("stops", [_row(job, stop) for stop in shown], columns, title), *more]
     dropped = job.recording.dropped()
@@ -72,3 +73,26 @@ async def goto(call: Call) -> list[Block]:
         call.context.ClearField("rank")
     missed = kind == ["step"] and _step(stop) != number
     return report(call, job) + [text(f"Step {number} itself was not recorded.", "note")] * missed
+
+
+def recorded_stacks(call: Call, job: RecordedJob) -> list[Block]:
+    """What `stacks` shows on a recording: where the ranks were at each finding that says so."""
+    if call.options["locals"] is not None:
+        raise StepgateError("A recording keeps no local variables. That needs a live job.")
+    rank, rows = call.options["rank"], list[Row]()
+    kept = [(f, s) for f in job.findings for s in f.stacks if rank is None or rank in s.ranks]
+    if not kept:
+        whose = "" if rank is None else f" of rank {rank}"
+        raise StepgateError(
+            f"The recording has no stacks{whose}: they are kept at a hang or a crash. "
+            "`findings` shows what it has."
+        )
+    shown, more = call.page(kept, max(len(stack.frames) for _, stack in kept) + 2)
+    for finding, stack in shown:
+        facts = [stack.process, f"{finding.kind} at step {finding.step}"]
+        facts += [f"calling {stack.calling}"] * bool(stack.calling)
+        head = {"name": name_ranks(stack.ranks), "detail": " · ".join(filter(None, facts))}
+        blamed = finding.HasField("rank") and finding.rank in stack.ranks
+        rows.append({"depth": 0, **head, "bad": blamed, "ranks": list(stack.ranks)})
+        rows += views.frame_rows(stack.frames)
+    return [tree("stacks", rows), *more]

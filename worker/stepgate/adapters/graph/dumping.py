@@ -101,7 +101,7 @@ class Dumper:
                     summary = pb.Summary(steps=[self._step], seconds=[seconds])
                     summary.load_seconds.append(UNKNOWN)
                     summary.losses.append(sentinels.loss)
-                    writer.add_summaries([(self._job, self._hello.rank, summary)])
+                    writer.add_summaries([(self._job, 0, self._hello.rank, summary)])
                     self._step += 1
             except Exception as error:
                 self._writer = None
