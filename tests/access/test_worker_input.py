@@ -38,7 +38,10 @@ def address(caplog, tmp_path):
         with Console(str(server.address)) as console:
             ToyJob(str(server.address), steps=3, name="sound").finish()
             assert "sound" in [row["job"] for row in console("jobs --all")["jobs"]]
-    errors = [record for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
+    warnings = [each for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
+    assert all(record.getMessage().isprintable() for record in warnings)
+    # A worker may rightly say that it got a signal, and the server then says that it lets go.
+    errors = [record for record in warnings if record.module != "releases"]
     assert not errors, logging.Formatter().format(errors[0])
     assert not list(tmp_path.rglob("escaped*"))
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -25,6 +23,7 @@ from stepgate_client.console.output import PROMPT
 from stepgate_client.render.terminal import wants_color
 from stepgate_client.render.values import one_line
 from stepgate_protos.errors import StepgateError
+from stepgate_protos.folders import state_folder
 
 MAX_HISTORY = 1000
 
@@ -73,8 +72,7 @@ class _History(History):
 
     def __init__(self) -> None:
         super().__init__()
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        self._path = Path(state, "stepgate", "history")
+        self._path = state_folder() / "history"
 
     def load_history_strings(self) -> list[str]:
         commands: list[str] = []

@@ -63,5 +63,5 @@ def _is_cut_off(worker: Worker, now: float) -> bool:
 
 
 def _said(job: Job, why: str) -> str:
-    _log.warning("job %r: %s", job.name, why)
+    _log.warning("job %r: %s", job.name, "".join(filter(str.isprintable, why)))
     return why
