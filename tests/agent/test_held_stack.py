@@ -2,6 +2,7 @@
 
 import threading
 
+from stepgate.agent.activity import Activity
 from stepgate.agent.stacks import describe_stack
 from stepgate_protos.v1.inspect_pb2 import StacksQuery
 
@@ -16,7 +17,9 @@ def calling_from(module):
 
     library = defined_in("library", "def call(then, *args): return then(*args)")
     ours = defined_in(module, "def call(then, *args): return then(*args)")
-    return ours(library, describe_stack, threading.get_ident(), StacksQuery()).calling
+    return ours(
+        library, describe_stack, Activity(thread=threading.get_ident()), StacksQuery()
+    ).calling
 
 
 def test_the_wait_that_holds_a_rank_is_not_the_scripts_call():

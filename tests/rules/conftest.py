@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from stepgate_protos.address import Address
-from stepgate_server.rules import breakdown, hang, stalls
+from stepgate_server.rules import breakdown, patience, sightings, stalls
 from stepgate_server.server import DebugServer, Settings
 from tests.rules.scene import Scene
 from tests.support.processes import Console
@@ -17,7 +17,7 @@ def scene(monkeypatch):
 
         def make(size, **options):
             made = Scene(runner, size, **options)
-            for module in (breakdown, hang, stalls):
+            for module in (breakdown, patience, sightings, stalls):
                 monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: made.now))
             return made
 

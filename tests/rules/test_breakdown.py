@@ -77,10 +77,43 @@ def test_evaluation_on_one_rank_is_progress(three):
 
 
 @pytest.mark.parametrize("waiting", [[], [0, 1, 2]])
-def test_a_long_step_on_every_rank_is_no_hang(three, waiting):
+def test_where_all_ranks_stand_alike_none_is_blamed_and_it_takes_four_times(three, waiting):
     three.enter(waiting)
-    three.wait(10 * PATIENCE)
+    three.wait(4 * PATIENCE - 1)
     assert three.verdict() == []
+    three.wait(1)
+    assert three.verdict() == [("hang", None, 5)]
+
+
+@pytest.mark.parametrize(("rank", "is_warning"), [(0, True), (1, False)])
+def test_rank_0_may_keep_the_others_at_a_barrier_until_their_timeout(three, rank, is_warning):
+    for worker in three.workers.values():
+        worker.status.timeout_seconds = 8 * PATIENCE
+    three.enter({0, 1, 2} - {rank}, "barrier")
+    three.wait(8 * PATIENCE - 1)
+    assert (len(three.job.warnings), three.job.hung) == (is_warning, not is_warning)
+    three.wait(1)
+    assert three.verdict() == [("hang", rank, 5)] and not three.job.warnings
+
+
+def test_ranks_that_a_watchdog_aborts_are_not_blamed_for_the_hang(three):
+    for worker in three.workers.values():
+        worker.status.timeout_seconds = 5
+    three.enter([0, 1])
+    three.wait(5)
+    three.leave([0], done=False)
+    three.workers[0].status.death.signal = "SIGABRT"
+    three.wait(1)
+    three.leave([1, 2], done=False)
+    assert three.verdict() == [("hang", 2, 5)]
+
+
+@pytest.mark.parametrize(("first", "found"), [("SIGKILL", 1), ("", 1), ("SIGTERM", 0)])
+def test_a_dead_rank_is_named_though_the_launcher_ends_its_peers_at_once(three, first, found):
+    three.leave([1, 0, 2], done=False)
+    for rank, worker in three.workers.items():
+        worker.status.death.signal = first if rank == 1 else "SIGTERM"
+    assert three.verdict() == [("lost_worker", 1, 5)] * found
 
 
 def test_a_job_of_long_steps_may_wait_longer(scene):

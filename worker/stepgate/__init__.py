@@ -1,6 +1,6 @@
-"""What a training script imports: `connect`, `watch`, `step`, `set_epoch`, `tf` and `tf_debug`."""
+"""What a training script imports. `tf` and `tf_debug` are modules beside these."""
 
-from stepgate._connection import connect, set_epoch, step
+from stepgate._connection import connect, set_epoch, set_step, step
 from stepgate._watch import watch
 
-__all__ = ["connect", "set_epoch", "step", "watch"]
+__all__ = ["connect", "set_epoch", "set_step", "step", "watch"]

@@ -3,8 +3,7 @@
 import importlib
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
-from types import TracebackType
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from stepgate_protos.address import DEFAULT_PORT
@@ -47,6 +46,16 @@ def set_epoch(epoch: int) -> None:
         tell_epoch(int(epoch))
 
 
+def set_step(step: int) -> None:
+    """Say how many updates are complete, where a resumed job's optimizer does not show it."""
+    if not hasattr(step, "__index__") or not 0 <= step < 2**53:
+        raise ValueError(f"The step must be a whole number from 0, not {step!r}.")
+    if is_connected() or "stepgate.agent.registry" in sys.modules:
+        from stepgate.agent.registry import tell_step
+
+        tell_step(int(step))
+
+
 def step() -> AbstractContextManager[None]:
     """Say what one step is, where Stepgate cannot tell: `with stepgate.step(): ...`.
 
@@ -85,28 +94,9 @@ def attach_frameworks() -> None:
             wrapt.register_post_import_hook(lambda module: _install(module.__name__), name)
 
 
-def _report_early_crashes(framework: str) -> None:
-    """A rank that fails before its first run has no agent, and its peers would take the blame."""
-    previous = sys.excepthook
-
-    def on_crash(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
-        previous(kind, error, tb)
-        with suppress(Exception):
-            # A helper process inherits its parent's RANK, but joins no process group.
-            if isinstance(error, Exception) and sys.modules["torch.distributed"].is_initialized():
-                from stepgate.agent.registry import agents
-
-                if not agents() and (agent := connected_agent(framework)):
-                    agent.crashed(error)
-
-    if framework == "torch":
-        sys.excepthook = on_crash
-
-
 def _install(framework: str) -> None:
     try:
         importlib.import_module(f"stepgate.adapters.{framework}").install()
-        _report_early_crashes(framework)
     except Exception as error:
         from stepgate.agent.log import warn
 

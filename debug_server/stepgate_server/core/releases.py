@@ -1,9 +1,10 @@
 """End a hold that the job cannot afford: at a signal, a crash, or a timeout that is running."""
 
 import logging
+import math
 import time
 
-from stepgate_protos.gate import CUT_OFF_SECONDS
+from stepgate_protos.gate import CUT_OFF_SECONDS, USABLE_SHARE
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
@@ -39,6 +40,9 @@ def release_if_due(job: Job, unattended_since: float | None) -> None:
         job.resume(steps=max(worker.status.position.step for worker in held) + 1 - job.step)
         waited = late.status.collective.name or "a collective"
         job.note = _said(job, f"moved on, as rank {late.rank}'s {waited} was about to time out")
+    elif job.held and _undebugged_rank_waits(job, held, now):
+        _said(job, "a rank that is not debugged would time out waiting, so the hold ends")
+        job.resume()
     elif cut := next((w for w in job.workers.values() if _is_cut_off(w, now)), None):
         cut.status.ClearField("stop")
         _said(job, f"rank {cut.rank} is cut off and can wait no longer, so the hold ends")
@@ -54,6 +58,15 @@ def _times_out(job: Job, worker: Worker, now: float) -> bool:
     status = worker.status
     running = status.HasField("hold_seconds_left") and job.is_current(worker)
     return running and status.hold_seconds_left <= now - worker.heard_at
+
+
+def _undebugged_rank_waits(job: Job, held: list[Worker], now: float) -> bool:
+    """Nothing can extend such a rank's timeouts."""
+    if job.complete and not any(worker.status.switched_off for worker in job.workers.values()):
+        return False
+    timeouts = filter(None, (worker.status.timeout_seconds for worker in job.live()))
+    usable = USABLE_SHARE * min(timeouts, default=math.inf)
+    return now - min(worker.stopped_at for worker in held) > usable
 
 
 def _is_cut_off(worker: Worker, now: float) -> bool:

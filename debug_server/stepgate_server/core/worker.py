@@ -130,11 +130,12 @@ class Worker:
             raise StepgateError(answer.error)
         return answer
 
-    async def stacks(self, locals_of: int | None = None) -> Stacks:
+    async def stacks(self, locals_of: int | None = None, *, work: bool = False) -> Stacks:
         """Ask where the training thread is. Only a frozen process fails to answer at once."""
         try:
             async with asyncio.timeout(STACKS_SECONDS):
-                return (await self.ask(Query(stacks=StacksQuery(locals_of=locals_of)))).stacks
+                query = Query(stacks=StacksQuery(locals_of=locals_of, work=work))
+                return (await self.ask(query)).stacks
         except TimeoutError:
             raise StepgateError(
                 f"No answer in {STACKS_SECONDS:g} s: the process is frozen, or in a call that "

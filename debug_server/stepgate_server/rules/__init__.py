@@ -27,9 +27,10 @@ __all__ = ["HANG_SECONDS", "diagnose"]
 
 
 class _Casebook:
-    """What the rules remember of one job."""
+    """What the rules remember of one attempt of a job."""
 
-    def __init__(self) -> None:
+    def __init__(self, attempt: int) -> None:
+        self.attempt = attempt
         self.rounds = Rounds()
         self.divergence = Divergence()
         self.duplicates = Duplicates()
@@ -42,8 +43,8 @@ _casebooks: WeakKeyDictionary[Job, _Casebook] = WeakKeyDictionary()
 
 def diagnose(job: Job, hang_seconds: float = HANG_SECONDS) -> list[Finding]:
     """Return a job's findings, root cause first, then its warnings, and set `job.hung`."""
-    if (book := _casebooks.get(job)) is None:
-        book = _casebooks[job] = _Casebook()
+    if (book := _casebooks.get(job)) is None or book.attempt != job.attempt:
+        book = _casebooks[job] = _Casebook(job.attempt)
     for entry in book.rounds.take(job):
         book.divergence.see(entry)
         book.duplicates.see(entry)
@@ -57,4 +58,6 @@ def diagnose(job: Job, hang_seconds: float = HANG_SECONDS) -> list[Finding]:
         *book.stragglers.find(job, book.rounds.group_of),
         *workers_alike.find(job),
     ]
-    return [*causes.arrange(job, findings), *dropped_update.find(job, findings)]
+    warnings = [finding for finding in findings if finding.warning]
+    findings = [finding for finding in findings if not finding.warning]
+    return [*causes.arrange(job, findings), *dropped_update.find(job, findings), *warnings]

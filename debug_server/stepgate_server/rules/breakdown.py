@@ -3,7 +3,7 @@
 import time
 
 from stepgate_protos.v1.finding_pb2 import Finding
-from stepgate_server.core.job import Job
+from stepgate_server.core.job import Job, awaits_death
 from stepgate_server.rules import exception, hang, lost
 from stepgate_server.rules.exception import Errors
 from stepgate_server.rules.reports import agree, name_ranks
@@ -38,17 +38,20 @@ class Breakdown:
     def _root(self, job: Job, errors: Errors) -> list[Finding]:
         stall, seen = self._stalls.stall, self._stalls.seen
         hung = stall if stall and stall.declared else None
-        if errors.own and not (hung and errors.own[0].rank not in hung.absent):
+        if errors.own and not (hung and hung.waiting and errors.own[0].rank not in hung.absent):
             found = exception.find(job, errors)
-            if found and hung and not errors.of_peers:
+            if found and hung and hung.waiting and not errors.of_peers:
                 found[0].consequences.append(f"{agree(hung.waiting, 'waits', 'wait')} for it")
             return found
+        if any(map(awaits_death, job.workers.values())) and hung is None:
+            return []
         if hung is None and self._broken_at is not None:
             if not job.ended and time.monotonic() - self._broken_at < CAUSE_SECONDS:
                 return []
-            hung = stall or hang.behind_errors(job, errors)
+            has_culprit = stall is not None and stall.waiting and stall.absent
+            hung = stall if has_culprit else hang.behind_errors(job, errors)
         if gone := lost.find(job, errors, stall):
             return gone
-        if hung:
+        if hung := hung or (stall if stall and stall.excuse and not errors.of_peers else None):
             return [hang.describe(job, hung, seen, errors)]
         return exception.find(job, errors) if errors.of_peers else []

@@ -13,7 +13,7 @@ _EFFECTS = {
     "not_updated": "{subject} did not change",
     "stale_gradients": "the gradient of {subject} was not cleared",
     "exception": "rank {rank} raised {subject} at step {step}",
-    "hang": "the job hung at step {step}, waiting for rank {rank}",
+    "hang": "the job hung at step {step}",
 }
 
 

@@ -8,10 +8,13 @@ from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules.reports import name_ranks, reports
 
-_TRANSPORT = re.compile(r"gloo|nccl|process ?group|\bDist\w*Error|\bMPI|collective", re.IGNORECASE)
+_TRANSPORT = re.compile(
+    r"gloo|nccl|process ?group|\bDist\w*Error|\bMPI|collective|TCPStore|monitored ?barrier",
+    re.IGNORECASE,
+)
 _BROKEN = re.compile(
     r"(closed|reset) by (remote )?peer|timed? ?out|broken pipe|(read|write) error|socket closed"
-    r"|remote (process|error)|aborted",
+    r"|remote (process|error)|aborted|was likely closed|failed to (recv|send|pass)",
     re.IGNORECASE,
 )
 

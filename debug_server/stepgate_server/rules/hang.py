@@ -1,22 +1,18 @@
-"""Ranks that wait in a collective which another rank never joins."""
+"""A job that has stopped moving: who is stuck, where, and who waits for it."""
 
-import math
 import posixpath
-import time
+from collections import defaultdict
 
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Stacks
 from stepgate_server.core.job import Job
+from stepgate_server.rules import patience
 from stepgate_server.rules.exception import Errors
 from stepgate_server.rules.reports import agree, name_ranks, sentence
-from stepgate_server.rules.stalls import MAX_ASKED, Sightings, Stall, Stalls
+from stepgate_server.rules.sightings import Sightings
+from stepgate_server.rules.stalls import MAX_ASKED, Stall, Stalls
 
 HANG_SECONDS = 60.0
-AFTER_A_CRASH_SECONDS = 3.0
-# A rank outside any collective may be writing a checkpoint, so it gets more than the usual time.
-STANDING_STILL, STILL_WORKING = 2, 4
-LONGEST_STEPS = 2
-"""A stall is no hang until it has lasted this many times the longest step that ended well."""
 
 _SAME_COLLECTIVES = (
     "Every rank must enter the same collectives in the same order. Give all ranks the same number "
@@ -26,49 +22,35 @@ _ELSEWHERE = (
     "See what that line waits for: `stacks --rank {rank} --locals 0`. If the work is only slow, "
     "raise --hang-after."
 )
+_IN_LOADER = (
+    "See what that line of the dataset waits for. A lock or a connection that was made before the "
+    "workers were forked is a common cause; num_workers=0 tells whether it is this one."
+)
 _LEFT_EARLY = (
     "Give all ranks the same number of batches, and make them decide together when to stop."
 )
-_NEVER_CAME = "Read that rank's output: it is stuck, or has failed, before its first run."
+_NEVER_CAME = "Read that rank's output: it is stuck or has failed, or it runs with no debugger."
+_NO_CULPRIT = (
+    "Check the network and the devices, and that every rank passes the same sizes and dtypes."
+)
+_EXCUSED = "If that is expected, nothing needs doing. This goes away when the job moves again."
 
 
-def watch(job: Job, stalls: Stalls, errors: Errors, patience: float) -> None:
+def watch(job: Job, stalls: Stalls, errors: Errors, seconds: float) -> None:
     """Set `job.hung`, and declare the stall a hang once it has lasted too long."""
     if errors.of_peers:
         # The evidence stays as it was. Whoever is left may be the rank that they waited for.
         left = [worker for worker in job.live() if worker.rank not in errors.ranks]
         left.sort(key=lambda worker: worker.status.collective.inside)
-        stalls.look_at(left[:MAX_ASKED])
+        stalls.seen.look_at(left[:MAX_ASKED])
         held = any(worker.stop for worker in job.live())
         idle = min((worker.status.idle_seconds for worker in job.live()), default=0)
-        job.hung = not held and idle >= patience
-    elif stalls.follow(job, patience) and (stall := stalls.stall):
-        stall.declared = stall.declared or _is_overdue(job, stall, stalls, errors, patience)
+        job.hung = not held and idle >= seconds
+    elif stalls.follow(job, seconds) and (stall := stalls.stall):
+        patience.judge(job, stall, stalls.seen, errors, seconds)
         job.hung = stall.declared and not any(worker.stop for worker in job.live())
     else:
         job.hung = False
-
-
-def _is_overdue(job: Job, stall: Stall, stalls: Stalls, errors: Errors, patience: float) -> bool:
-    rank = stall.absent[0]
-    worker = job.workers.get(rank)
-    if worker is None:
-        return stall.seconds >= STILL_WORKING * patience
-    if not worker.live:
-        crashed = rank in errors.ranks
-        return stall.seconds >= (min(patience, AFTER_A_CRASH_SECONDS) if crashed else patience)
-    if stall.seconds < patience or stalls.seen.awaits(rank):
-        return False
-    # The first step holds the start-up, which says nothing of later ones.
-    if stall.seconds < LONGEST_STEPS * max(worker.history.seconds[1:], default=0):
-        return False
-    if worker.status.collective.inside:
-        return True
-    settled = time.monotonic() - stalls.seen.changed_at.get(rank, -math.inf) >= patience
-    starting = not worker.status.position.step
-    return stall.seconds >= patience * (
-        STANDING_STILL if settled and not starting else STILL_WORKING
-    )
 
 
 def behind_errors(job: Job, errors: Errors) -> Stall | None:
@@ -91,32 +73,67 @@ def behind_errors(job: Job, errors: Errors) -> Stall | None:
 
 
 def describe(job: Job, stall: Stall, seen: Sightings, errors: Errors) -> Finding:
-    rank, waiter = stall.absent[0], job.workers[stall.waiting[0]]
-    collective = waiter.status.collective.name or "a collective"
-    finding = Finding(kind="hang", rank=rank, subject=collective, evidence="observed")
-    worker, stacks = job.workers.get(rank), seen.stacks.get(rank, Stacks())
-    finding.step = (worker or waiter).status.position.step
-    if stacks.training:
-        finding.location.CopyFrom(stacks.training[0])
-    if worker is None:
-        state, finding.fix = "never began to train", _NEVER_CAME
-    elif worker.status.done and rank not in errors.ranks:
-        state, finding.fix = f"exited after {finding.step:,} steps", _LEFT_EARLY
-    elif worker.status.collective.inside or rank in errors.ranks:
-        other = worker.status.collective.name
-        state = f"is in {'another ' * (other == collective)}{other} instead"
-        finding.fix = _SAME_COLLECTIVES
+    """A stall that has an excuse gives a warning."""
+    rank = (stall.absent or stall.waiting)[0]
+    finding = Finding(kind="hang", evidence="observed", stacks=seen.grouped(stall.absent))
+    stacks = seen.stacks.get(rank, Stacks())
+    finding.step = (job.workers.get(rank) or job.workers[stall.waiting[0]]).status.position.step
+    for at in (stacks.loader.frames or stacks.training)[:1]:
+        finding.location.CopyFrom(at)
+    if stall.absent and (stall.waiting or len(stall.absent) == 1):
+        finding.rank = rank
+    if not stall.waiting:
+        state, finding.fix = _state(job, rank, "", stacks, errors)
+        finding.subject = stacks.loader.process or stacks.calling
+        finding.message = sentence(
+            f"{agree(stall.absent, 'has', 'have')} made no progress for {stall.seconds:,.0f} s: "
+            f"{'it' if len(stall.absent) == 1 else f'rank {rank}'} {state}"
+        )
     else:
-        doing = f"in {stacks.calling}" if stacks.calling else "outside any collective"
-        state = f"is stuck {doing}" if stacks.training else "does not answer"
-        finding.fix = _ELSEWHERE.format(rank=rank)
-    finding.message = (
-        f"Rank {rank} did not arrive at {collective}{_place(seen, waiter.rank)}: it {state}."
-    )
-    if others := stall.absent[1:]:
-        finding.message += " " + sentence(f"{name_ranks(others)} did not arrive either")
-    finding.consequences.append(f"{agree(stall.waiting, 'waits', 'wait')} in {collective}")
+        _describe_wait(job, stall, seen, errors, finding)
+    if stall.excuse and not (stall.declared or errors.of_peers):
+        finding.warning, finding.fix = True, _EXCUSED
+        finding.message += f" It seems to be {stall.excuse}, so this is no hang yet."
     return finding
+
+
+def _describe_wait(job: Job, stall: Stall, seen: Sightings, errors: Errors, into: Finding) -> None:
+    names: dict[str, list[int]] = defaultdict(list)
+    for rank in stall.waiting:
+        names[job.workers[rank].status.collective.name or "a collective"].append(rank)
+    into.subject = collective = next(iter(names))
+    place = _place(seen, stall.waiting[0])
+    if not stall.absent:
+        into.fix = _NO_CULPRIT
+        into.message = f"Every rank has entered {collective}{place}, and it does not complete."
+        return
+    rank, *others = stall.absent
+    state, into.fix = _state(job, rank, collective, seen.stacks.get(rank, Stacks()), errors)
+    into.message = f"Rank {rank} did not arrive at {collective}{place}: it {state}."
+    if others:
+        into.message += " " + sentence(f"{name_ranks(others)} did not arrive either")
+    into.consequences.extend(f"{agree(r, 'waits', 'wait')} in {name}" for name, r in names.items())
+
+
+def _state(job: Job, rank: int, collective: str, stacks: Stacks, errors: Errors) -> tuple[str, str]:
+    """Say what a rank is doing in place of going on, and what to do about it."""
+    worker = job.workers.get(rank)
+    if worker is None or worker.status.switched_off:
+        return "never attached" if worker is None else "is no longer debugged", _NEVER_CAME
+    if worker.status.done and rank not in errors.ranks and not worker.status.interrupted:
+        return f"exited after {worker.status.position.step:,} steps", _LEFT_EARLY
+    if collective and (worker.status.collective.inside or rank in errors.ranks):
+        other = worker.status.collective.name
+        return f"is in {'another ' * (other == collective)}{other} instead", _SAME_COLLECTIVES
+    if (loader := stacks.loader).process:
+        doing = f" in {loader.calling}" * bool(loader.calling)
+        return f"waits for a batch from {loader.process}, which is stuck{doing}", _IN_LOADER
+    doing = (
+        f" in {stacks.calling}" if stacks.calling else " outside any collective" * bool(collective)
+    )
+    return f"is stuck{doing}" if stacks.training else "does not answer", _ELSEWHERE.format(
+        rank=rank
+    )
 
 
 def _place(seen: Sightings, rank: int) -> str:

@@ -1,50 +1,39 @@
-"""Notice when some ranks wait in a collective and no rank moves, and find who is missing.
+"""Notice when no rank moves, and find for whom those in a collective are waiting.
 
 The evidence is gathered early and kept: a timeout or a launcher may end the ranks at any moment.
 """
 
-import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from stepgate_protos.errors import StepgateError
 from stepgate_protos.v1.inspect_pb2 import Stacks
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
+from stepgate_server.rules.sightings import LOOK_SECONDS, Sightings
 
-LOOK_SECONDS = 1.0
-"""How long a job stands still before its stacks are asked for, and how often they then are."""
-MAX_ASKED = 8
+MAX_ASKED, MAX_SURVEYED = 8, 256
+"""How many ranks are asked for their stacks again and again, and how many once."""
+_LOOKS_PER_PATIENCE = 10
 _SILENT_SECONDS, _WORKERS_PER_SILENT_SECOND = 2.0, 200
+_NEAR_TIMEOUT = 0.8
 
 
 @dataclass
 class Stall:
     waiting: list[int]
+    """The ranks in a collective, one that needs the likeliest culprit first."""
     absent: list[int]
-    """The ranks that they wait for, the likeliest culprit first."""
+    """The ranks that they wait for, the likeliest culprit first. With none waiting, all ranks."""
     seconds: float = 0.0
     seen_at: float = 0.0
     """When `absent` was judged."""
     declared: bool = False
     """Whether it has lasted long enough to be a hang."""
-
-
-@dataclass
-class Sightings:
-    """The ranks' stacks since the job last moved."""
-
-    stacks: dict[int, Stacks] = field(default_factory=dict)
-    changed_at: dict[int, float] = field(default_factory=dict)
-    asked_at: dict[int, float] = field(default_factory=dict)
-    unanswered: dict[int, asyncio.Task[None]] = field(default_factory=dict)
-
-    def awaits(self, rank: int) -> bool:
-        return rank in self.unanswered and rank not in self.changed_at
+    excuse: str = ""
+    """If it has lasted that long and is no hang yet, what the absent rank may be doing."""
 
 
 class Stalls:
@@ -62,51 +51,43 @@ class Stalls:
         live = job.live()
         if any(worker.stop for worker in live):
             self._held_at = time.monotonic()
-        if stall := self.stall:
-            waiting = [job.workers[rank] for rank in stall.waiting]
-            stall.declared &= all(worker.status.collective.inside for worker in waiting)
-            left = any(not w.live and w.left_at > stall.seen_at for w in job.workers.values())
-            if stall.declared and left:  # The job is being ended, which changes no verdict.
-                return any(worker.live for worker in waiting)
-        if not any(worker.status.collective.inside for worker in live):
+        if (stall := self.stall) and self._is_settled(job, stall):
+            return any(job.workers[rank].live for rank in stall.waiting or stall.absent)
+        if not live:
             return False
         silent = self._silent(job, live)
         idle = (w.status.idle_seconds + silent.get(w.rank, 0) for w in live)
         seconds = min(time.monotonic() - self._held_at, *idle)
-        if seconds < min(LOOK_SECONDS, patience / 2):
-            return False
         waiting = [w for w in live if w.status.collective.inside and w.rank not in silent]
-        if not waiting:
+        if seconds < (min(LOOK_SECONDS, patience / 2) if waiting else patience / 2):
             return False
-        absent = _not_in_any(job, waiting)
+        absent = _awaited(job, waiting) if waiting else sorted(worker.rank for worker in live)
         if not absent:
             waiting, absent = self._in_another(waiting, look_closer=seconds >= patience / 2)
-        if not absent:
-            return False
+        waiting.sort(key=lambda w: (not any(_needs(w, rank) for rank in absent[:1]), w.rank))
         suspects = [job.workers[rank] for rank in absent[:MAX_ASKED] if rank in job.workers]
-        self.look_at([*suspects, waiting[0]], again=True)
-        declared = bool(self.stall and self.stall.declared)
+        every = max(LOOK_SECONDS, min(seconds, patience) / _LOOKS_PER_PATIENCE)
+        self.seen.look_at([*suspects, *waiting[:1]], every=every)
+        if seconds >= patience / 2:
+            self.seen.look_at(live[:MAX_SURVEYED])
         ranks = [worker.rank for worker in waiting]
+        declared = bool(self.stall and self.stall.declared and self.stall.waiting == ranks)
         self.stall = Stall(ranks, absent, seconds, time.monotonic(), declared)
         return True
 
-    def look_at(self, workers: Iterable[Worker], *, again: bool = False) -> None:
-        """Ask for stacks, which a later turn of the rules finds in `seen`."""
-        seen, now = self.seen, time.monotonic()
-        for worker in workers:
-            asked_at = seen.asked_at.get(worker.rank)
-            due = asked_at is None or (again and now - asked_at >= LOOK_SECONDS)
-            if due and worker.live and worker.rank not in seen.unanswered:
-                seen.asked_at[worker.rank] = now
-                seen.unanswered[worker.rank] = asyncio.create_task(self._look(worker, seen))
-
-    async def _look(self, worker: Worker, seen: Sightings) -> None:
-        with suppress(StepgateError):
-            stacks = await worker.stacks()
-            if stacks != seen.stacks.get(worker.rank):
-                seen.stacks[worker.rank], seen.changed_at[worker.rank] = stacks, time.monotonic()
-        seen.changed_at.setdefault(worker.rank, -math.inf)
-        del seen.unanswered[worker.rank]
+    def _is_settled(self, job: Job, stall: Stall) -> bool:
+        """Whether a hung job is being ended, which changes no verdict."""
+        waiting = [job.workers[rank] for rank in stall.waiting]
+        stall.declared &= all(worker.status.collective.inside for worker in waiting)
+        left = [w for w in job.workers.values() if not w.live and w.left_at > stall.seen_at]
+        for worker in left:
+            status = worker.status
+            if worker.lost and worker in waiting and status.timeout_seconds:  # NCCL aborts it.
+                stall.declared |= stall.seconds >= _NEAR_TIMEOUT * status.timeout_seconds
+            elif status.done and not (waiting or _was_ended(worker) or job.plan.aborted):
+                self.stall = None  # It was only slow.
+                return False
+        return stall.declared and bool(left)
 
     def _silent(self, job: Job, live: list[Worker]) -> dict[int, float]:
         """A frozen process, or one that holds Python's lock, leaves only an outdated status."""
@@ -118,15 +99,16 @@ class Stalls:
         self, inside: list[Worker], *, look_closer: bool
     ) -> tuple[list[Worker], list[int]]:
         """Split ranks that all wait into the main body, and the ranks that wait elsewhere."""
-        camps = _camps(inside, lambda w: (w.status.collective.name, w.status.collective.count))
+        camps = _camps(inside, _collective_of)
         if len(camps) == 1 and look_closer:
-            self.look_at(inside)
+            self.seen.look_at(inside)
             if all(worker.rank in self.seen.stacks for worker in inside):
                 camps = _camps(inside, lambda w: str(self.seen.stacks[w.rank].training[:1]))
         if len(camps) > 1:
-            self.look_at(camp[0] for camp in camps[:MAX_ASKED])
+            self.seen.look_at(camp[0] for camp in camps[:MAX_ASKED])
         main, *others = sorted(camps, key=self._claim_to_be_right, reverse=True)
-        return main, [worker.rank for camp in reversed(others) for worker in camp]
+        absent = [worker.rank for camp in reversed(others) for worker in camp]
+        return main, [rank for rank in absent if _needs(main[0], rank)]
 
     def _claim_to_be_right(self, camp: list[Worker]) -> tuple[int, bool, bool, int]:
         """The majority; on a tie, those who go on training, and not those who have left off."""
@@ -141,7 +123,23 @@ class Stalls:
 
 def _progress(worker: Worker) -> int:
     status = worker.status
-    return 1 + status.position.step + status.position.run + status.collective.count
+    return 1 + status.moves + status.position.step + status.position.run + status.collective.count
+
+
+def _was_ended(worker: Worker) -> bool:
+    return worker.status.interrupted or bool(worker.status.signals)
+
+
+def _needs(worker: Worker, rank: int) -> bool:
+    peers = worker.status.collective.ranks
+    return not peers or rank in peers
+
+
+def _collective_of(worker: Worker) -> tuple[object, ...]:
+    status = worker.status
+    places = [(g.name, g.completed) for g in status.groups if g.completed < g.issued]
+    own = status.collective.count if not places else places[0]
+    return status.collective.name, tuple(status.collective.ranks), own
 
 
 def _camps(workers: list[Worker], key: Callable[[Worker], object]) -> list[list[Worker]]:
@@ -151,17 +149,27 @@ def _camps(workers: list[Worker], key: Callable[[Worker], object]) -> list[list[
     return list(camps.values())
 
 
-def _not_in_any(job: Job, waiting: list[Worker]) -> list[int]:
-    """Return the ranks that have gone, else those that are elsewhere, else those never seen."""
-    ranks = {worker.rank for worker in waiting}
+def _awaited(job: Job, waiting: list[Worker]) -> list[int]:
+    """Return the ranks that are needed and wait for nobody themselves.
+
+    They are those that have gone, else those that are elsewhere, else those never seen.
+    """
+    needs = [worker.status.collective.ranks for worker in waiting]
+    needed = set().union(*needs) if all(needs) else set(range(job.world_size))
+    needed -= {worker.rank for worker in waiting}
     furthest = max(worker.status.collective.count for worker in waiting)
-    others = [worker for worker in job.workers.values() if worker.rank not in ranks]
-    others.sort(key=lambda w: (w.status.collective.count, w.status.position.step, w.rank))
+    groups = {g.name for w in waiting for g in w.status.groups if g.completed < g.issued}
+
+    def how_far(worker: Worker) -> tuple[int, ...]:
+        status = worker.status
+        issued = sum(group.issued for group in status.groups if group.name in groups)
+        return status.collective.count, issued, status.position.step, worker.rank
+
+    others = sorted((job.workers[rank] for rank in needed & job.workers.keys()), key=how_far)
+    finished = [w for w in others if w.status.done and not w.status.switched_off]
     # A rank that finished after entering this collective is not what it waits for.
-    gone = [
-        worker.rank
-        for worker in others
-        if not worker.live and (not worker.status.done or worker.status.collective.count < furthest)
-    ]
-    elsewhere = [worker.rank for worker in others if worker.live]
-    return gone or elsewhere or [rank for rank in range(job.world_size) if rank not in job.workers]
+    early = [w for w in finished if w.status.collective.count < furthest]
+    gone = [w for w in others if w.lost or w in early]
+    elsewhere = [worker for worker in others if worker.live]
+    unseen = sorted(needed - {w.rank for w in others if not w.status.switched_off})
+    return [w.rank for w in gone or elsewhere] or unseen or [w.rank for w in finished]

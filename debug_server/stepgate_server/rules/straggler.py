@@ -53,7 +53,9 @@ class Stragglers:
                 groups[group].append(job.workers[rank])
             for workers in groups.values():
                 self._judge(workers, step, SHORTEST_WINDOW if job.ended else WINDOW)
-        slow = {rank: spell for rank, spell in self._spells.items() if _counts(spell, step)}
+        slow = {
+            rank: spell for rank, spell in self._spells.items() if _counts(spell, job.steps_seen)
+        }
         if not slow:
             return []
         rank = max(slow, key=lambda rank: slow[rank].seconds)
@@ -75,21 +77,22 @@ class Stragglers:
                 if spell:
                     spell.going_on = False
                 continue
-            if spell is None or not (spell.going_on or _counts(spell, step)):
+            if spell is None or not (spell.going_on or _counts(spell, worker.steps_done)):
                 spell = self._spells[worker.rank] = _Spell(worker.history.steps[-len(load)], step)
             spell.last, spell.going_on = step, True
             spell.seconds, spell.usual = statistics.fmean(load), usual
             spell.peers = [rank for rank in loads if rank != worker.rank]
 
 
-def _counts(spell: _Spell, step: int) -> bool:
-    return spell.going_on or spell.last - spell.first >= min(LASTING_STEPS, step / 2)
+def _counts(spell: _Spell, steps_done: int) -> bool:
+    return spell.going_on or spell.last - spell.first >= min(LASTING_STEPS, steps_done / 2)
 
 
 def _recent_loads(worker: Worker) -> list[float]:
     history = worker.history
     recent = zip(history.steps[-WINDOW:], history.load_seconds[-WINDOW:], strict=True)
-    return [seconds for step, seconds in recent if step >= WARM_UP_STEPS and math.isfinite(seconds)]
+    warm = worker.status.position.first_step + WARM_UP_STEPS
+    return [seconds for step, seconds in recent if step >= warm and math.isfinite(seconds)]
 
 
 def _is_slow(worker: Worker, load: list[float], usual: float) -> bool:

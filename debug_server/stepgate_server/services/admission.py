@@ -56,7 +56,7 @@ def parse_link_request(data: bytes) -> pb.LinkRequest:
     _at_most(max(len(summary.steps), len(summary.watched)), MAX_BATCH, "values in a batch")
     at = status.position
     counts = [status.seq, status.next_gate, status.dropped, status.stop.number]
-    counts += [status.replay.number, status.replay.step, at.first_step]
+    counts += [status.replay.number, status.replay.step, abs(at.first_step)]
     counts += [at.step, at.run, at.epoch, at.step_runs, status.collective.count, *summary.steps]
     cut_to(status, MAX_STATUS_BYTES)
     for finding in message.findings:

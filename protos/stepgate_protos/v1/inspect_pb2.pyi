@@ -177,10 +177,12 @@ class WriteQuery(_message.Message):
     def __init__(self, change_id: _Optional[str] = ..., tensor: _Optional[str] = ..., expression: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
 
 class StacksQuery(_message.Message):
-    __slots__ = ("locals_of",)
+    __slots__ = ("locals_of", "work")
     LOCALS_OF_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
     locals_of: int
-    def __init__(self, locals_of: _Optional[int] = ...) -> None: ...
+    work: bool
+    def __init__(self, locals_of: _Optional[int] = ..., work: bool = ...) -> None: ...
 
 class SnapshotQuery(_message.Message):
     __slots__ = ("max_bytes", "finding", "received")

@@ -1,7 +1,6 @@
 """Several ranks over gloo. They learn their rank only from `init_process_group`."""
 
 import json
-import time
 
 import pytest
 
@@ -111,23 +110,6 @@ def test_a_rank_that_waits_in_a_collective_reads_as_inside_it(held, line, how):
     console("continue")
     (found,) = eventually(lambda: console("findings")["findings"])
     assert (found["kind"], found["rank"], found["step"]) == ("hang", 1, 3)
-
-
-def test_a_hold_outlasts_the_groups_timeout_which_detach_restores(held):
-    _, at_gate = gated = held("parallel.impatient", ranks=2)
-    _, inside = stopped = held("parallel.impatient", ranks=2)
-    assert at_gate("step 2")["stop"]["workers"] == {"held": 2}
-    inside("step 2")
-    inside("break head/linear if max > 50")
-    inside("focus 1")
-    inside("until middle/tanh")
-    inside("set middle/tanh = 1e4")
-    assert inside("continue")["stop"]["workers"] == {"held": 1, "blocked": 1}
-    time.sleep(15)  # The passing of the 5 s timeout is what is tested.
-    for job, console in (gated, stopped):
-        console("detach")
-        job.finish()
-        assert [(job.folder / f"timeout-{rank}").read_text() for rank in (0, 1)] == ["5.0", "5.0"]
 
 
 def test_the_example_is_diagnosed_under_torchrun_with_no_change(lab, tmp_path):

@@ -1,9 +1,11 @@
 """The agent: the one object that an adapter reports to."""
 
 import functools
+import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import grpc
@@ -15,18 +17,23 @@ from stepgate.agent.liaison import Liaison
 from stepgate.agent.link import dial_as_worker
 from stepgate.agent.log import warn
 from stepgate.agent.sampler import Sampler
-from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, Sentinels, Verdict
+from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, ProcessGroups, Sentinels, Verdict
 from stepgate.agent.sentry import Sentry
+from stepgate.agent.signals import signals
 from stepgate.agent.usercode import user_stack, with_text
 from stepgate_protos.address import Address
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Node
+from stepgate_protos.gate import MAX_STEP
 from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
 from stepgate_protos.nodes import CANNOT_STOP
 from stepgate_protos.triggers import OpTriggers, Progress, summaries_of
 from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import RankStack
 
 LEASE_SECONDS = 30.0
+RELEASE_SECONDS = 1.0
+"""How long a released rank waits to hear that all are, so that it has its own timeouts back."""
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -65,6 +72,7 @@ class Agent:
         *,
         lease_seconds: float = LEASE_SECONDS,
         dial: Callable[[Address], grpc.Channel] = dial_as_worker,
+        monitored: bool = False,
     ) -> None:
         self.identity = identity
         self.active = True
@@ -73,8 +81,6 @@ class Agent:
         """Whether to call `op`."""
         self.every_op = False
         """Whether to summarise each op as it runs, so that a fault needs no replay."""
-        self.armed = False
-        """Whether a stop inside a step is possible, so that collectives need a long timeout."""
         self.filters: dict[str, TensorFilter] = dict(BUILT_IN_FILTERS)
         """The tensor filters that `run -f` and `lt -f` can name."""
         self.held_seconds = 0.0
@@ -94,7 +100,9 @@ class Agent:
         self._frame: LiveFrame | None = None
         self._loss = UNKNOWN
         self._step_began = 0.0
-        self._run_at_gate = 0
+        self._monitored, self._joined = monitored, False
+        self._timeouts, self._monitor = self._liaison.timeouts, self._liaison.monitor
+        self._told_step: int | None = None
         self._skip_step: int | None = None
         self._updating = False
         self._epoch_told = False
@@ -102,8 +110,19 @@ class Agent:
 
     @property
     def step(self) -> int:
-        """How many updates are complete."""
+        """How many updates are complete, those before a resume included."""
         return self._gate.step
+
+    @property
+    def steps_done(self) -> int:
+        """How many of those this process has made."""
+        return self._gate.step - self._gate.first_step
+
+    @property
+    def ends_at_nan(self) -> bool:
+        """Whether the job would be ended for a NaN, with nobody to ask."""
+        directive = self._gate.directive
+        return directive.stop_on_nan and not directive.stop_on_fault
 
     @property
     def may_hold_at_gate(self) -> bool:
@@ -133,11 +152,26 @@ class Agent:
         """Whether a console has asked for this step's update to be dropped."""
         return self._skip_step == self._gate.step
 
+    @_contained
+    def join(
+        self,
+        groups: ProcessGroups | None = None,
+        loader: Callable[[], RankStack | None] | None = None,
+    ) -> None:
+        """Connect now, and not at the first run, so that a hang before that is seen."""
+        self._timeouts.groups = groups or self._timeouts.groups
+        self._activity.loader = loader or self._activity.loader
+        if not self._joined:
+            self._joined, self._activity.thread = True, threading.get_ident()
+            self._liaison.start(monitored=self._monitored)
+            self._monitor.note(self.step, self._activity.thread)
+
     def run(self, frame: LiveFrame) -> None:
         """Begin a run. The first connects, and stands at gate 0."""
         gate, activity = self._gate, self._activity
         # Nearly every run needs no more than counting, and a small model would feel a lock.
-        if gate.step and gate.stop is None and not self._sentry.error:
+        plain = gate.stop is None and self._told_step is None and not self._sentry.error
+        if plain and gate.step != gate.first_step:
             activity.run += 1
             activity.training, self._frame = frame.info.training, frame
         else:
@@ -151,10 +185,17 @@ class Agent:
             activity.training, self._frame = frame.info.training, frame
             if self._sentry.error:
                 self._sentry.mark_handled()
-            if not self._gate.step and self._run_at_gate == activity.run - 1:
-                self._run_at_gate += not activity.training  # Set-up is no part of the first step.
+            if self._told_step is not None:
+                self._count_from(self._told_step)
+            if not self.steps_done and activity.run_at_gate == activity.run - 1:
+                activity.run_at_gate += not activity.training  # Set-up is no part of a step.
+                stack = traceback.walk_stack(sys._getframe())
+                activity.loop = frozenset(each.f_code for each, _ in stack)
             if activity.starting:
+                self.join()
+                signals.listen()
                 activity.thread = threading.get_ident()
+                self._monitor.note(self.step, activity.thread)
                 self._liaison.link.open()
                 activity.starting = False
                 if not self._gate.reach(0):
@@ -221,11 +262,14 @@ class Agent:
             step, now = self._gate.step, time.perf_counter()
             self._outbox.add_step(step, now - self._step_began, load_seconds, self._loss)
             self._step_began, self._loss, self._updating = now, UNKNOWN, False
-            run = self._activity.run
-            self._activity.step_runs, self._run_at_gate = run - self._run_at_gate, run
+            activity, run = self._activity, self._activity.run
+            activity.step_runs, activity.run_at_gate = run - activity.run_at_gate, run
+            self._monitor.note(step + 1, activity.thread)
+            if self._timeouts.extended:
+                self._timeouts.follow(step + 1)
             stop = None
             if not step % self._sampler.stride:
-                self._sampler.request(frame, step)
+                self._sampler.request(frame, step, self.steps_done)
                 stop = self._collect(frame)
             if self._health.checks and not stop:
                 stop = _check_stop(self._health.after_update(frame))
@@ -247,14 +291,15 @@ class Agent:
                 stop.place = pb.PLACE_RUN
                 self._hold(frame, stop, progress)
 
-    def collective(self, name: str, count: int = 1) -> None:
+    def collective(self, name: str, count: int = 1, peers: Iterable[int] = ()) -> None:
         """Report entering a collective. All ranks are taken to enter the same ones, in order.
 
-        One that only some enter, or a wait for one begun earlier, has a `count` of 0.
+        One that only some `peers` enter, or a wait for one begun earlier, has a `count` of 0.
         """
         activity = self._activity
-        activity.collective, activity.in_collective = name, True
+        activity.collective, activity.peers, activity.in_collective = name, peers, True
         activity.collectives += count
+        activity.waits += 1
 
     def collective_done(self) -> None:
         self._activity.in_collective = False
@@ -267,6 +312,33 @@ class Agent:
         self._epoch_told |= told
         if told or not self._epoch_told:
             self._activity.epoch = epoch
+
+    def set_step(self, step: int) -> None:
+        """Take the script's word on how many updates are complete."""
+        self._activity.step_told = True
+        if self._activity.in_step and not self._updating:
+            self._count_from(step)
+        else:  # The last step may not have been counted yet.
+            self._told_step = step
+
+    def resume_from(self, step: int) -> None:
+        """Before the first update, say how many the restored state has had."""
+        if not self._activity.step_told and not self.steps_done and self.step < step < MAX_STEP:
+            self._count_from(step)
+
+    def _count_from(self, step: int) -> None:
+        self._told_step = None
+        with self._gate.lock:
+            self._gate.count_from(step - self.steps_done)
+        self._monitor.note(step, self._activity.thread)
+
+    @_contained
+    def weights_are_bad(self, frame: LiveFrame, names: Sequence[str]) -> None:
+        """Report weights that the last update left with a NaN, and that are about to be saved."""
+        with self._turn:
+            if stop := self._sentry.spoiled(frame, names, self.step - 1):
+                stop.place = pb.PLACE_RUN
+                self._hold(frame, stop)
 
     @_contained
     def report(self, frame: LiveFrame, observation: Observation) -> None:
@@ -295,28 +367,34 @@ class Agent:
             self.failed(self._frame, error)
             sentry.error = None
         elif self._activity.starting:  # With no run there is nothing to hold, or to inspect.
-            self._activity.starting = False
+            self.join()
+            self._activity.starting = self._activity.in_collective = False
             self._liaison.link.open()
             sentry.record(faults.exception(error, self.step, None, None))
+
+    def interrupted(self) -> None:
+        """Report that Ctrl-C is ending the script."""
+        self._activity.interrupted = True
 
     def fail(self, error: Exception) -> None:
         """Switch off after a fault of ours. An adapter calls this for faults in its own hooks.
 
         A device's error that surfaces where we wait for it is the job's, and is reported as such.
         """
+        signals.let_through(error)
         if self.active and self._frame is not None and faults.is_device_error(error):
             if self._sentry.error is None:
                 self.failed(self._frame, error)
         elif self.active:
             reason = str(error) if isinstance(error, StepgateError) else repr(error)
             warn(f"the debugger is switched off, and training goes on without it: {reason}")
-            self.abandon()
-            self._liaison.disarm()
-            self._liaison.link.close()
+            self.active = self.wants_ops = self.every_op = False
+            self._liaison.switch_off(reason)
 
     def abandon(self) -> None:
         """Do nothing more, and touch neither locks nor the link: all that a forked child may do."""
-        self.active = self.wants_ops = self.every_op = self.armed = False
+        self.active = self.wants_ops = self.every_op = False
+        self._monitor.leave_to_parent()
 
     @_contained
     def last_samples(self, frame: LiveFrame) -> None:
@@ -327,7 +405,7 @@ class Agent:
         """Tell the server that this worker is done."""
         if self.active:
             self._sentry.mark_handled()
-            self.abandon()
+            self.active = self.wants_ops = self.every_op = False
             self._liaison.finish()
 
     def _rearm(self, directive: pb.Directive) -> None:
@@ -346,8 +424,6 @@ class Agent:
             self._ops_unchecked |= bool(directive.goal.until)
         wanted = self._triggers.wants_ops or bool(self._progress and self._progress.wants_ops)
         self.wants_ops = self.active and wanted
-        can_stop = directive.stop_on_fault or directive.breakpoints or self._progress
-        self.armed = self.active and bool(can_stop or directive.HasField("hold_at"))
 
     def _hold(
         self,
@@ -364,12 +440,21 @@ class Agent:
             stop.updating = self._updating
             goal = progress.goal.id if progress else 0
             self._liaison.hold(stop, goal, inspector or self._sentry.inspect(frame))
+            if self._timeouts.groups is not None:
+                self._after_hold()
             held = time.perf_counter() - began
             self.held_seconds += held
             self._step_began += held
         if self._gate.directive.abort:
             warn("the job was aborted from a console.")
             raise SystemExit(1)
+
+    def _after_hold(self) -> None:
+        if self.wants_ops:  # A peer may stop at an op before this rank can hear of it.
+            self._timeouts.keep_through(self.step)
+            self._timeouts.follow(self.step)
+        elif not self.may_hold_at_gate:
+            self._gate.wait_for_peers(RELEASE_SECONDS)
 
     def _collect(self, frame: LiveFrame) -> pb.Stop | None:
         awaited = self._sampler.awaited

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from stepgate.agent.seam import Observation, Sentinels
+from stepgate.agent.signals import signals
 from stepgate.agent.usercode import raise_stack, user_stack, with_text
 from stepgate_protos.explain import MAX_INPUTS, SUM_OVERFLOWED
 from stepgate_protos.frame import Location, Node, Role
@@ -41,6 +42,7 @@ def _explained(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding
         origin = inspector.origin(sentinels.bad)
         outcome = "a replay of the step did not make one again"
     except Exception as error:
+        signals.let_through(error)
         origin, outcome = None, f"the step could not be replayed ({error!s:.200})"
     if sentinels.remedy and not (origin and origin.node.role is Role.INPUT):
         finding.message, finding.fix = f"{subject} holds a NaN or an Inf.", sentinels.remedy

@@ -26,6 +26,14 @@ class Gate(GateState):
             super().apply(directive)
             self._changed.notify_all()
 
+    def wait_for_peers(self, seconds: float) -> None:
+        """After a release, wait for word that every rank has had it."""
+        with self.lock:
+            seq = self.directive.seq
+            self._changed.wait_for(
+                lambda: not self.directive.held or self.directive.seq != seq, seconds
+            )
+
     def post(self, query: Query) -> bool:
         """Hand a query to the held thread. Return False if it is not held at that stop."""
         with self.lock:

@@ -21,6 +21,10 @@ class Lease:
     def renew(self) -> None:
         self._heard_at = time.monotonic()
 
+    def shorten(self, seconds: float) -> None:
+        self.seconds = min(self.seconds, seconds)
+        self._doubt_seconds = min(self._doubt_seconds, self.seconds / 4)
+
     def has_run_out(self) -> bool:
         now, heard_at = time.monotonic(), self._heard_at
         if now - heard_at <= self.seconds - self._doubt_seconds:

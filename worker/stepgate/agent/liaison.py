@@ -5,20 +5,25 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 
 import grpc
 
+from stepgate.agent.activity import Activity
 from stepgate.agent.evidence import Evidence
 from stepgate.agent.gate import Gate
 from stepgate.agent.identity import Identity
 from stepgate.agent.lease import Lease
 from stepgate.agent.link import FLUSH_SECONDS, Link
 from stepgate.agent.log import warn
+from stepgate.agent.monitor import Monitor
 from stepgate.agent.outbox import Outbox
+from stepgate.agent.progress import ProgressClock
 from stepgate.agent.replays import JointReplays
 from stepgate.agent.seam import LiveFrame
+from stepgate.agent.signals import signals
 from stepgate.agent.stacks import describe_stack
+from stepgate.agent.timeouts import Timeouts
 from stepgate.agent.usercode import user_stack
 from stepgate_protos.address import Address
 from stepgate_protos.codec import encode
@@ -33,25 +38,10 @@ INLINE_BYTES = 2**16
 PIECE_BYTES = 2**20
 MAX_ANSWER_BYTES = 2**28
 ABORT_GRACE_SECONDS = 5.0
+SIGNALLED_LEASE_SECONDS = 8.0
+MAX_REASON = 300
 _URGENT_SECONDS, _BATCH_SECONDS = 0.1, 1.0
 _FIRST_REMINDER_SECONDS, _REMINDER_SECONDS = 2.0, 60.0
-
-
-@dataclass(slots=True)
-class Activity:
-    """Where the training thread is. It writes these with no lock, and the link reads them."""
-
-    run: int = 0
-    step_runs: int = 0
-    training: bool = False
-    epoch: int | None = None
-    collective: str = ""
-    collectives: int = 0
-    in_collective: bool = False
-    thread: int = 0
-    crash: BaseException | None = None
-    starting: bool = True
-    done: bool = False
 
 
 class Liaison:
@@ -71,6 +61,9 @@ class Liaison:
         self.outbox = Outbox()
         self._evidence = Evidence()
         self.activity = Activity()
+        self.monitor = Monitor()
+        self._clock = ProgressClock(self.activity, identity.world_size)
+        self.timeouts = Timeouts(self.activity, self._clock)
         self.link = Link(addresses, self, dial)
         self.replays = JointReplays(self.link.wake, lambda: self.link.is_up)
         self._identity = identity
@@ -79,8 +72,9 @@ class Liaison:
         self._on_directive = on_directive
         self._on_failure = on_failure
         self.attended = False
-        self._moved_at = time.monotonic()
-        self._progress = (0, 0, 0, False)
+        self._addresses = addresses
+        self._monitored = False
+        self._status_lock = threading.Lock()
         self._remind_at = 0.0
 
     # The link's threads call these.
@@ -99,6 +93,12 @@ class Liaison:
             framework=self._framework,
             program=who.program,
             starting=self.activity.starting,
+            master=who.master,
+            master_aliases=who.master_aliases,
+            launchers=who.launchers,
+            restarts=who.restarts,
+            monitored=self._monitored,
+            lease_seconds=self._lease.seconds,
         )
         self._check_lease()
         hello.directive.CopyFrom(self.gate.directive)
@@ -135,6 +135,14 @@ class Liaison:
 
     # The training thread calls these.
 
+    def start(self, *, monitored: bool) -> None:
+        """Start dialling, and do not wait for an answer."""
+        signals.listen()
+        self._monitored = monitored and self.monitor.start(
+            self._addresses, self._identity.incarnation
+        )
+        self.link.start()
+
     def hold(self, stop: pb.Stop, goal: int, inspector: Inspector) -> None:
         """Wait at a stop until the server, or the end of the lease, releases it."""
         self._check_lease()
@@ -142,10 +150,11 @@ class Liaison:
             self.activity.thread = threading.get_ident()
         self.gate.enter(stop, goal)
         self.link.wake()
-        self.gate.wait(
-            lambda query: self._reply(query, lambda: self._answer(query, inspector)), self._tick
-        )
-        self._moved_at = time.monotonic()
+        with signals.listening():
+            self.gate.wait(
+                lambda query: self._reply(query, lambda: self._answer(query, inspector)), self._tick
+            )
+        self._clock.moved_at = time.monotonic()
 
     def _answer(self, query: Query, inspector: Inspector) -> Answer | Array:
         if not query.HasField("invitation"):
@@ -164,7 +173,17 @@ class Liaison:
         began = time.monotonic()
         self._evidence.wait_until_fetched(FLUSH_SECONDS * 0.75)
         self.activity.done = True
+        self.monitor.dismiss()
         self.link.close(FLUSH_SECONDS - (time.monotonic() - began))
+
+    def switch_off(self, reason: str) -> None:
+        """Leave the job for good, and tell the server why."""
+        self.activity.switched_off, self.activity.done = reason[:MAX_REASON], True
+        self.monitor.dismiss()
+        with suppress(Exception):  # What failed may be in here.
+            self.timeouts.restore()
+        self.disarm()
+        self.link.close()
 
     def _check_lease(self) -> None:
         with self.gate.lock:
@@ -179,11 +198,17 @@ class Liaison:
     def disarm(self) -> None:
         """Drop every hold and breakpoint. A `skip` stays, since the other ranks will honour it."""
         old = self.gate.directive
+        if old.held or old.HasField("hold_at") or self.gate.stop is not None:
+            # The other ranks may stay held, and then this one will wait for them.
+            self.timeouts.keep_through(self.gate.step + 1, cut_off=True)
         self._apply(pb.Directive(skip_step=old.skip_step if old.HasField("skip_step") else None))
 
     def _apply(self, directive: pb.Directive) -> None:
         with self.gate.lock:
             self._on_directive(directive)
+            if directive.HasField("first_step") and not self.activity.step_told:
+                self.gate.count_from(directive.first_step)
+            self.timeouts.follow(self.gate.step, directive.held)
             self.gate.apply(directive)
 
     def _will_report_soon(self) -> bool:
@@ -191,9 +216,11 @@ class Liaison:
         with self.gate.lock:
             directive, status = self.gate.directive, self.gate.report()
         aligned = directive.HasField("hold_at") and status.next_gate <= directive.hold_at
-        return aligned and not status.HasField("stop") and not directive.HasField("goal")
+        awaited = directive.held or directive.HasField("goal")
+        return aligned and not status.HasField("stop") and not awaited
 
     def _tick(self, held_seconds: float) -> None:
+        self._count_signals()
         self._check_lease()
         now = time.monotonic()
         if self.attended:
@@ -207,36 +234,51 @@ class Liaison:
 
     def _abort(self) -> None:
         # A rank that waits in a collective never reaches a gate at which to exit in good order.
+        self.monitor.dismiss()
         timer = threading.Timer(ABORT_GRACE_SECONDS, os._exit, [1])
         timer.daemon = True
         timer.start()
 
     def _status(self) -> pb.Status:
-        now, activity = time.monotonic(), self.activity
+        activity, timeouts = self.activity, self.timeouts
         with self.gate.lock:
             status, step = self.gate.report(), self.gate.step
             status.position.CopyFrom(
                 pb.Position(
-                    step=step, run=activity.run, epoch=activity.epoch, training=activity.training
+                    step=step,
+                    first_step=self.gate.first_step,
+                    step_told=activity.step_told,
+                    run=activity.run,
+                    step_runs=activity.step_runs,
+                    epoch=activity.epoch,
+                    training=activity.training,
+                    in_step=activity.in_step,
                 )
             )
-        status.position.step_runs = activity.step_runs
-        progress = (step, activity.run, activity.collectives, activity.in_collective)
-        if progress != self._progress or status.HasField("stop") or self.replays.running:
-            self._progress, self._moved_at = progress, now
-        if activity.collectives:
-            status.collective.name = activity.collective
-            status.collective.count, status.collective.inside = progress[2:]
+        groups = None if activity.done else timeouts.groups
+        with self._status_lock:  # A broken stream's thread may overlap with the next one's.
+            busy = status.HasField("stop") or self.replays.running
+            self._clock.update(step, groups, busy=busy, look=timeouts.extended)
+            self._clock.describe(status)
+            if groups is not None:
+                timeouts.follow(step)
+                timeouts.describe(status, linked=self.link.is_up and bool(status.seq))
         if request := self.replays.request:
             status.replay.CopyFrom(request)
-        status.idle_seconds = now - self._moved_at
         status.dropped, status.done = self.outbox.dropped, activity.done
+        status.signals, status.interrupted = self._count_signals(), activity.interrupted
+        status.switched_off = activity.switched_off
         return status
+
+    def _count_signals(self) -> int:
+        """The server ends the hold at a signal. If it is silent, a preempted job cannot wait."""
+        if count := signals.count():
+            self._lease.shorten(SIGNALLED_LEASE_SECONDS)
+        return count
 
     def _take(self, query: Query) -> None:
         if query.HasField("stacks"):
-            thread, crash = self.activity.thread, self.activity.crash
-            self._reply(query, lambda: Answer(stacks=describe_stack(thread, query.stacks, crash)))
+            self._reply(query, lambda: Answer(stacks=describe_stack(self.activity, query.stacks)))
         elif query.HasField("roster"):
             self.replays.hear(query.roster)
             self._reply(query, Answer)
@@ -259,6 +301,7 @@ class Liaison:
         except StepgateError as error:
             answer = Answer(id=query.id, error=str(error))
         except Exception as error:
+            signals.let_through(error)
             answer = Answer(id=query.id, error=f"The worker could not answer: {error!r:.500}")
         self.outbox.add_answer(answer)
         self.link.wake()

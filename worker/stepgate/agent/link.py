@@ -63,10 +63,15 @@ class Link:
         self._uploads = threading.BoundedSemaphore(MAX_UPLOADS)
         self._thread = threading.Thread(target=self._run, name="stepgate-link", daemon=True)
 
+    def start(self) -> None:
+        """Start dialling, if that has not begun."""
+        if self._thread.ident is None:
+            start_grpc_quietly()  # It touches the environment, so not beside the script's code.
+            self._thread.start()
+
     def open(self) -> None:
-        """Start dialling, and wait for the first directive. With no server, warn and return."""
-        start_grpc_quietly()  # It touches the environment, so not beside the script's own code.
-        self._thread.start()
+        """Wait for the first directive. With no server, warn and return."""
+        self.start()
         self._tried.wait(CONNECT_SECONDS)
         if not self._answered and not self._warned.is_set():
             warn(

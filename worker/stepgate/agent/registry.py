@@ -19,6 +19,7 @@ MAX_ADDRESSES = 16
 _agents: dict[tuple[Address, ...], Agent] = {}
 _lock = threading.Lock()
 _told_epoch: int | None = None
+_told_step: int | None = None
 
 
 def parse_addresses(addresses: str | int | Sequence[str | int]) -> tuple[Address, ...]:
@@ -50,9 +51,13 @@ def agent_for(
         if parsed not in _agents:
             if not _agents:
                 _watch_process()
-            _agents[parsed] = Agent(parsed, identify(), framework, lease_seconds=_lease(on_lost))
+            agent = _agents[parsed] = Agent(
+                parsed, identify(), framework, lease_seconds=_lease(on_lost), monitored=True
+            )
             if _told_epoch is not None:
-                _agents[parsed].set_epoch(_told_epoch, told=True)
+                agent.set_epoch(_told_epoch, told=True)
+            if _told_step is not None:
+                agent.set_step(_told_step)
         return _agents[parsed]
 
 
@@ -67,6 +72,14 @@ def tell_epoch(epoch: int) -> None:
     _told_epoch = epoch
     for agent in agents():
         agent.set_epoch(epoch, told=True)
+
+
+def tell_step(step: int) -> None:
+    """Likewise, the user's own step."""
+    global _told_step
+    _told_step = step
+    for agent in agents():
+        agent.set_step(step)
 
 
 def agents() -> list[Agent]:
@@ -94,6 +107,9 @@ def _watch_process() -> None:
             with suppress(SystemExit, KeyboardInterrupt):  # The process is ending as it is.
                 for agent in agents():
                     agent.crashed(error)
+        else:
+            for agent in agents():
+                agent.interrupted()
 
     sys.excepthook = on_crash
     atexit.register(_close)

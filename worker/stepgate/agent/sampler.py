@@ -30,14 +30,14 @@ class Sampler:
         self._last = time.perf_counter()
         self._seen_finite: set[str] = set()
 
-    def request(self, frame: LiveFrame, step: int) -> None:
+    def request(self, frame: LiveFrame, step: int, steps_done: int) -> None:
         """Sample the weights as this step left them. On an accelerator, nothing waits for that."""
         began = time.perf_counter()
         group = frame.replica_group()
         names = _choose(list(frame.weight_names()), step)
         self.awaited = step, group, frame.request_samples(names, ELEMENTS, of_batch=bool(group))
         now = time.perf_counter()
-        if step >= EARLY_STEPS:
+        if steps_done >= EARLY_STEPS:
             share = (now - began) / max(began - self._last, 1e-9)
             if share > TIME_SHARE:
                 self.stride *= 2

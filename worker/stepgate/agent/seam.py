@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from stepgate_protos.errors import UnavailableError
 from stepgate_protos.frame import Array, Frame, Location, Node
@@ -48,6 +48,42 @@ class Samples(NamedTuple):
 
     weights: dict[str, Array]
     batch: Sequence[Array]
+
+
+class GroupCounts(NamedTuple):
+    """One process group, as one rank sees it."""
+
+    name: str
+    ranks: Sequence[int]
+    issued: int
+    completed: int
+    pending: str
+    """The name of the first collective that is not complete, if that is known."""
+    sequence: int
+    """Counts all that this rank has begun in the group, sends and receives too."""
+    waits_at: int
+    """That collective's place in this count; 0 if all are complete."""
+
+
+class ProcessGroups(Protocol):
+    """A framework's process groups. These are called on the link's thread, and never wait."""
+
+    def counts(self) -> Sequence[GroupCounts]: ...
+
+    def sequences(self) -> dict[str, int]:
+        """Return each group's `sequence`, which costs less than `counts`."""
+
+    def timeouts(self) -> Sequence[float]:
+        """Return the job's own timeouts, in seconds."""
+
+    def extend_timeouts(self, extended: bool) -> None:
+        """Make collectives that begin from now on wait for as long as it takes, or not."""
+
+    def may_wait_unextended(self, *, moved: bool) -> bool:
+        """Whether the rank may be in a wait that `counts` hides, and no extension has reached.
+
+        `moved` says whether a `sequence` has grown since the extension.
+        """
 
 
 @dataclass(frozen=True)

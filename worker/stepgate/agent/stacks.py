@@ -2,9 +2,12 @@
 
 import reprlib
 import sys
+import threading
 import traceback
 from types import FrameType
 
+from stepgate.agent import long_tasks
+from stepgate.agent.activity import Activity
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file, with_text
 from stepgate_protos.errors import StepgateError
 from stepgate_protos.frame import Location
@@ -15,12 +18,13 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _NOT_DATA = ("module", "function", "type", "builtin_function_or_method")
 
 
-def describe_stack(thread: int, query: StacksQuery, crash: BaseException | None = None) -> Stacks:
-    """Describe a thread's stack, or the one that `crash` unwound."""
-    if crash is not None:
-        frames = list(traceback.walk_tb(crash.__traceback__))[::-1]
+def describe_stack(activity: Activity, query: StacksQuery) -> Stacks:
+    """Describe the training thread's stack, or the one that a crash unwound."""
+    if activity.crash is not None:
+        frames = list(traceback.walk_tb(activity.crash.__traceback__))[::-1]
     else:
-        innermost = sys._current_frames().get(thread)
+        threads = sys._current_frames()
+        innermost = threads.get(activity.thread) or threads.get(threading.main_thread().ident or 0)
         frames = list(traceback.walk_stack(innermost)) if innermost else []
     stacks = Stacks()
     mine: list[FrameType] = []
@@ -38,6 +42,17 @@ def describe_stack(thread: int, query: StacksQuery, crash: BaseException | None 
             # A decorator's wrapper says less than the function that it wraps.
             elif not module.startswith("stepgate") and "<locals>" not in code.co_qualname:
                 stacks.calling = f"{module}.{code.co_qualname}"
+    if activity.loader is not None and (loader := activity.loader()) is not None:
+        stacks.loading = True
+        if loader.process:
+            stacks.loader.CopyFrom(loader)
+    if query.work:
+        called = [frame for frame, _ in frames]
+        stacks.long_task = long_tasks.long_task(called, activity)
+        stacks.cpu_seconds, stacks.written_bytes = long_tasks.work_done()
+        stacks.interactive = not mine or long_tasks.waits_for_a_person(
+            called, stacks.training[0].text
+        )
     if query.HasField("locals_of"):
         if query.locals_of >= len(mine):
             raise StepgateError(f"This stack has {len(mine)} frames, numbered from 0.")

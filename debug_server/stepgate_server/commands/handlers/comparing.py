@@ -220,7 +220,7 @@ def _likeness(worker: Worker, stack: Stacks) -> Hashable:
     # Running ranks report their collectives at different moments.
     moving = worker.state is State.RUNNING and worker.status.idle_seconds < 1
     entered = None if moving else (collective.name, collective.inside, collective.count)
-    return frames, stack.calling, worker.state, entered
+    return frames, stack.calling, stack.loader.process, worker.state, entered
 
 
 def _stack_rows(job: Job, ranks: list[int], stack: Stacks, depth: int | None) -> list[Row]:
@@ -243,4 +243,9 @@ def _stack_rows(job: Job, ranks: list[int], stack: Stacks, depth: int | None) ->
         rows.append(
             {"depth": 1, "name": plural(hidden, "more frame"), "detail": detail, "bad": False}
         )
+    if (loader := stack.loader).process:
+        rows.append(
+            {"depth": 1, "name": f"waits for {loader.process}", "detail": "", "bad": blamed}
+        )
+        rows += [{**row, "depth": 2} for row in views.frame_rows(loader.frames[:depth])]
     return rows

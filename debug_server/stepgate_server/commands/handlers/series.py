@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -14,7 +15,8 @@ from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, block, record, some_of, text
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.table import RANK, Option, command, positive
-from stepgate_server.core.history import STATISTICS
+from stepgate_server.core.history import STATISTICS, History
+from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
 
 MAX_SERIES = 8
@@ -52,7 +54,7 @@ async def plot(call: Call) -> list[Block]:
     workers = [focused, *others[: MAX_SERIES - 1]] if call.options["ranks"] else [focused]
     series = []
     for worker in workers:
-        for row in _series(worker, name, call.options["stat"]):
+        for row in _across_attempts(job, worker, name, call.options["stat"]):
             suffix = f", rank {worker.rank}" * (len(workers) > 1)
             series.append({**row, "name": row["name"] + suffix, "rank": worker.rank})
     recorded = {"names": ["loss", "step_time", *focused.history.watched]}
@@ -76,7 +78,7 @@ def _spread(workers: Iterable[Worker], name: str, statistic: str) -> list[Row]:
     """Sum up the finite values that the ranks had at each step."""
     by_step: dict[int, list[float]] = defaultdict(list)
     for worker in workers:
-        rows = _series(worker, name, statistic, tidy=False)
+        rows = _series(worker.history, name, statistic, tidy=False)
         if len(rows) > 1:
             raise StepgateError(f"--spread draws one tensor, and {name!r} matches {len(rows)}.")
         for row in rows:
@@ -90,9 +92,22 @@ def _spread(workers: Iterable[Worker], name: str, statistic: str) -> list[Row]:
     ]
 
 
-def _series(worker: Worker, name: str, statistic: str, *, tidy: bool = True) -> list[Row]:
+def _across_attempts(job: Job, worker: Worker, name: str, statistic: str) -> list[Row]:
+    """Put before each line the steps of earlier attempts that a restart did not make again."""
+    rows = {row["name"]: row for row in _series(worker.history, name, statistic)}
+    for histories in reversed(job.earlier):
+        for old in (
+            _series(histories[worker.rank], name, statistic) if worker.rank in histories else ()
+        ):
+            row = rows.setdefault(old["name"], {**old, "steps": [], "values": []})
+            kept = bisect_left(old["steps"], row["steps"][0] if row["steps"] else math.inf)
+            for key in ("steps", "values"):
+                row[key] = [*old[key][:kept], *row[key]]
+    return list(rows.values())
+
+
+def _series(history: History, name: str, statistic: str, *, tidy: bool = True) -> list[Row]:
     """`tidy` drops the digits that float32 never had, which is too slow to do for every rank."""
-    history = worker.history
     own = {"loss": history.losses, "step_time": history.seconds}.get(name.lower(), ())
     if not all(map(math.isnan, own)):
         values = [float(f"{value:.7g}") for value in own] if tidy else own

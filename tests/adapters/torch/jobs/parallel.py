@@ -1,8 +1,6 @@
 """Jobs of several ranks."""
 
-import datetime
 import time
-from pathlib import Path
 
 import faulty
 import torch
@@ -137,15 +135,6 @@ def raises():
     if rank():
         data[5] = torch.zeros(4, 7), data[5][1]
     train(DDP(Net()), data)
-
-
-def impatient():
-    """Prints the group's timeout once the test has had its way."""
-    model = DDP(Net())
-    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=5))
-    train(model)
-    options = dist.group.WORLD._get_backend(torch.device("cpu")).options
-    Path(f"timeout-{rank()}").write_text(str(options._timeout.total_seconds()))
 
 
 def nan_in_another_shard():

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from stepgate.graph.errors import CancelledError, OpError, OutOfRangeError
 from stepgate.graph.executor import Run
 from stepgate.graph.state import THIS_RUN
 from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.train.global_step import get_global_step
+from stepgate_protos.errors import StepgateError
 from stepgate_protos.stats import has_non_finite
 
 OpTest = Callable[[Operation], bool]
@@ -49,6 +52,8 @@ class GraphObserver:
         run.record()
         THIS_RUN.progress = None
         run.on_collective = self._on_collective
+        if kind.info.training and not kind.runs:
+            self._resume(frame)
         agent.run(frame)
         try:
             if agent.wants_ops:
@@ -93,6 +98,11 @@ class GraphObserver:
         except Exception as error:
             self.agent.fail(error)
             return None
+
+    def _resume(self, frame: GraphFrame) -> None:
+        with suppress(ValueError, TypeError, StepgateError):  # The global step is of no use.
+            if (global_step := get_global_step(frame.graph)) is not None:
+                self.agent.resume_from(int(frame.read(global_step.name)))
 
     def _count_epoch(self, run: Run) -> None:
         if (progress := THIS_RUN.progress) is not None:

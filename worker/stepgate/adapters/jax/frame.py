@@ -1,5 +1,6 @@
 """One call of a watched step."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -30,6 +31,7 @@ _SPREAD = Obstacle(
 )
 _RELEASED = Obstacle("The step has returned.", "Stop at a later step to see inside one.")
 _NOT_RUN = "it is on a branch that was not taken, or in a loop that made no turn"
+_COUNTER = re.compile(r"(?!.*rng).+/(count|step)")
 
 
 class JaxFrame(CompiledFrame):
@@ -87,6 +89,14 @@ class JaxFrame(CompiledFrame):
         self._note_infinite()
         if (layout := self._layout) is not None:
             self.info = self._step.info = describe(self._arguments, layout)
+
+    def restored_steps(self) -> int:
+        """Return the `count` of an Optax state, or the `step` of a train state, or else 0."""
+        layout, arguments = self._layout, self._arguments
+        names = [name for name in (layout.state if layout else ()) if _COUNTER.fullmatch(name)]
+        leaves = (arguments.leaves[arguments.places[name]] for name in names)
+        scalars = (each for each in leaves if not (arrays.shape_of(each) or arrays.is_key(each)))
+        return min((int(each) for each in scalars if not arrays.is_float(each)), default=0)
 
     def release(self) -> None:
         """Let go of the arguments, so that old weights live no longer than they would have."""

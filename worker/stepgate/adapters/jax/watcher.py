@@ -50,6 +50,7 @@ class Watcher:
         self._started = True
         try:
             frame.foresee()
+            self._agent.resume_from(frame.restored_steps())
         except Exception as error:
             self._agent.fail(error)
 

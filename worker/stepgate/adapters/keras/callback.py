@@ -104,6 +104,7 @@ class _Training:
         if self._fit.steps == 1:
             try:
                 frame.begin()
+                self._agent.resume_from(frame.restored_steps())
             except Exception as error:
                 self._agent.fail(error)
         try:

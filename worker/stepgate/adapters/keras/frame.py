@@ -97,6 +97,13 @@ class KerasFrame(CompiledFrame):
         self._fit.infinite = set(self._backend.non_finite(self._fit.checked))
         self.info.feeds = list(self._inputs)
 
+    def restored_steps(self) -> int:
+        """Return how many batches the optimizer has had. Its public count is of updates."""
+        optimizer = getattr(self._backend.model, "optimizer", None)
+        each_update = getattr(optimizer, "gradient_accumulation_steps", None) or 1
+        updates = getattr(optimizer, "iterations", 0)
+        return int(keras.ops.convert_to_numpy(updates)) * each_update
+
     def release(self) -> None:
         self._before = self._replay = self._batch = None
         self._inputs, self._released = {}, True

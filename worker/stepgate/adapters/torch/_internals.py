@@ -3,9 +3,11 @@
 Those of FSDP, DTensor and DeepSpeed are in `distributed/shards.py` and `patches/deepspeed.py`.
 """
 
+import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -27,6 +29,13 @@ COMPILING_CONTEXT, COMPILER_ENTRY = "OptimizeContext", "_callback_from_stance"
 """In that module: what makes a compiled function, and what each calls as it begins."""
 BEFORE_DDP_FORWARD, AFTER_DDP_FORWARD = "_pre_forward", "_post_forward"
 PIPELINE_SET_UP = "_PipelineSchedule", "_initialize_pp_stages"
+RENDEZVOUS, NEW_GROUP, CHECKING_WRAPPER = (
+    "rendezvous", "_new_process_group_helper", "_ProcessGroupWrapper",
+)  # fmt: skip
+"""In `distributed_c10d`: the two calls in which ranks wait to make a group, and DETAIL's class."""
+LOADER_WORKER = "torch.utils.data._utils.worker", "_worker_loop"
+STATE_MAKER = "torch.distributed.checkpoint.state_dict", "_init_optim_state"
+"""It steps a new optimizer with no gradients, to have a state to load a checkpoint into."""
 _DTENSOR = "torch.distributed.tensor._api"
 _ATTENTION = ("cudnn", "flash", "mem_efficient", "math")
 _ATTENTION_TESTS = [getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTION]
@@ -229,7 +238,12 @@ def set_sharding_rules(rules: Any) -> None:
 
 def group_ranks(group: Any) -> list[int]:
     """Return the ranks of a process group, in the group's own order."""
-    return list(torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ()))
+    return list(members_of(group))
+
+
+def members_of(group: Any) -> Any:
+    """The same, with no copy made."""
+    return torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ())
 
 
 def all_groups() -> Any:
@@ -252,12 +266,66 @@ def backends_of(group: Any) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
 
 
-def timeout_of(backend: Any) -> Any:
-    return backend.options._timeout
+def unwrapped(backend: Any) -> Any:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each backend."""
+    return getattr(backend, "wrapped_pg", backend)
 
 
-def set_timeout(backend: Any, timeout: Any) -> None:
-    backend._set_default_timeout(timeout)
+def timeout_of(holder: Any) -> Any:
+    """Return a backend's or a store's; None if it has none, as MPI's."""
+    with suppress(AttributeError, RuntimeError):
+        is_store = isinstance(holder, torch.distributed.Store)
+        return holder.timeout if is_store else holder.options._timeout
+    return None
+
+
+def sequence_of(backend: Any) -> int:
+    with suppress(AttributeError, RuntimeError):
+        return int(backend._get_sequence_number_for_group())
+    return 0
+
+
+def _flight_record(function: str, *, entries: bool) -> Any:
+    """With no Flight Recorder, a wait is seen only where a rank stands inside a collective."""
+    dump = getattr(_C._distributed_c10d, function, None)
+    return json.loads(dump(includeCollectives=entries)) if dump else {}
+
+
+def _counts_in(record: Any) -> dict[str, tuple[int, int]]:
+    return {
+        number: (int(each["last_enqueued_collective"]), int(each["last_completed_collective"]))
+        for number, each in record.get("pg_status", {}).items()
+    }
+
+
+def host_counts() -> dict[str, tuple[int, int]]:
+    """Return the last collective issued and the last completed, of each of gloo's backends."""
+    return _counts_in(_flight_record("_dump_fr_trace_json", entries=False))
+
+
+def device_counts(backend: Any) -> tuple[int, int] | None:
+    """The same for one of NCCL's. Its entries are left alone: listing them queries the device."""
+    if not hasattr(backend, "uid"):
+        return None
+    return _counts_in(_flight_record("_dump_nccl_trace_json", entries=False)).get(str(backend.uid))
+
+
+def unfinished_on_host() -> dict[str, list[tuple[int, int, str]]]:
+    """By group, for each: how many collectives came before it, its `sequence_of`, and its name."""
+    found = defaultdict(list)
+    for each in _flight_record("_dump_fr_trace_json", entries=True).get("entries", ()):
+        if not each["retired"]:
+            before, name = max(each["collective_seq_id"] - 1, 0), each["profiling_name"]
+            found[each["process_group"][0]].append((before, each["op_id"], name))
+    return found
+
+
+def owing_worker(iterator: Any) -> tuple[int, int] | None:
+    """Return the number and the process id of the worker whose batch a loader needs next."""
+    with suppress(AttributeError, LookupError):
+        number = iterator._task_info[iterator._rcvd_idx][0]
+        return number, iterator._workers[number].pid
+    return None
 
 
 @contextmanager

@@ -5,17 +5,23 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import sys
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stepgate import _connection
 from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.devices import accelerator
-from stepgate.adapters.torch.distributed.groups import Timeouts, identify
+from stepgate.adapters.torch.distributed.groups import identify
+from stepgate.adapters.torch.distributed.waits import GroupWaits
+from stepgate.adapters.torch.loader_stacks import owing_worker
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.updates import Updates
+from stepgate.agent.identity import Launch
 from stepgate.agent.log import warn
+from stepgate.agent.signals import signals
+from stepgate_protos.v1.finding_pb2 import RankStack
 
 if TYPE_CHECKING:  # A process that never trains does not import gRPC.
     from stepgate.agent.agent import Agent
@@ -26,27 +32,34 @@ class Attachment:
 
     def __init__(self) -> None:
         self.agent: Agent | None = None
+        self.joined: Agent | None = None
+        """The agent from the moment that the process could hang, which may be before it trains."""
         self.ended = False
         self.listening = False
         """Whether torch functions outside modules are to be taped."""
-        self.early_collectives = 0
-        """How many collectives came before the first run."""
+        self.fetching: Any = None
+        """The loader's iterator, while the training thread waits for it."""
         self.has_peers = False
         self.updates = Updates()
         self.frame = self.updates.frame
-        self._timeouts = Timeouts()
+        self.waits = GroupWaits()
 
-    def follow(self) -> None:
-        """Keep up with the agent, which may have been armed, disarmed or switched off."""
-        agent = self.agent
-        if agent is None or not agent.active:
-            self.end()
-        elif self.has_peers:
-            self._timeouts.follow(agent.armed)
+    @contained
+    def join(self, launch: Launch | None = None) -> None:
+        """Let the server see this process, with nothing held until it trains."""
+        if self.joined is None and torch.utils.data.get_worker_info() is None:
+            self.joined = _connection.connected_agent("torch", partial(identify, launch))
+            if self.joined is not None:
+                has_peers = self.joined.identity.world_size > 1
+                self.joined.join(self.waits if has_peers else None, self._loader)
+
+    def _loader(self) -> RankStack | None:
+        return None if (iterator := self.fetching) is None else owing_worker(iterator)
 
     def fail(self, error: Exception) -> None:
-        if self.agent is not None:
-            self.agent.fail(error)
+        signals.let_through(error)
+        if self.joined is not None:
+            self.joined.fail(error)
         else:
             warn(f"cannot follow this PyTorch job, so it trains undebugged: {error!r}")
         self.end()
@@ -54,10 +67,6 @@ class Attachment:
     def end(self) -> None:
         self.ended, self.listening = True, False
         self.frame.start_step()
-        try:
-            self._timeouts.follow(armed=False)
-        except Exception as error:
-            warn(f"cannot put back the process group's timeout: {error!r}")
 
     @contained
     def finish(self) -> None:
@@ -69,14 +78,14 @@ class Attachment:
 
     def crashed(self, error: Exception) -> None:
         """Report an error that ends the process without reaching `sys.excepthook`."""
-        if self.agent is not None:
-            self.agent.crashed(error)
+        if self.joined is not None:
+            self.joined.crashed(error)
             self.end()
 
     def _connect(self) -> bool:
         if self.agent is None:
-            if torch.utils.data.get_worker_info() is None:
-                self.agent = _connection.connected_agent("torch", identify)
+            self.join()
+            self.agent = self.joined
             if self.agent is None or not self.agent.active:
                 self.end()
                 return False
@@ -88,7 +97,5 @@ class Attachment:
             # A forked child of multiprocessing runs these finalisers, and nothing from atexit.
             multiprocessing.util.Finalize(None, self.finish, exitpriority=1)
             self.updates.names.add_weights(self.updates.optimizers.weights())
-            if self.early_collectives:
-                self.agent.collective("collective", count=self.early_collectives)
-                self.agent.collective_done()
+            self.agent.resume_from(self.updates.optimizers.restored_steps())
         return True

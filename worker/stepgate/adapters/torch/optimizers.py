@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import ref
 
+import torch
 from torch import Tensor, nn
 
 
@@ -17,11 +18,24 @@ def weights_of(optimizer: Any) -> list[Tensor]:
     return weights
 
 
+def _steps_of(optimizer: Any) -> int:
+    if isinstance(optimizer, nn.Module):
+        return int(getattr(optimizer, "global_steps", 0))
+    places = (*getattr(optimizer, "state", {}).values(), *optimizer.param_groups)
+    steps = [each["step"] for each in places if isinstance(each, dict) and "step" in each]
+    tensors = [each for each in steps if type(each) is Tensor and each.numel() == 1]
+    on_device = [each.reshape(()) for each in tensors if each.device == tensors[0].device]
+    largest = [torch.stack(on_device).max().item()] if on_device else []
+    return int(max([*largest, *(each for each in steps if type(each) in (int, float))], default=0))
+
+
 class Optimizers:
     """It keeps none alive."""
 
     def __init__(self, on_gone: Callable[[int], None]) -> None:
         self.known: dict[int, ref[Any]] = {}
+        self.primed: set[int] = set()
+        """Those that were stepped once with no gradients, only to make their state."""
         self._on_gone = on_gone
 
     def all(self) -> list[Any]:
@@ -29,6 +43,11 @@ class Optimizers:
 
     def weights(self) -> list[Tensor]:
         return [weight for each in self.all() for weight in weights_of(each)]
+
+    def restored_steps(self) -> int:
+        """Return how many updates their state has had. One may step several times in a step."""
+        counts = {id(each): _steps_of(each) for each in self.all()}
+        return min((n for key, n in counts.items() if n > (key in self.primed)), default=0)
 
     def add(self, optimizer: Any) -> None:
         key = id(optimizer)

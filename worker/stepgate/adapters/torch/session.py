@@ -21,13 +21,13 @@ from stepgate.adapters.torch.capture.replay import leaves_of
 from stepgate.adapters.torch.capture.tape import BUDGET_BYTES
 from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.capture.values import Values
-from stepgate.adapters.torch.checks.non_finite import Update
+from stepgate.adapters.torch.checks.non_finite import Update, weights_with_nan
 from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, number, total
 from stepgate.adapters.torch.distributed.exchanges import Exchanges
 from stepgate.adapters.torch.manual import ManualUpdates
-from stepgate.adapters.torch.modes import Args, Kwargs
+from stepgate.adapters.torch.modes import Args, Kwargs, without_modes
 from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.sites import stack_at
 from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
@@ -62,6 +62,7 @@ class Session(Attachment):
             if action is Action.BEGIN_RUN:
                 frame.info.training = event is not Event.EVALUATION
                 agent.run(frame)
+                frame.step = agent.step
             elif action is Action.END_STEP or action is Action.END_STEP_LATE:
                 updates.step_done(agent, late=action is Action.END_STEP_LATE)
             elif action is Action.END_RUN:
@@ -75,8 +76,8 @@ class Session(Attachment):
             else:
                 frame.start_step()
             frame.release()
-            if self.has_peers or not agent.active:
-                self.follow()
+            if not agent.active:
+                self.end()
 
     @contained
     def optimizer_made(self, optimizer: Any, replaces: Any = ()) -> None:
@@ -85,6 +86,15 @@ class Session(Attachment):
             self.updates.optimizers.remove(id(each))
         self.updates.add(optimizer)
         self.listening = True
+
+    @contained
+    def before_save(self) -> None:
+        """Where a NaN ends the job, no weight that an update has ruined is to be written first."""
+        agent, frame = self.agent, self.frame
+        if agent is not None and agent.ends_at_nan and agent.steps_done and not agent.has_met_nan:
+            with without_modes():
+                if ruined := weights_with_nan(frame):
+                    agent.weights_are_bad(frame, ruined)
 
     @contained
     def left_empty(self, model: nn.Module, *, recurse: bool) -> None:
@@ -265,6 +275,8 @@ class Session(Attachment):
     def before_fetch(self) -> None:
         if self.agent is not None:
             self._on(Event.BATCH)
+        elif self.updates.optimizers.known:
+            self.join()
         frame = self.frame
         if frame.tape.entries and not frame.tape.passes and not frame.tape.in_flight():
             if frame.tape.last_model is not None:

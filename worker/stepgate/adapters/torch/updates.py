@@ -93,7 +93,7 @@ class Updates:
         if isinstance(done.loss, Reading) or not all_finite([done.loss]):
             gradients = (gradient for each in self._smallest for gradient in each.accumulated())
             done.probe = total(islice(gradients, PROBED))
-        if not agent.step and self.backwards > 1 and self._idle.due(self.backwards):
+        if not agent.steps_done and self.backwards > 1 and self._idle.due(self.backwards):
             self._idle.note_gradients()  # The script may never step.
             if self.backwards >= SITE_STRIDE:
                 readings.poll()
@@ -122,7 +122,7 @@ class Updates:
             self._last_owner, frame.update_site = id(owner), site_of(caller, FAR_FRAMES)
             frame.update_kind = type(owner).__name__ if self.optimizers.known else "Manual update"
         self._idle.note_gradients()
-        if 0 < agent.step <= LEARNING_STEPS and not update.applied:
+        if 0 < agent.steps_done <= LEARNING_STEPS and not update.applied:
             self.names.rewritten |= {
                 id(e.tensor) for e in frame.trained if self.names.was_rewritten(e)
             }
@@ -181,8 +181,8 @@ class Updates:
         self.replicas.update_done()
         if not late:
             self._gradients_are_new()
-        if self._idle.due(agent.step + 1):
-            self._review(agent, agent.step + 1)
+        if self._idle.due(agent.steps_done + 1):
+            self._review(agent, agent.steps_done + 1)
         frame.tape.teach()
         agent.step_done(frame, load_seconds=seconds)
         self.replicas.step_done()
@@ -202,14 +202,14 @@ class Updates:
         agent.last_samples(self.frame)
         if (unnoticed := self._non_finite.left_in_weights(agent)) is not None:
             agent.report(self.frame, unnoticed)
-        for found in self._idle.verdicts(agent.step or self.backwards, final=True):
+        for found in self._idle.verdicts(agent.steps_done or self.backwards, final=True):
             agent.report(self.frame, found)
 
     def _review(self, agent: Agent, step: int) -> None:
         unused = any(each.find_unused_parameters for each in self.replicas.wrappers)
         self._idle.review(step, self.optimizers.all(), unused)
         # Gradients may be accumulated over very many passes, so those are judged only at the end.
-        for found in self._idle.verdicts(agent.step, final=False):
+        for found in self._idle.verdicts(agent.steps_done, final=False):
             agent.report(self.frame, found)
 
     def _copy(self, weights: list[Tensor]) -> None:

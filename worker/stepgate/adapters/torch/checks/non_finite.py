@@ -93,10 +93,8 @@ class NonFinite:
 
     def left_in_weights(self, agent: Agent) -> Observation | None:
         """At the end, look at every element once: samples cover few, and some reach no loss."""
-        for each in () if agent.has_met_nan else self._frame.trained:
-            part = each.value()
-            if part and any(widened(block).isnan().any() for block in blocks(part.values)):
-                return Observation("non_finite", each.name, f"{each.name} {_AT_THE_END}", _WATCH_IT)
+        for name in () if agent.has_met_nan else weights_with_nan(self._frame):
+            return Observation("non_finite", name, f"{name} {_AT_THE_END}", _WATCH_IT)
         return None
 
     def _dropped(self, agent: Agent, trip: Sentinels, bad: list[Pass], scale: float) -> Sentinels:
@@ -166,6 +164,17 @@ class NonFinite:
         parts = ((each.name, each.gradient()) for each in self._frame.trained)
         names = (f"{name}.grad" for name, part in parts if part and not is_finite(part.values))
         return list(islice(names, MAX_NOTICED))
+
+
+def weights_with_nan(frame: TorchFrame) -> list[str]:
+    """Name the first few. An infinite weight may be meant, as a mask's is."""
+    parts = ((each.name, each.value()) for each in frame.trained)
+    names = (
+        name
+        for name, part in parts
+        if part and any(widened(block).isnan().any() for block in blocks(part.values))
+    )
+    return list(islice(names, MAX_NOTICED))
 
 
 def _number(value: bool | float | Tensor) -> Number:

@@ -1,6 +1,8 @@
 """What a collective sends and what it fills, whether seen as a group's method or as a kernel."""
 
+from collections.abc import Iterable
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -55,6 +57,14 @@ def of_method(kind: str, group: Any, args: Args, kwargs: Kwargs) -> Collective:
             known = isinstance(root, int) and 0 <= root < len(ranks)
             return Collective(kind, group, [], first, f"rank {ranks[root]}" if known else "a peer")
     return Collective(kind, group, first, first)
+
+
+def peers_of(what: Collective, args: Args) -> Iterable[int]:
+    """Return the ranks that a call of a group's method needs."""
+    ranks: Iterable[int] = _internals.members_of(what.group)
+    if what.kind in POINT_TO_POINT and len(args) == 3 and isinstance(args[1], int):
+        return list(islice(ranks, max(args[1], 0), args[1] + 1))
+    return ranks
 
 
 @cache

@@ -1,5 +1,6 @@
 """What a rank's collectives say: where it waits, if its share was finite, who its peers are."""
 
+from collections.abc import Iterable
 from threading import get_ident
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,12 @@ from stepgate.adapters.torch.capture.entries import Kind
 from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, total
-from stepgate.adapters.torch.distributed.collectives import POINT_TO_POINT, REDUCTIONS, Collective
+from stepgate.adapters.torch.distributed.collectives import (
+    POINT_TO_POINT,
+    REDUCTIONS,
+    Collective,
+    peers_of,
+)
 from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.distributed.shards import is_whole
 from stepgate.adapters.torch.modes import Args, Kwargs
@@ -29,6 +35,8 @@ class Exchanges:
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._syncing: list[Any] = []
+        self.last: tuple[str, Iterable[int]] = ("a collective", ())
+        """The last collective begun, and its ranks."""
 
     @property
     def ended(self) -> bool:
@@ -67,9 +75,9 @@ class Exchanges:
             weights = [weight for each in wrappers for weight in _internals.ddp_weights(each)]
             with _internals.functions_disabled():
                 self._note_sent(total([g for weight in weights if (g := weight.grad) is not None]))
-        session.follow()
-        shared = wrappers[0].process_group.size() == world_size()
-        session.agent.collective("all_reduce", count=int(shared))
+        group = wrappers[0].process_group
+        shared = group.size() == world_size()
+        session.agent.collective("all_reduce", int(shared), _internals.members_of(group))
 
     @contained
     def before(self, what: Collective, call: tuple[Any, Args, Kwargs], caller: FrameType) -> None:
@@ -88,13 +96,11 @@ class Exchanges:
             )  # A later stage of a pipeline waits here for its first run.
         # Only what every rank enters is counted, so that counts can be compared.
         shared = what.kind not in POINT_TO_POINT and what.group.size() == world_size()
-        if session.agent is None:
-            session.early_collectives += shared
-            return
-        if own or _internals.backward_pass() != -1:
-            session.follow()
+        if session.agent is not None and (own or _internals.backward_pass() != -1):
             self._classify(what, call, caller)
-        session.agent.collective(what.kind, count=int(shared))
+        self.last = what.kind, peers_of(what, call[1])
+        if session.joined is not None:
+            session.joined.collective(what.kind, int(shared), self.last[1])
 
     def _classify(
         self, what: Collective, call: tuple[Any, Args, Kwargs], caller: FrameType

@@ -5,9 +5,11 @@ have been imported by name already, and torch.compile knows them by identity.
 """
 
 import sys
+from collections.abc import Iterable
 from functools import partial
 from threading import get_ident
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -26,10 +28,8 @@ from stepgate.adapters.torch.patches.wrapping import Function, wrap
 from stepgate.adapters.torch.steps.machine import Event, Phase
 from stepgate.adapters.torch.tensors import rebuilt
 
-
-class _State:
-    last = "collective"
-    """The name of the last collective begun, which is what a `wait` most likely waits for."""
+_sends: WeakKeyDictionary[Any, tuple[str, Iterable[int]]] = WeakKeyDictionary()
+"""What each send or receive is, by its `Work`. Several may be under way, with different ranks."""
 
 
 def install() -> None:
@@ -52,7 +52,10 @@ def _collective(kind: str, original: Function) -> Function:
         trace = _announce(kind, partial(original, group), group, args, kwargs)
         try:
             if trace is None:
-                return original(group, *args, **kwargs)
+                work = original(group, *args, **kwargs)
+                if kind in POINT_TO_POINT and work is not None:
+                    _sends[work] = session.exchanges.last
+                return work
             with trace.active(functions=False):
                 return original(group, *args, **kwargs)
         except BaseException as error:
@@ -67,7 +70,6 @@ def _collective(kind: str, original: Function) -> Function:
 @hidden_from_compiler
 def _announce(kind: str, method: Any, group: Any, args: Args, kwargs: Kwargs) -> Any:
     """Return the live trace, if nothing else has it on for this collective."""
-    _State.last = kind
     if session.ended:
         return None
     with without_modes(kernels=True):
@@ -80,8 +82,9 @@ def _announce(kind: str, method: Any, group: Any, args: Args, kwargs: Kwargs) ->
 
 @hidden_from_compiler
 def _left() -> None:
+    if session.joined is not None:
+        session.joined.collective_done()
     if session.agent is not None:
-        session.agent.collective_done()
         session.updates.loading.free()
         if session.listening and context.trace is None and enter():
             leave()
@@ -91,9 +94,10 @@ def _waiting(name: str | None, original: Function) -> Function:
     """Wrap a call that waits for other ranks, and begins nothing that all of them count."""
 
     def wait(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or session.agent is None or context.suspended or is_replaying():
+        if is_dynamo_compiling() or session.joined is None or context.suspended or is_replaying():
             return original(*args, **kwargs)
-        session.agent.collective(name or _State.last, count=0)
+        kind, peers = (name, ()) if name else _sends.get(args[0], session.exchanges.last)
+        session.joined.collective(kind, 0, peers)
         try:
             return original(*args, **kwargs)
         except BaseException as error:

@@ -159,4 +159,4 @@ def after_fork() -> None:
     taper.off()
     context.reset()
     session.listening = False
-    session.ended |= session.agent is not None
+    session.ended |= session.joined is not None

@@ -18,8 +18,10 @@ from stepgate.adapters.torch.patches import (
     calls,
     collectives,
     deepspeed,
+    groups,
     loaders,
     optimizers,
+    saving,
 )
 from stepgate.adapters.torch.patches.following import after_fork, enter, leave, session, taper
 from stepgate.adapters.torch.steps.machine import Event
@@ -28,12 +30,12 @@ _installed = False
 
 
 def install() -> None:
-    """Wrap PyTorch. Nothing connects until the process trains."""
+    """Wrap PyTorch. Nothing connects until the process trains, or makes a process group."""
     global _installed
     if _installed:
         return
     _installed = True
-    for patches in (calls, backward, loaders, optimizers, collectives, deepspeed):
+    for patches in (calls, backward, loaders, optimizers, collectives, deepspeed, saving, groups):
         patches.install()
     sys.modules["torch.multiprocessing.spawn"].sys = _SpawnedSys()  # type: ignore[attr-defined]
     if hasattr(os, "register_at_fork"):

@@ -1,5 +1,6 @@
-"""The patch on a DataLoader's iterator."""
+"""The patches on a DataLoader's iterator, and on its workers."""
 
+import sys
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -8,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.context import context
+from stepgate.adapters.torch.loader_stacks import offer_stack
 from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.patches.following import enter, leave, session
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
@@ -15,6 +17,16 @@ from stepgate.adapters.torch.patches.wrapping import Function, wrap
 
 def install() -> None:
     wrap(_internals.LoaderIterator, "__next__", _fetch)
+    module, name = _internals.LOADER_WORKER
+    wrap(sys.modules[module], name, _worker)
+
+
+def _worker(original: Function) -> Function:
+    def work(*args: Any, **kwargs: Any) -> Any:
+        offer_stack()
+        return original(*args, **kwargs)
+
+    return work
 
 
 def _fetch(original: Function) -> Function:
@@ -26,7 +38,7 @@ def _fetch(original: Function) -> Function:
                     context.entry.fetches = True
                 return original(self)
             session.before_fetch()
-            began = perf_counter()
+            session.fetching, began = self, perf_counter()
             batch = original(self)
             session.after_fetch(self, batch, perf_counter() - began)
             return batch
@@ -37,6 +49,7 @@ def _fetch(original: Function) -> Function:
             raise
         finally:
             if followed:
+                session.fetching = None
                 leave()
 
     return fetch

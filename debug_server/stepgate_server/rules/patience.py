@@ -1,0 +1,95 @@
+"""When a stall has lasted long enough to be a hang, and what may excuse one that has."""
+
+import time
+
+from stepgate_protos.v1.inspect_pb2 import Stacks
+from stepgate_server.core.job import Job
+from stepgate_server.core.worker import Worker
+from stepgate_server.rules.exception import Errors
+from stepgate_server.rules.sightings import Sightings
+from stepgate_server.rules.stalls import MAX_ASKED, Stall
+
+AFTER_A_CRASH_SECONDS = 3.0
+STANDING_STILL, STILL_WORKING = 2, 4
+"""How many times `--hang-after` a rank is allowed outside any collective."""
+LONGEST_STEPS = 2
+"""A stall is no hang until it has lasted this many times the longest step that ended well."""
+NO_TIMEOUT_SECONDS = 1800.0
+"""For how long an excuse holds in a job that has no timeout of its own."""
+FIRST_STEPS = 2
+_COMPUTING = "computing"
+
+
+def judge(job: Job, stall: Stall, seen: Sightings, errors: Errors, patience: float) -> None:
+    """Declare a stall a hang, or give it an excuse, if it has lasted."""
+    if stall.declared or not _is_overdue(job, stall, seen, errors, patience):
+        return
+    waiting = [job.workers[rank] for rank in stall.waiting]
+    suspects = (stall.absent or stall.waiting)[:MAX_ASKED]
+    excuses = [_excuse(job, rank, waiting, seen, patience) for rank in suspects]
+    timeouts = filter(None, (worker.status.timeout_seconds for worker in waiting))
+    # A process that computes, with nobody waiting for it, may do so for as long as it likes.
+    endless = not waiting and _COMPUTING in excuses
+    if any(excuses) and (endless or stall.seconds < min(timeouts, default=NO_TIMEOUT_SECONDS)):
+        stall.excuse = next(filter(None, excuses))
+    else:
+        stall.declared = True
+
+
+def _is_overdue(job: Job, stall: Stall, seen: Sightings, errors: Errors, patience: float) -> bool:
+    rank = (stall.absent or stall.waiting)[0]
+    worker = job.workers.get(rank)
+    if worker is None or worker.status.switched_off:
+        return stall.seconds >= STILL_WORKING * patience
+    if not worker.live:
+        crashed = rank in errors.ranks
+        return stall.seconds >= (min(patience, AFTER_A_CRASH_SECONDS) if crashed else patience)
+    if stall.seconds < patience or seen.awaits(rank):
+        return False
+    # The first step holds the start-up, which says nothing of later ones.
+    if stall.seconds < LONGEST_STEPS * max(worker.history.seconds[1:], default=0):
+        return False
+    if not stall.waiting:
+        suspects = [job.workers[each] for each in stall.absent[:MAX_ASKED]]
+        expected = all(_is_expected_to_move(each, seen) for each in suspects)
+        return expected and stall.seconds >= STILL_WORKING * patience
+    if not stall.absent:
+        return stall.seconds >= STILL_WORKING * patience
+    if worker.status.collective.inside:
+        return True
+    settled = time.monotonic() - seen.changed_at[rank] >= patience and worker.steps_done
+    return stall.seconds >= patience * (STANDING_STILL if settled else STILL_WORKING)
+
+
+def _is_expected_to_move(worker: Worker, seen: Sightings) -> bool:
+    """A process at a prompt is not stuck, nor is one that has shown no sign of training."""
+    stacks = seen.stacks.get(worker.rank)
+    if stacks is None or stacks.interactive:
+        return False
+    return stacks.loading or worker.status.position.in_step or bool(worker.steps_done)
+
+
+def _excuse(job: Job, rank: int, waiting: list[Worker], seen: Sightings, patience: float) -> str:
+    worker, now = job.workers.get(rank), time.monotonic()
+    if worker is None or worker.status.switched_off:
+        # Once a group is made, every rank is known to have come, though not all may be debugged.
+        forming = waiting[0].status.collective.name == "init_process_group"
+        unknown = rank == 0 if forming else bool(waiting[0].status.timeout_seconds)
+        return "at work that cannot be seen" * unknown
+    stacks, status = seen.stacks.get(rank, Stacks()), worker.status
+    if not worker.live or (status.collective.inside and worker not in waiting):
+        return ""
+    if stacks.long_task == "compiling" or (stacks.long_task and not status.collective.inside):
+        return stacks.long_task
+    if status.collective.inside:
+        return ""
+    if now - seen.wrote_at[rank] < patience:
+        return "writing files"
+    computing = now - seen.computed_at[rank] < patience
+    if status.position.in_step or stacks.loading:
+        return _COMPUTING * (computing and worker.steps_done < FIRST_STEPS)
+    # By custom, rank 0 evaluates and prepares data while the others wait.
+    if computing and (rank == 0 or not waiting or not worker.steps_done):
+        return _COMPUTING
+    at_barrier = any("barrier" in each.status.collective.name for each in waiting)
+    return "at work of its own" * (at_barrier and rank == 0 and bool(status.timeout_seconds))

@@ -1,0 +1,155 @@
+"""A job keeps its timeouts, its signal handlers and its launcher's restarts."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import pytest
+import torch
+
+from tests.faults.proxy import Proxy
+from tests.support.fixtures import FIXTURES
+from tests.support.processes import eventually
+
+TIMEOUT_SECONDS = 4
+
+
+def outlast_the_timeout():
+    time.sleep(1.5 * TIMEOUT_SECONDS)  # Its passing is what is tested.
+
+
+def assert_unharmed(job):
+    job.finish()
+    assert [(job.folder / f"timeout-{rank}").read_text() for rank in (0, 1)] == ["4.0", "4.0"]
+
+
+@pytest.mark.parametrize("stuck_at", [0, 5])
+@pytest.mark.parametrize("armed", [[], ["break head/linear if max > 1e9"]])
+def test_with_nothing_held_the_jobs_own_timeout_ends_a_hang(held, stuck_at, armed):
+    job, console = held("defended.impatient", False, stuck_at, ranks=2)
+    for command in [*armed, "continue --background"]:
+        console(command)
+    # A step that follows a hold, with a breakpoint set, has only the timeout that we keep for it.
+    assert ("SIGABRT" if armed and not stuck_at else "Timed out") in job.wait()
+    console("wait")
+    (found,) = eventually(lambda: console("findings")["findings"])
+    assert (found["kind"], found["rank"], found["step"]) == ("hang", 1, stuck_at)
+
+
+@pytest.mark.parametrize("detail", [False, True])
+def test_a_hold_outlasts_the_timeout_of_a_rank_that_waits_for_it(held, detail):
+    job, console = held("defended.impatient", detail, None, 2, ranks=2)
+    console("step 2")
+    console("break body/linear if max > 50")
+    assert console("continue")["stop"]["workers"] == {"held": 1, "blocked": 1}
+    outlast_the_timeout()
+    assert console("wait")["stop"]["op"] == "body/linear"
+    console("detach")
+    assert_unharmed(job)
+
+
+@pytest.mark.parametrize("detail", [False, True])
+def test_a_hold_moves_on_before_a_timeout_that_was_already_running(held, detail):
+    job, console = held("defended.impatient", detail, None, 6, ranks=2)
+    console("break body/linear if max > 50")
+    console("continue --background")
+    outlast_the_timeout()
+    stop = console("wait")["stop"]
+    assert (stop["step"], stop["workers"]) == (7, {"held": 2})
+    assert "about to time out" in stop["detail"]
+    console("detach")
+    assert_unharmed(job)
+
+
+def test_a_rank_that_is_cut_off_in_a_hold_waits_for_its_peer(lab, tmp_path):
+    server = lab.server()
+    proxy, console = lab.own(Proxy(server.address)), lab.console(server)
+    ranks = [
+        lab.python(
+            FIXTURES / "resumable.py", tmp_path, "--rank", rank, "--timeout", TIMEOUT_SECONDS,
+            env={"STEPGATE_ADDRESS": address, "STEPGATE_LEASE_SECONDS": 1.5,
+                 "STEPGATE_TOKEN": server.token},
+        )
+        for rank, address in enumerate([server.address, proxy.address])
+    ]  # fmt: skip
+    console("wait")
+    console("step 3")
+    proxy.cut()
+    eventually(lambda: "Training goes on" in ranks[1].stderr)
+    outlast_the_timeout()
+    proxy.restore()
+    eventually(lambda: [w["state"] for w in console("workers")["workers"]] != ["held", "lost"])
+    console("detach")
+    assert ranks[0].finish() == ranks[1].finish() != ""
+
+
+@pytest.mark.parametrize(("how", "ranks"), [("flag", 2), ("raises", 1), ("asyncio", 1)])
+def test_a_signal_that_the_script_handles_ends_the_hold(held, how, ranks):
+    job, console = held("defended.preemptible", how, ranks=ranks)
+    console("break head/linear")
+    console("continue")
+    os.kill(console("workers")["workers"][-1]["pid"], signal.SIGUSR1)
+    assert job.finish() == "caught\n" * (how == "raises")
+    assert len(list(job.folder.glob("checkpoint-*"))) == ranks
+    assert console("findings")["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("how", "ranks", "step"),
+    [("restored", 1, 503), ("told", 1, 503), ("on rank 0", 2, 503), ("primed", 1, 3)],
+)
+def test_steps_count_on_after_a_resume(held, how, ranks, step):
+    _, console = held("defended.resumed", how, ranks=ranks)
+    assert console("step 2")["stop"]["step"] == step - 1
+    assert console("continue")["findings"][0]["step"] == step
+    assert console("jobs")["jobs"][0]["steps"] == 3
+
+
+def torchrun(*arguments):
+    launcher = ["torchrun", "--standalone", "--nproc-per-node", 2, "--max-restarts", 1]
+    return [*launcher, FIXTURES / "resumable.py", *arguments]
+
+
+def test_a_crashed_job_is_restarted_as_the_same_job_and_is_not_held_again(lab, tmp_path):
+    server = lab.server()
+    command = torchrun(tmp_path, "--crash-at", 7)
+    job = lab.start("stepgate", "run", "--debugger", server.address, "--", *command)
+    console = lab.console(server)
+    for line in ("wait", "break step 12", "continue --background"):
+        console(line)
+    eventually(lambda: "resumed from step 5" in job.stderr)  # No console is attached meanwhile.
+    stop = eventually(lambda: (stop := console("wait")["stop"])["state"] == "held" and stop)
+    assert (stop["step"], stop["reason"], stop["workers"]) == (12, "breakpoint", {"held": 2})
+    (row,) = console("jobs")["jobs"]
+    assert (row["attempts"], row["steps"]) == (2, 7 + 7)
+    (found,) = console("findings")["findings"]
+    assert (found["subject"], found["rank"], found["step"]) == ("OSError", 1, 7)
+    assert console("plot")["series"][0]["steps"] == list(range(12))
+    console("detach")
+    job.finish()
+
+
+def test_check_ends_a_job_before_a_ruined_weight_is_saved(lab, tmp_path):
+    script, saved = tmp_path / "train.py", tmp_path / "weights.pt"
+    script.write_text(
+        "import torch\n"
+        "model = torch.nn.Embedding(4000, 4)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for step in range(40):\n"
+        "    optimizer.zero_grad()\n"
+        "    model(torch.tensor([0])).sum().backward()\n"
+        "    optimizer.step()\n"
+        "    model.weight.data[3001, 1] /= float(step < 30)\n"
+        "    model.weight.data[3001, 1] *= 1.0 * (step < 30)\n"
+        f"    torch.save((step, model.weight), {str(saved)!r})\n"
+    )
+    report = tmp_path / "report.json"
+    assert (
+        lab.start("stepgate", "check", "--report", report, "--", sys.executable, script).wait() == 1
+    )
+    step, weight = torch.load(saved)
+    assert step == 29 and weight.isfinite().all()
+    (found,) = json.loads(report.read_text())["findings"]
+    assert (found["kind"], found["step"], found["subject"]) == ("non_finite", 30, "weight")

@@ -1,0 +1,41 @@
+"""What the training thread is doing, as the link's thread needs to know it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import CodeType
+
+from stepgate_protos.v1.finding_pb2 import RankStack
+
+
+@dataclass(slots=True)
+class Activity:
+    """The training thread writes these with no lock, and the link reads them."""
+
+    run: int = 0
+    run_at_gate: int = 0
+    step_runs: int = 0
+    training: bool = False
+    epoch: int | None = None
+    step_told: bool = False
+    collective: str = ""
+    peers: Iterable[int] = ()
+    """The ranks that this collective needs; none for all of the job's."""
+    collectives: int = 0
+    """How many it has entered with all other ranks."""
+    waits: int = 0
+    """How many it has entered or waited for, in any group."""
+    in_collective: bool = False
+    thread: int = 0
+    loop: frozenset[CodeType] = frozenset()
+    """The functions that enclose the training loop."""
+    loader: Callable[[], RankStack | None] | None = None
+    """Says who owes the thread a batch, if it is waiting for one."""
+    crash: BaseException | None = None
+    interrupted: bool = False
+    switched_off: str = ""
+    starting: bool = True
+    done: bool = False
+
+    @property
+    def in_step(self) -> bool:
+        return self.training and self.run > self.run_at_gate

@@ -1,0 +1,65 @@
+"""Tell from a stack whether a thread is at work that may rightly take long."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from types import FrameType
+
+import psutil
+
+from stepgate.agent.activity import Activity
+
+_SAVING, _COMPILING = "saving or loading a checkpoint", "compiling"
+_MODULES = {
+    _SAVING: ("torch.serialization", "torch.distributed.checkpoint", "safetensors", "orbax",
+              "keras.src.saving", "stepgate.graph.train.saver"),
+    _COMPILING: ("torch._dynamo.convert_frame", "torch._inductor.compile_fx",
+                 "torch.utils.cpp_extension", "triton.compiler", "jax._src.compiler"),
+}  # fmt: skip
+_SAVES = re.compile(r"save|checkpoint|ckpt|snapshot|upload|export", re.IGNORECASE)
+_CHECKPOINT = re.compile(r"checkpoint|ckpt|\.(pt|pth|bin|safetensors|distcp|npz|h5|keras|pkl)\b")
+_LOG = re.compile(r"\.(log|txt|out|err|csv|jsonl|wandb)$|tfevents")
+_PROMPTS = ("pdb", "code", "IPython.core.debugger", "matplotlib.pyplot", "getpass", "debugpy")
+_MAX_FILES = 1024
+
+
+def long_task(frames: Sequence[FrameType], activity: Activity) -> str:
+    for task, modules in _MODULES.items():
+        if _calls(frames, modules):
+            return task
+    # Inside a step, "checkpoint" is a way to spare memory.
+    called = () if activity.in_step else (f.f_code for f in frames if f.f_code not in activity.loop)
+    if any(_SAVES.search(code.co_name) for code in called):
+        return _SAVING
+    names = map(os.path.basename, _files_being_written())
+    return _SAVING * any(_CHECKPOINT.search(name) and not _LOG.search(name) for name in names)
+
+
+def waits_for_a_person(frames: Sequence[FrameType], line: str) -> bool:
+    return _calls(frames, _PROMPTS) or bool(re.search(r"\binput\(|\bstdin\b", line))
+
+
+def work_done() -> tuple[float, int]:
+    """Return the processor time and the bytes written of this process and its children."""
+    seconds, written, own = 0.0, 0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.Error, AttributeError):
+            seconds += sum(process.cpu_times()[:4])
+            written += process.io_counters().write_chars
+    return seconds, written
+
+
+def _calls(frames: Sequence[FrameType], modules: Sequence[str]) -> bool:
+    prefixes = tuple(f"{module}." for module in modules)
+    return any(f"{frame.f_globals.get('__name__')}.".startswith(prefixes) for frame in frames)
+
+
+def _files_being_written() -> Iterator[str]:
+    """No file itself is touched, since the storage may be what hangs."""
+    with suppress(OSError):
+        for entry in list(os.scandir("/proc/self/fd"))[:_MAX_FILES]:
+            with suppress(OSError):
+                if entry.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                    yield os.readlink(entry.path)
