@@ -68,6 +68,8 @@ class Job:
         """The latest steps whose updates were dropped."""
         self._inherited: list[Finding] = []
         self.stopped = False
+        self.shown_stop = 0
+        """The last stop of which a console was told."""
         self.focus = hello.rank
         """The rank that caused the last stop."""
         self.note = ""

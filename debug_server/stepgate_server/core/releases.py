@@ -13,6 +13,7 @@ ENDING_SECONDS = 600.0
 """For how long after a signal nothing stops a job. One that lives longer was not ending."""
 CONSOLE_SECONDS = 2.0
 """How long an error holds a job for a console that may be between two commands."""
+_SETTLE_SECONDS = 0.2
 _log = logging.getLogger("stepgate.server")
 
 
@@ -32,11 +33,13 @@ def release_if_due(job: Job, unattended_since: float | None) -> None:
     held = [worker for worker in live if worker.stop and job.is_current(worker)]
     if not held or job.changing:
         return
-    if unattended_since is not None and any(_crashed(w, unattended_since, now) for w in held):
+    shown = job.stopped and job.shown_stop == job.stop_number
+    alone = unattended_since is not None and now - unattended_since >= CONSOLE_SECONDS
+    if alone and not shown and any(_crashed(worker, now) for worker in held):
         _said(job, "an error came with no console attached, so it is not held")
         job.stops_on_faults, job.stops_on_nan = False, True
         job.resume()
-    elif late := next((worker for worker in live if _times_out(job, worker, now)), None):
+    elif late := next((worker for worker in live if _times_out(job, worker, held)), None):
         job.resume(steps=max(worker.status.position.step for worker in held) + 1 - job.step)
         waited = late.status.collective.name or "a collective"
         job.note = _said(job, f"moved on, as rank {late.rank}'s {waited} was about to time out")
@@ -49,15 +52,19 @@ def release_if_due(job: Job, unattended_since: float | None) -> None:
         job.resume()
 
 
-def _crashed(worker: Worker, unattended_since: float, now: float) -> bool:
+def _crashed(worker: Worker, now: float) -> bool:
     at_error = worker.own_stop is not None and worker.status.stop.place == pb.PLACE_ERROR
-    return at_error and unattended_since < worker.stopped_at <= now - CONSOLE_SECONDS
+    return at_error and now - worker.stopped_at >= CONSOLE_SECONDS
 
 
-def _times_out(job: Job, worker: Worker, now: float) -> bool:
+def _times_out(job: Job, worker: Worker, held: list[Worker]) -> bool:
     status = worker.status
-    running = status.HasField("hold_seconds_left") and job.is_current(worker)
-    return running and status.hold_seconds_left <= now - worker.heard_at
+    if not (status.HasField("hold_seconds_left") and job.is_current(worker)):
+        return False
+    # A rank that has just come to a gate may have let this one out of its wait.
+    at_gates = [each.stopped_at for each in held if each.status.stop.place == pb.PLACE_GATE]
+    fresh = len(at_gates) < len(held) or worker.heard_at > max(at_gates) + _SETTLE_SECONDS
+    return fresh and status.hold_seconds_left <= time.monotonic() - worker.heard_at
 
 
 def _undebugged_rank_waits(job: Job, held: list[Worker], now: float) -> bool:

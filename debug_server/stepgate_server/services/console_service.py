@@ -32,7 +32,13 @@ class ConsoleService:
     async def Execute(self, request: pb.ExecuteRequest, context: Context) -> pb.ExecuteResponse:
         is_poll = request.line.strip().partition(" ")[0] in _POLLS
         with nullcontext() if is_poll else self._hub.console():
-            return await execute(self._hub, request)
+            response = await execute(self._hub, request)
+        self._shown(response.context.job, response.context.stop)
+        return response
+
+    def _shown(self, name: str, stop: int) -> None:
+        if stop and (job := self._hub.jobs.get(name)):
+            job.shown_stop = stop
 
     async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:
         return await complete(self._hub, request)
@@ -62,6 +68,7 @@ class ConsoleService:
                     response.dropped, dropped = dropped, 0
                     if not waiting:
                         ready.clear()
+                    self._shown(response.job, response.stop)
                     yield response
         finally:
             self._subscribers -= 1

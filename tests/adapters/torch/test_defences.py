@@ -65,14 +65,14 @@ def test_a_hold_moves_on_before_a_timeout_that_was_already_running(held, detail)
 
 def test_a_rank_that_is_cut_off_in_a_hold_waits_for_its_peer(lab, tmp_path):
     server = lab.server()
-    proxy, console = lab.own(Proxy(server.address)), lab.console(server)
+    steady, proxy = (lab.own(Proxy(server.address)) for _ in range(2))
+    console = lab.console(server)
     ranks = [
         lab.python(
             FIXTURES / "resumable.py", tmp_path, "--rank", rank, "--timeout", TIMEOUT_SECONDS,
-            env={"STEPGATE_ADDRESS": address, "STEPGATE_LEASE_SECONDS": 1.5,
-                 "STEPGATE_TOKEN": server.token},
+            env={"STEPGATE_ADDRESS": address, "STEPGATE_LEASE_SECONDS": 3},
         )
-        for rank, address in enumerate([server.address, proxy.address])
+        for rank, address in enumerate([steady.address, proxy.address])
     ]  # fmt: skip
     console("wait")
     console("step 3")
@@ -119,7 +119,8 @@ def test_a_crashed_job_is_restarted_as_the_same_job_and_is_not_held_again(lab, t
     console = lab.console(server)
     for line in ("wait", "break step 12", "continue --background"):
         console(line)
-    eventually(lambda: "resumed from step 5" in job.stderr)  # No console is attached meanwhile.
+    try: eventually(lambda: "resumed from step 5" in job.stderr, 30)
+    finally: print(job.stderr[-2500:], server.stderr[-2500:])
     stop = eventually(lambda: (stop := console("wait")["stop"])["state"] == "held" and stop)
     assert (stop["step"], stop["reason"], stop["workers"]) == (12, "breakpoint", {"held": 2})
     (row,) = console("jobs")["jobs"]

@@ -63,6 +63,8 @@ class GroupCounts(NamedTuple):
     """Counts all that this rank has begun in the group, sends and receives too."""
     waits_at: int
     """That collective's place in this count; 0 if all are complete."""
+    timeout: float
+    """The job's own, in seconds; 0 if it has none."""
 
 
 class ProcessGroups(Protocol):

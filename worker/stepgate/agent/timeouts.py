@@ -66,6 +66,7 @@ class Timeouts:
             return
         now, status.timeout_seconds = time.monotonic(), min(own)
         older = self._waits_since_before_change()
+        own = [each.timeout for each in self._clock.counts if each.waits_at and each.timeout] or own
         if self.extended and (older or self._waits_unextended(groups, status)):
             since = self._changed_at if older else self._clock.moved_at
             status.hold_seconds_left = USABLE_SHARE * min(own) - SPARE_SECONDS - (now - since)

@@ -44,20 +44,21 @@ class GroupWaits:
                 # Sends and receives have numbers of their own, so either count may be the lower.
                 completed = min(max(status[1], 0), max(status[0] - 1, 0))
                 issued, waits_at = max(status[0], 1), completed + 1
-            kind = kind_of(pending) or pending
-            found.append(GroupCounts(name, ranks, issued, completed, kind, sequence, waits_at))
+            counts = issued, completed, kind_of(pending) or pending, sequence, waits_at
+            found.append(GroupCounts(name, ranks, *counts, self._own_timeout(backend)))
         return found
 
     def sequences(self) -> dict[str, int]:
-        return {name: _internals.sequence_of(backend) for name, _, backend in _backends()}
+        named = {name: backend for name, _, backend in _backends()}
+        named |= {f"checker {id(checker)}": checker for checker in self._checkers.values()}
+        return {name: _internals.sequence_of(backend) for name, backend in named.items()}
 
     def timeouts(self) -> list[float]:
         backends = [backend for _, _, backend in _backends()]
         if self._checkers and self.forming is None:  # Let go of those that were destroyed.
             self._checkers = {key: each for key, each in self._checkers.items() if key in backends}
-        present = ((backend, _internals.timeout_of(backend)) for backend in backends)
-        own = [self._own.get(each) if now == HELD_TIMEOUT else now for each, now in present]
-        return [each.total_seconds() for each in (*own, self.forming) if each]
+        forming = self.forming.total_seconds() if self.forming else 0.0
+        return list(filter(None, [*map(self._own_timeout, backends), forming]))
 
     def extend_timeouts(self, extended: bool) -> None:
         if not extended:
@@ -78,6 +79,11 @@ class GroupWaits:
         checked = self._checked()
         unreached = any(each not in self._checkers for each in checked)
         return self.forming is not None or unreached or (bool(checked) and not moved)
+
+    def _own_timeout(self, backend: Any) -> float:
+        present = _internals.timeout_of(backend)
+        own = self._own.get(backend) if present == HELD_TIMEOUT else present
+        return own.total_seconds() if own else 0.0
 
     def _checked(self) -> list[Any]:
         backends = (each for group in _groups() for each in _internals.backends_of(group))
