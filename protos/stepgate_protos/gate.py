@@ -18,6 +18,8 @@ from stepgate_protos.v1.worker_pb2 import (
 
 CUT_OFF_SECONDS = 1800.0
 """How long a hold outlasts the link to one of its ranks, which waits for its peers meanwhile."""
+DEATH_SECONDS = 4.0
+"""How long word of a lost worker's death may take to come from its monitor."""
 USABLE_SHARE = 0.75
 """How much of a running timeout a hold may take. The rest lets the held rank catch up."""
 MAX_STEP = 2**53

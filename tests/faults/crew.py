@@ -7,11 +7,11 @@ import socket
 import threading
 from pathlib import Path
 
+from tests.faults.trial import LEASE_SECONDS
 from tests.support.processes import DEADLINE, Lab
 
 RANKS = 4
-LEASE_SECONDS = 1.5
-TRAINEE = Path(__file__).with_name("trainee.py")
+TRAINEE = Path(__file__).with_name("graph_trainee.py")
 
 
 class Rank:

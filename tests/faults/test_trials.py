@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.faults.trial import FAULTS, Rig, Trial
+from tests.faults.graph_trial import GraphTrial
+from tests.faults.torch_trial import TorchTrial
+from tests.faults.trial import Rig
 
 LONG_RUN = 200
 # Each wait has its own deadline, and a trial may have to start ten processes.
@@ -16,25 +18,38 @@ def rig(tmp_path_factory):
     rig.close()
 
 
-def trials(seeds):
-    return pytest.mark.parametrize("seed", seeds, ids=lambda n: f"{n}-{FAULTS[n % len(FAULTS)]}")
+def trials(kind, seeds):
+    return pytest.mark.parametrize("seed", seeds, ids=lambda n: f"{n}-{kind.fault_of(n)}")
 
 
-def test_a_trial_notices_weights_that_differ(rig):
-    trial = Trial(rig, 0)
+@pytest.mark.parametrize("kind", [GraphTrial, pytest.param(TorchTrial, marks=pytest.mark.stacks)])
+def test_a_trial_notices_weights_that_differ(rig, kind):
+    trial = kind(rig, 0)
     trial.begin("held at a gate")
-    trial.until(lambda: trial.try_commands("set w = w + 1"))
+    trial.until(lambda: trial.try_commands("set WEIGHT = 1"))
     with pytest.raises(AssertionError, match="other weights"):
         trial.finish()
     trial.lab.close()
 
 
-@trials(range(len(FAULTS)))
-def test_short_run(rig, seed):
-    Trial(rig, seed).run()
+@trials(GraphTrial, range(len(GraphTrial.FAULTS)))
+def test_short_graph_run(rig, seed):
+    GraphTrial(rig, seed).run()
+
+
+@pytest.mark.stacks
+@trials(TorchTrial, range(len(TorchTrial.FAULTS)))
+def test_short_torch_run(rig, seed):
+    TorchTrial(rig, seed).run()
 
 
 @pytest.mark.slow
-@trials(range(LONG_RUN))
-def test_long_run(rig, seed):
-    Trial(rig, seed).run()
+@trials(GraphTrial, range(LONG_RUN))
+def test_long_graph_run(rig, seed):
+    GraphTrial(rig, seed).run()
+
+
+@pytest.mark.slow
+@trials(TorchTrial, range(LONG_RUN))
+def test_long_torch_run(rig, seed):
+    TorchTrial(rig, seed).run()

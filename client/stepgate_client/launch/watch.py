@@ -16,11 +16,12 @@ from stepgate_client._errors import CommandError, ServerError
 from stepgate_client._signals import ENDING
 from stepgate_client.launch.ignoring import Ignore
 from stepgate_client.launch.remarks import remark
+from stepgate_protos.gate import DEATH_SECONDS
 
 Row = dict[str, Any]
 POLL_SECONDS = 0.2
 ANSWER_SECONDS = 20.0
-LAST_WORDS_SECONDS = 3.0
+LAST_WORDS_SECONDS = DEATH_SECONDS + 2
 RECOVERY_SECONDS = 5.0
 """A job that completes a step this long after SIGUSR1 or SIGUSR2 has not been ended by it."""
 NO_WORKER = (

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepgate_protos.gate import CUT_OFF_SECONDS
+from stepgate_protos.gate import CUT_OFF_SECONDS, DEATH_SECONDS
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.history import History
@@ -22,8 +22,6 @@ EVERY_STOP = 2**63
 MAX_SKIPS_KNOWN = 100
 MAX_INHERITED_FINDINGS = 100
 MAX_ATTEMPTS_KEPT = 4
-DEATH_SECONDS = 4.0
-"""How long word of a lost worker's death may take to come from its monitor."""
 _WORKERS_PER_BATCH_SECOND = 500
 
 

@@ -9,7 +9,7 @@ from stepgate_protos.inspector import Inspector
 class ScriptedAgent:
     """Records what the adapter reports, and calls `at[event](frame, ...)` where a hold would be."""
 
-    active, wants_ops = True, False
+    active, wants_ops, hunting = True, False, False
 
     def __init__(self):
         self.step, self.epoch = 0, None
@@ -48,6 +48,9 @@ class ScriptedAgent:
 
     def collective_done(self):
         self.events.append("collective_done")
+
+    def resume_from(self, step):
+        self.step = step
 
     def set_epoch(self, epoch):
         self.epoch = epoch

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stepgate import tf
+from stepgate.adapters.drops import LASTING
 from stepgate.adapters.graph.history import Epochs
 from stepgate.agent.seam import Verdict
 from stepgate.graph.observer import unobserved
@@ -40,6 +41,29 @@ def test_an_update_on_an_untaken_branch_is_no_step(sess, agent):
     assert events_of(agent, sess, train, {go: False}) == NO_STEP
     assert events_of(agent, sess, train, {go: True}) == STEP
     assert w.eval() == 0.5
+
+
+def test_a_nan_that_a_branch_keeps_from_the_weights_is_a_warning_until_it_lasts(sess, agent):
+    w, x = tf.Variable(1.0), tf.placeholder(tf.float32, [])
+    loss = w * tf.log(x)
+    pairs = tf.train.GradientDescentOptimizer(0.25).compute_gradients(loss)
+    update = tf.train.GradientDescentOptimizer(0.25).apply_gradients
+    train = tf.cond(tf.is_finite(loss), lambda: update(pairs), tf.no_op)
+    sess.run(w.initializer)
+    seen = []
+    for value in [-1, 1, *[-1] * LASTING]:
+        assert events_of(agent, sess, train, {x: value}) == STEP
+        seen.append((bool(agent.sentinels.bad), agent.sentinels.dropped))
+    assert seen == [(True, True), (False, False), *[(True, True)] * (LASTING - 1), (True, False)]
+    assert agent.sentinels.since == 2 and w.eval() == 1
+
+
+def test_steps_count_on_from_a_restored_global_step(sess, agent):
+    w, global_step = tf.Variable(1.0), tf.train.get_or_create_global_step()
+    train = tf.train.GradientDescentOptimizer(0.1).minimize(w * w, global_step)
+    sess.run([w.initializer, global_step.assign(500)])
+    sess.run(train)
+    assert agent.step == global_step.eval() == 501
 
 
 def test_sentinels_come_after_collectives_and_before_any_change(sess, agent):

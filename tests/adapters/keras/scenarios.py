@@ -101,6 +101,27 @@ def own_loss(address):
     return finite(fit(blocks(), (x, y[:, :1]), [DebugCallback(address)], loss=ratio))
 
 
+def guarded(x, address, earlier=0):
+    """The loss scale's optimizer leaves out an update whose gradients are not finite."""
+    model, y = blocks(), np.ones((len(x), 1), np.float32)
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), 2.0), "mse")
+    for callbacks in [[]] * earlier + [[DebugCallback(address)]]:
+        model.fit(x, y, BATCH, 1, 0, callbacks, shuffle=False)
+    return finite(model.get_weights())
+
+
+def dropped(address):
+    return guarded(np.concatenate([data(-1)[0], data()[0], data()[0]]), address)
+
+
+def always_dropped(address):
+    return guarded(np.concatenate([data()[0][: 2 * BATCH], -data()[0], -data()[0]]), address)
+
+
+def resumed(address):
+    return guarded(data()[0], address, earlier=2)
+
+
 def connected(address):
     """Three fits, with our callback added by itself, given as well, and in a CallbackList."""
     stepgate.connect(address)

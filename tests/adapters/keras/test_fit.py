@@ -69,6 +69,24 @@ def own_loss(console):
     return True
 
 
+def dropped(console):
+    assert console("step 20")["stop"]["step"] == 20
+    result = console("findings")
+    assert result["findings"] == [] and [each["step"] for each in result["warnings"]] == [BAD_STEP]
+    return True
+
+
+def always_dropped(console):
+    (finding,) = console("continue")["findings"]
+    assert (finding["step"], finding["op"]) == (2, "block/root")
+    return True
+
+
+def resumed(console):
+    assert console("step")["stop"]["step"] == 2 * STEPS_PER_EPOCH + 1
+    return True
+
+
 def connected(console):
     stop = console("epoch 3")["stop"]
     assert (stop["epoch"], stop["step"], stop["run"]) == (3, *[3 * STEPS_PER_EPOCH] * 2)
@@ -81,7 +99,8 @@ def connected(console):
 def test_fit(lab, backend):
     env = {"KERAS_BACKEND": backend}
     process = lab.python(SCENARIOS, env=env, stdin=subprocess.PIPE, text=True)
-    for check in (healthy, backward, bad_input, not_copied, own_loss, connected):
+    faults = (backward, bad_input, not_copied, own_loss)
+    for check in (healthy, *faults, dropped, always_dropped, resumed, connected):
         name, server = check.__name__, lab.server()
         print(name, server.address, file=process.popen.stdin, flush=True)
         console = lab.console(server)

@@ -119,8 +119,7 @@ def test_a_crashed_job_is_restarted_as_the_same_job_and_is_not_held_again(lab, t
     console = lab.console(server)
     for line in ("wait", "break step 12", "continue --background"):
         console(line)
-    try: eventually(lambda: "resumed from step 5" in job.stderr, 30)
-    finally: print(job.stderr[-2500:], server.stderr[-2500:])
+    eventually(lambda: "resumed from step 5" in job.stderr)  # No console is attached meanwhile.
     stop = eventually(lambda: (stop := console("wait")["stop"])["state"] == "held" and stop)
     assert (stop["step"], stop["reason"], stop["workers"]) == (12, "breakpoint", {"held": 2})
     (row,) = console("jobs")["jobs"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepgate.adapters.torch.steps.drops import LASTING, Drops
+from stepgate.adapters.drops import LASTING, Drops
 from stepgate.adapters.torch.steps.machine import Action, Event, StepMachine
 
 WORDS = {

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from stepgate.adapters.compiled.frame import CompiledFrame, Stage
+from stepgate.adapters.drops import Drops
 from stepgate.agent.agent import Agent
 from stepgate.agent.log import warn
 from stepgate.agent.seam import Verdict
 from stepgate_protos.frame import Node
 
 
-def run_step(agent: Agent, frame: CompiledFrame, epoch: int | None = None) -> None:
+def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None = None) -> None:
     """Run the frame's step, whatever becomes of the debugger. `epoch` holds once it is done."""
     agent.run(frame)
     try:
@@ -29,7 +30,7 @@ def run_step(agent: Agent, frame: CompiledFrame, epoch: int | None = None) -> No
     frame.stage = Stage.RAN
     try:
         if agent.active:
-            _finish(agent, frame, epoch)
+            _finish(agent, frame, drops, epoch)
     except Exception as error:
         agent.fail(error)
 
@@ -41,14 +42,18 @@ def _report(agent: Agent, frame: CompiledFrame, nodes: Iterable[Node]) -> None:
             return
 
 
-def _finish(agent: Agent, frame: CompiledFrame, epoch: int | None) -> None:
+def _finish(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None) -> None:
     if agent.wants_ops:
         _report(agent, frame, frame.outcomes())
     if (sentinels := frame.check()) is None:
         frame.stage = Stage.OVER
         agent.run_done(frame)
         return
-    if sentinels.bad and agent.trip_is_news:
+    if sentinels.dropped:
+        sentinels = drops.judge(sentinels, agent.step, hunting=agent.hunting)
+    else:
+        drops.applied()
+    if sentinels.bad and not sentinels.dropped and agent.trip_is_news:
         sentinels = frame.explained(sentinels)
     if agent.before_update(frame, sentinels) is Verdict.SKIP:
         if frame.reversible:

@@ -63,7 +63,10 @@ class CompiledFrame(LiveFrame):
 
     @abstractmethod
     def check(self) -> Sentinels | None:
-        """Look at what the step gave. None means that it trained nothing."""
+        """Look at what the step gave. None means that it trained nothing.
+
+        A bad loss is `dropped` if every variable is finite, and no weight is seen to have changed.
+        """
 
     @abstractmethod
     def drop_update(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stepgate.adapters.drops import Drops
 from stepgate.adapters.graph.frame import GraphFrame
 from stepgate.adapters.graph.history import Epochs, History, RunKind
 from stepgate.agent.agent import Agent
@@ -38,6 +39,7 @@ class GraphObserver:
         self._step = lambda: agent.step
         self._with_stacks = with_stacks
         self._choose_ops = choose_ops
+        self._drops = Drops()
         self._epochs = _epochs.setdefault(agent, Epochs())
 
     def observe(self, run: Run, fetches: Any, feed_dict: Any) -> None:
@@ -61,10 +63,10 @@ class GraphObserver:
             run.compute()
             if kind.counts_epochs:
                 self._count_epoch(run)
-            steps, skip = kind.always_steps or run.will_step(), False
-            if steps:
+            sentinels, skip = self._sentinels(run, kind) if kind.info.training else None, False
+            if sentinels is not None:
                 kind.info.steps_per_epoch = self._epochs.steps_per_epoch
-                skip = agent.before_update(frame, self._sentinels(run, kind)) is Verdict.SKIP
+                skip = agent.before_update(frame, sentinels) is Verdict.SKIP
                 if agent.wants_ops and run.on_op is None:
                     self._trace(frame, fetches, feed_dict)
             run.update(skip)
@@ -78,7 +80,7 @@ class GraphObserver:
         finally:
             run.on_op = None  # It refers to the frame, which refers to the run.
         kind.runs += 1
-        if not steps:
+        if sentinels is None:
             agent.run_done(frame)
             return
         if self._epochs.complete is not None:
@@ -134,9 +136,16 @@ class GraphObserver:
         else:
             self.agent.collective(op.name)
 
-    def _sentinels(self, run: Run, kind: RunKind) -> Sentinels:
+    def _sentinels(self, run: Run, kind: RunKind) -> Sentinels | None:
+        """None if the run is no step. One whose update is left out because of a NaN still is."""
         try:
-            return sentinels_of(run, kind)
+            sentinels = sentinels_of(run, kind)
+            if kind.always_steps or run.will_step():
+                self._drops.applied()
+                return sentinels
+            if not sentinels.bad:
+                return None
+            return self._drops.judge(sentinels, self.agent.step, hunting=self.agent.hunting)
         except Exception as error:
             self.agent.fail(error)
             return Sentinels()

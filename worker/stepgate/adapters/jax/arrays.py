@@ -57,6 +57,11 @@ def is_local(value: Any) -> bool:
     return bool(getattr(value, "is_fully_addressable", True))
 
 
+def differ(old: Any, new: Any) -> bool:
+    """Whether two arrays are seen to differ. Those that span processes are not looked at."""
+    return is_local(old) and is_local(new) and not jnp.array_equal(old, new)
+
+
 def to_array(value: Any) -> Array:
     if is_deleted(value):
         raise UnavailableError("it was donated to the step")

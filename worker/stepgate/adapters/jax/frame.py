@@ -143,9 +143,19 @@ class JaxFrame(CompiledFrame):
         if not found:
             return Sentinels(loss, applied=self._lost)
         bad = [checked[n] for n in found if not self._was_infinite(layout, checked[n])]
+        dropped = bad == [layout.loss] and not (self.reversible and self._weights_moved(plan))
         # What a bad loss did to the weights is only its consequence.
-        bad = bad[:1] if layout.loss in bad else bad
-        return Sentinels(loss, [layout.names[p] for p in bad], applied=not self.reversible)
+        names = [layout.names[place] for place in (bad[:1] if layout.loss in bad else bad)]
+        return Sentinels(loss, names, applied=not self.reversible, dropped=dropped)
+
+    def _weights_moved(self, plan: Plan) -> bool:
+        arguments, leaves = self._arguments, self._new_values()
+        pairs = (
+            (arguments.leaves[arguments.places[name]], leaves[plan.layout.state[name]])
+            for name in plan.weights
+            if name in arguments.places
+        )
+        return any(arrays.differ(old, new) for old, new in pairs)
 
     def _was_infinite(self, layout: Layout, place: int) -> bool:
         """Whether a variable holds only an Inf that the script gave it, as a best score may."""

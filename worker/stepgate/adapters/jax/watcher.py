@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend import core
 
 from stepgate.adapters.compiled.driver import run_step
+from stepgate.adapters.drops import Drops
 from stepgate.adapters.jax.frame import JaxFrame
 from stepgate.adapters.jax.tracing import Step
 from stepgate.agent.agent import Agent
@@ -29,6 +30,7 @@ class Watcher:
     def __init__(self, agent: Agent, function: Callable[..., Any], copy_donated: bool) -> None:
         self._agent = agent
         self._step = Step(function, copy_donated)
+        self._drops = Drops()
         self._started = self._warned = False
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +42,7 @@ class Watcher:
         try:
             if not self._started:
                 self._start(frame)
-            run_step(agent, frame)
+            run_step(agent, frame, self._drops)
             return frame.result
         finally:
             _nesting.inside = False

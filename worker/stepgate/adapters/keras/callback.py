@@ -7,6 +7,7 @@ import keras
 
 from stepgate._connection import connected_agent
 from stepgate.adapters.compiled.driver import run_step
+from stepgate.adapters.drops import Drops
 from stepgate.adapters.keras.backends import backend_for
 from stepgate.adapters.keras.frame import Fit, KerasFrame
 from stepgate.agent.agent import Agent
@@ -68,7 +69,7 @@ class _Training:
     """One `fit`. A fault in here switches the agent off."""
 
     def __init__(self, agent: Agent, fit: Fit) -> None:
-        self._agent, self._fit = agent, fit
+        self._agent, self._fit, self._drops = agent, fit, Drops()
         self._epoch = self._steps_in_epoch = 0
 
     def begin_epoch(self, epoch: int) -> None:
@@ -108,7 +109,7 @@ class _Training:
             except Exception as error:
                 self._agent.fail(error)
         try:
-            run_step(self._agent, frame, self._epoch + 1 if last else None)
+            run_step(self._agent, frame, self._drops, self._epoch + 1 if last else None)
         finally:
             frame.release()
         return frame.logs

@@ -50,6 +50,8 @@ class Fit:
         self.stack = user_stack()
         self.own_step = type(backend.model).train_step is not keras.Model.train_step
         self.steps = 0
+        self.dropping = False
+        """Whether the last step had a bad loss, and left the weights alone."""
         self.layers: Sequence[Node] | None = None
         """The ops of the latest replay."""
         self.loss_inputs: Sequence[str] = ()
@@ -158,16 +160,23 @@ class KerasFrame(CompiledFrame):
             fit.survey()
             fit.infinite = infinite if count == len(backend.variables) else set()
             self._before = self._before if count == len(backend.variables) else None
-        if loss is not None and not math.isfinite(loss):
-            bad = [LOSS]
+        spoiled = [place for place in backend.non_finite(fit.checked) if self._is_spoiled(place)]
+        if loss is None:  # One NaN spoils Keras's sums of the loss until the epoch ends.
+            bad_loss = fit.dropping and self.reversible and not (spoiled or self._weights_moved())
         else:
-            suspects = backend.non_finite(fit.checked)
-            bad = [NEW + fit.names[place] for place in suspects if self._is_spoiled(place)]
+            bad_loss = not math.isfinite(loss)
+        bad = [LOSS] if bad_loss else [NEW + fit.names[place] for place in spoiled]
+        fit.dropping = bad_loss and not spoiled and not (self.reversible and self._weights_moved())
         note = _UNDOABLE if self.reversible else _APPLIED
         if bad and fit.own_step and self.reversible:
             note = f"{note} {_OWN_STEP}"
         loss = UNKNOWN if loss is None else loss
-        return Sentinels(loss, bad, note=note, applied=not self.reversible)
+        return Sentinels(loss, bad, note=note, applied=not self.reversible, dropped=fit.dropping)
+
+    def _weights_moved(self) -> bool:
+        trainable = (self._before or [])[: self._backend.groups[0]]
+        pairs = ((old, self._backend.value(place)) for place, old in enumerate(trainable))
+        return any(bool(keras.ops.any(keras.ops.not_equal(old, new))) for old, new in pairs)
 
     def _is_spoiled(self, place: int) -> bool:
         value = self._backend.to_array(self._backend.value(place))

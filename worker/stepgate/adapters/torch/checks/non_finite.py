@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from stepgate.adapters.drops import KEPT_OUT, Drops
 from stepgate.adapters.torch.capture.blame import MAX_NOTICED, blame
 from stepgate.adapters.torch.capture.entries import Pass, gave_only_finite
 from stepgate.adapters.torch.devices import Number, all_finite, number, readings, total
 from stepgate.adapters.torch.frame import TorchFrame
 from stepgate.adapters.torch.modes import without_modes
-from stepgate.adapters.torch.steps.drops import Drops
 from stepgate.adapters.torch.tensors import blocks, is_finite, widened
 from stepgate.agent.seam import UNKNOWN, Observation, Sentinels
 from stepgate_protos.explain import EVERY_OP
@@ -22,7 +22,6 @@ from stepgate_protos.explain import EVERY_OP
 if TYPE_CHECKING:
     from stepgate.agent.agent import Agent
 
-_HANDLED = "The job kept it from the weights."
 _SPARED = "It did not reach this rank's own shard of the weights."
 _IN_BACKWARD = "The optimizer steps inside backward(), so it has reached the weights already."
 _AT_THE_END = (
@@ -144,7 +143,7 @@ class NonFinite:
         with without_modes(kernels=True), agent.replays.replaying():
             return blame(self._frame, trip, suspect=self._suspect(bad), sent_bad=sent_bad)
 
-    def _warning(self, trip: Sentinels, bad: list[Pass], note: str = _HANDLED) -> Sentinels:
+    def _warning(self, trip: Sentinels, bad: list[Pass], note: str = KEPT_OUT) -> Sentinels:
         """A replay runs the script's code, so there is none for a step that the job handles."""
         frame, trip = self._frame, trip._replace(dropped=True, note=note)
         passes = bad or frame.tape.passes
