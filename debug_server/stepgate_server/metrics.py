@@ -15,7 +15,7 @@ from stepgate_server.logs import log_event
 
 SCRAPE_SECONDS = 5.0
 _JOB_STATES = ("running", "held", "hung", "ended")
-_EVENTS = ("joined", "stopped", "resumed", "finding", "lost", "ended")
+_EVENTS = ("joined", "stopped", "resumed", "finding", "warning", "lost", "restarted", "ended")
 
 
 @asynccontextmanager
@@ -30,7 +30,7 @@ async def serving_metrics(
         from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
     except ImportError:
         raise StepgateError(
-            "Metrics need prometheus-client. Install with: pip install 'stepgate[metrics]'"
+            "Metrics need prometheus-client. In a clone of Stepgate: pip install '.[metrics]'"
         ) from None
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)

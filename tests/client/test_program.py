@@ -120,4 +120,4 @@ def test_the_demo_finds_the_bug_and_leaves_no_process(tmp_path):
 def test_the_demo_says_what_to_install():
     code = "import sys; sys.modules['mpi4py'] = None; import stepgate_client.__main__"
     done = run(sys.executable, "-c", code, "demo")
-    assert done.returncode == 1 and "stepgate[demo]" in done.stderr
+    assert done.returncode == 1 and ".[demo]" in done.stderr

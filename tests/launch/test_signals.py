@@ -71,6 +71,20 @@ def test_the_handler_runs_once_and_is_waited_for(
     assert process.stdout.count("heard") == 1 and "next" not in process.stdout
 
 
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGUSR1", 0)])
+def test_a_signal_to_every_process_is_not_passed_on_again(lab, own, tmp_path, name, status):
+    process = lab.start(STEPGATE, "check", "--", *SAVER, tmp_path)
+    own(training(process))
+    check = psutil.Process(process.popen.pid)
+    family.send([check, *check.children(recursive=True)], getattr(signal, name))
+    eventually(lambda: f"heard {name}" in process.stdout)
+    process.popen.send_signal(signal.SIGUSR2)  # Signals are passed on in order.
+    eventually(lambda: "heard SIGUSR2" in process.stdout)
+    (tmp_path / "go").touch()
+    assert process.wait() == status, process.stderr
+    assert process.stdout.count(f"heard {name}") == 1 and "server has gone" not in process.stderr
+
+
 def test_a_report_is_there_during_the_wait_and_a_second_interrupt_kills(lab, own, tmp_path):
     report = tmp_path / "report.json"
     process = lab.start(STEPGATE, "check", "--report", report, "--", *SAVER, tmp_path)

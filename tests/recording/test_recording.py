@@ -135,6 +135,17 @@ def test_a_version_1_recording_opens_whole(tmp_path):
         assert past.tensor("w").tolist() == [1, 2]
 
 
+def test_a_version_2_recording_opens_whole(tmp_path):
+    shutil.copy(VERSION_1.with_name("recording_v2") / "recording.db", tmp_path)
+    with Console.open(tmp_path) as past:
+        assert [(row["attempts"], row["job"]) for row in past("jobs")["jobs"]] == [(2, "train")]
+        found = [(f["kind"], f["step"], f["attempt"]) for f in past("findings")["findings"]]
+        assert found == [("lost_worker", 3, 0), ("non_finite", 4, 1)]
+        assert past("findings")["findings"][0]["stacks"][0]["frames"][0]["line"] == 14
+        assert past.tensor("log").tolist() == [0, -np.inf]
+        assert past("plot")["series"][0]["steps"] == [2, 3, 4]
+
+
 def test_a_version_1_recording_is_upgraded_whole_when_it_is_added_to(tmp_path):
     shutil.copy(VERSION_1 / "recording.db", tmp_path)
     before = recorded_stops(tmp_path)

@@ -46,37 +46,31 @@ def get(view, path, **headers):
         connection.close()
 
 
-def cookie(view):
-    return get(view, f"/?token={view.token}").headers["Set-Cookie"].split(";")[0]
-
-
 def test_the_printed_address_opens_a_page_that_loads_nothing_from_elsewhere(view):
-    page = get(view, f"/?token={view.token}")
+    page = get(view, f"/{view.token}/")
     assert page.status == 200 and "<title>Stepgate</title>" in page.text
-    assert {"HttpOnly", "SameSite=Strict"} <= set(page.headers["Set-Cookie"].split("; "))
+    assert "Set-Cookie" not in page.headers  # A browser would send it to every port of the host.
     assert page.headers["Content-Security-Policy"].startswith("default-src 'self'")
+    assert page.headers["Referrer-Policy"] == "same-origin"
     sources = re.findall(r'(?:src|href)="([^"]*)"', page.text)
     assert sources and all(re.match("/[^/]|data:", source) for source in sources)
     script = next(source for source in sources if source.endswith(".js"))
-    assert get(view, script).status == 401
-    assert get(view, script, Cookie=cookie(view)).status == 200
+    assert get(view, script.replace(f"/{view.token}", "")).status == 401
+    assert get(view, script).status == 200
 
 
-@pytest.mark.parametrize(
-    "path", ["/", "/?token=", "/?token=wrong", "/?token=%C3%A9%FF", "/docs", SOCKET + "polling"]
-)
+@pytest.mark.parametrize("path", ["/", "//", "/wrong/", "/%C3%A9%FF/", "/docs", SOCKET + "polling"])
 def test_no_token_is_401(view, path):
     refusal = get(view, path)
-    assert refusal.status == 401 and "?token=" in refusal.text
-    assert "Set-Cookie" not in refusal.headers
+    assert refusal.status == 401 and "with its token" in refusal.text
 
 
 def test_the_websocket_needs_the_token_and_the_pages_own_origin(view):
     path, own = SOCKET + "websocket", f"http://127.0.0.1:{view.port}"
     assert get(view, path, **UPGRADE, Origin=own).status == 401
-    assert get(view, path, **UPGRADE, Origin=own, Cookie=f"stepgate-{view.port}=x").status == 401
-    assert get(view, path, **UPGRADE, Origin="null", Cookie=cookie(view)).status == 403
-    assert get(view, path, **UPGRADE, Origin=own, Cookie=cookie(view)).status == 101
+    assert get(view, f"/x{path}", **UPGRADE, Origin=own).status == 401
+    assert get(view, f"/{view.token}{path}", **UPGRADE, Origin="null").status == 403
+    assert get(view, f"/{view.token}{path}", **UPGRADE, Origin=own).status == 101
 
 
 @pytest.mark.parametrize(
@@ -91,7 +85,7 @@ def test_the_websocket_needs_the_token_and_the_pages_own_origin(view):
     ],
 )
 def test_host_and_origin_are_checked_even_with_the_token(view, headers, status):
-    assert get(view, f"/?token={view.token}", **headers).status == status
+    assert get(view, f"/{view.token}/", **headers).status == status
 
 
 def test_it_listens_on_loopback_alone(view):
@@ -107,7 +101,7 @@ def test_a_start_that_fails_says_what_to_do(lab, served, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         failures = {
-            "pip install 'stepgate[web]'": lab.start(sys.executable, "-c", without, "web"),
+            "pip install '.[web]'": lab.start(sys.executable, "-c", without, "web"),
             "No Stepgate server": lab.start(
                 STEPGATE, "web", f"127.0.0.1:{closed.getsockname()[1]}"
             ),

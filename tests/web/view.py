@@ -23,7 +23,7 @@ class View(Process):
     def __init__(self, target, *arguments, **popen):
         super().__init__([STEPGATE, "web", target, *arguments], **popen)
         eventually(lambda: "\n" in self.stdout or self.popen.poll() is not None)
-        found = re.search(r"http://127\.0\.0\.1:(\d+)/\?token=(\S+)", self.stdout)
+        found = re.search(r"http://127\.0\.0\.1:(\d+)/(\S+)/", self.stdout)
         assert found, self.stdout + self.stderr
         self.url, self.port, self.token = found[0], int(found[1]), found[2]
 

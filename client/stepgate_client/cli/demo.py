@@ -53,7 +53,7 @@ def _job_command() -> list[str]:
     needs = {"mpi4py": find_spec("mpi4py"), "scikit-learn": find_spec("sklearn"), "MPI": mpiexec}
     if missing := [name for name, found in needs.items() if not found]:
         raise StepgateError(
-            f"The demo needs {', '.join(missing)}. Install with: pip install 'stepgate[demo]'"
+            f"The demo needs {', '.join(missing)}. In a clone of Stepgate: pip install '.[demo]'"
         )
     # A wheel holds the example inside this package; a checkout holds it at its root.
     package = Path(__file__).resolve().parents[1]

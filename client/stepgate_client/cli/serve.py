@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client._embedded import LISTENING
-from stepgate_client._signals import TERMINATING, handling
+from stepgate_client._signals import PASSED_ON, TERMINATING, handling
 from stepgate_client.cli import _serve_options as options
 from stepgate_client.cli._access import TlsCert, TlsClientCa, TlsKey, TokenFile
 from stepgate_client.cli._hang_after import HangAfter
@@ -88,7 +88,10 @@ def serve(
     )
     signals: list[None] = []
     with (
-        handling([signal.SIGINT, *TERMINATING], lambda: signals.append(None)),
+        # A scheduler signals every process. A private server ends with its parent, and no sooner.
+        handling(PASSED_ON, lambda: None)
+        if embedded
+        else handling([signal.SIGINT, *TERMINATING], lambda: signals.append(None)),
         server_log(log_file, to_stderr=not (embedded or prompt)),
         side_door(prompt and doors.credentials.tls is not None) as side,
         DebugServer(replace(settings, side_door=side)) as server,

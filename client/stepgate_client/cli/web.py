@@ -32,7 +32,7 @@ def web(
     """Show a job or a recording in a browser. Only this machine can open the page."""
     if find_spec("nicegui") is None:
         raise StepgateError(
-            "The browser view needs NiceGUI. Install with: pip install 'stepgate[web]'"
+            "The browser view needs NiceGUI. In a clone of Stepgate: pip install '.[web]'"
         )
     from stepgate_client._connection import Connection
 

@@ -21,6 +21,7 @@ from psutil import Process
 
 from stepgate_client._signals import ENDING
 from stepgate_client.launch import family
+from stepgate_client.launch.broadcast import BroadcastDetector
 from stepgate_client.launch.relay import Relay
 from stepgate_client.launch.remarks import remark
 from stepgate_protos.errors import StepgateError, quoted
@@ -207,7 +208,7 @@ class JobProcess:
         family.wait_until(is_over, seconds)
 
     def _follow(self) -> None:
-        relay = Relay(self._command)
+        relay, broadcasts = Relay(self._command), BroadcastDetector()
         census_due = 0.0
 
         def attend() -> None:
@@ -215,10 +216,12 @@ class JobProcess:
             if time.monotonic() >= census_due:
                 self._take_census()
                 census_due = time.monotonic() + _CENSUS_SECONDS
+            broadcasts.poll()
             with suppress(Empty):
                 number = self._signals.get(timeout=family.TICK_SECONDS)
                 self._take_census()
-                relay.send(number, self._tops(), self._workers())
+                has_it = broadcasts.reached_all(number)
+                relay.send(number, self._tops(), self._workers(), has_it=has_it)
             relay.follow_up()
 
         try:
@@ -234,6 +237,7 @@ class JobProcess:
                     attend()
         finally:
             self.exited.set()
+            broadcasts.close()
 
     def _awaited(self, relay: Relay) -> list[Process]:
         """Those that may be writing a checkpoint, after a signal."""

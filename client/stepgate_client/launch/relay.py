@@ -67,8 +67,18 @@ class Relay:
         self._command = command
         self._postponed: list[tuple[Process, int, list[Process]]] = []
 
-    def send(self, number: int, tops: Iterable[Process], workers: Collection[Process]) -> None:
-        """`tops` are the job's processes that have no parent in it."""
+    def send(
+        self,
+        number: int,
+        tops: Iterable[Process],
+        workers: Collection[Process],
+        *,
+        has_it: bool = False,
+    ) -> None:
+        """`tops` are the job's processes that have no parent in it.
+
+        If the job `has_it` already, this only notes who was told.
+        """
         to = _Recipients(number, self._command, workers)
         for top in tops:
             to.add(top)
@@ -76,6 +86,8 @@ class Relay:
             to.plain.clear()  # SIGUSR1 asks for a checkpoint, and would kill a launcher.
         self.told |= {*to.handling, *to.trapping}
         self.told |= {each for each in to.plain if not family.ignores(each, number)}
+        if has_it:
+            return
         for process, trap in to.plain.items():
             self._send_unhandled(process, trap, to)
         self._send_handled(to)
@@ -114,7 +126,7 @@ class Relay:
             if trap and family.group_of(process) == self._command.pid
         }
 
-        def has_it(process: Process) -> bool:
+        def is_pending(process: Process) -> bool:
             return bool(family.pending_signals(process) & PASSED_ON)
 
         try:
@@ -122,9 +134,9 @@ class Relay:
             family.wait_until(lambda: all(map(family.is_stopped, watched)), TRAP_SECONDS)
             family.send(to.trapping, to.number)
             family.wait_until(
-                lambda: all(has_it(p) or not family.is_running(t) for p, t in watched.items()),
+                lambda: all(is_pending(p) or not family.is_running(t) for p, t in watched.items()),
                 TRAP_SECONDS,
             )
-            family.send([each for each in to.handling if not has_it(each)], to.number)
+            family.send([each for each in to.handling if not is_pending(each)], to.number)
         finally:
             family.send(watched, signal.SIGCONT)

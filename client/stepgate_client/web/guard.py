@@ -23,12 +23,10 @@ _HEADERS = {
 
 
 class Guard:
-    """ASGI middleware. The token in the address is traded for a cookie, which the rest carry."""
+    """ASGI middleware. Every path begins with the token: a cookie would go to other ports too."""
 
-    def __init__(self, app: ASGIApp, token: str, port: int) -> None:
+    def __init__(self, app: ASGIApp, token: str) -> None:
         self._app, self._token = app, token
-        # Ports share their cookies, so two views need two names.
-        self._cookie = f"stepgate-{port}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -44,11 +42,7 @@ class Guard:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                headers.update(_HEADERS)
-                if "token" in request.query_params:
-                    cookie = f"{self._cookie}={self._token}; Path=/; HttpOnly; SameSite=Strict"
-                    headers.append("Set-Cookie", cookie)
+                MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
         await self._app(scope, receive, send_with_headers)
@@ -60,8 +54,8 @@ class Guard:
         own_origin = f"http://{host}".lower()
         if request.headers.get("origin", own_origin).lower() != own_origin:
             return PlainTextResponse("Other sites may not use this page.\n", 403)
-        given = request.query_params.get("token", request.cookies.get(self._cookie, ""))
+        given = request.scope["path"].removeprefix("/").partition("/")[0]
         if not secrets.compare_digest(given.encode(errors="replace"), self._token.encode()):
-            advice = "Open the whole address that `stepgate web` printed, with its ?token=.\n"
+            advice = "Open the whole address that `stepgate web` printed, with its token.\n"
             return PlainTextResponse(advice, 401)
         return None

@@ -43,6 +43,7 @@ def serve(address: str, port: int) -> None:
     app = FastAPI(openapi_url=None)
     ui.run_with(
         app,
+        mount_path=f"/{token}",
         title="Stepgate",
         favicon=_ICON,
         language="en-US",
@@ -53,13 +54,13 @@ def serve(address: str, port: int) -> None:
         show_welcome_message=False,
     )
     config = uvicorn.Config(
-        Guard(app, token, port),
+        Guard(app, token),
         log_level="error",
         access_log=False,  # It would print the token.
         proxy_headers=False,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
     )
-    print(f"Open http://{HOST}:{port}/?token={token}", flush=True)
+    print(f"Open http://{HOST}:{port}/{token}/", flush=True)
     print("Ctrl-C closes the view, and leaves the job as it is.", flush=True)
     with listener, suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])

@@ -59,4 +59,4 @@ def test_a_launched_process_without_mpi4py_is_told_what_to_install():
     environment = {**os.environ, "PMI_SIZE": "2", "PMI_RANK": "0"}
     command = [sys.executable, "-c", script]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    assert "pip install 'stepgate[mpi]'" in result.stderr
+    assert "pip install '.[mpi]'" in result.stderr

@@ -34,7 +34,7 @@ def _attach() -> None:
             os.environ[_WARNED] = "1"  # A launcher's children would each say it again.
             sys.stderr.write(
                 f"stepgate: {sys.executable} cannot load Stepgate ({error}), so it runs "
-                f"undebugged. To debug it: {sys.executable} -m pip install stepgate\n"
+                f"undebugged. In a clone of Stepgate, run: {sys.executable} -m pip install .\n"
             )
 
 

@@ -25,7 +25,8 @@ def read_dump(
             if is_own(file):
                 stack.frames.append(with_text(Location(file, int(line), function)))
             elif not stack.frames and f"{os.sep}stepgate{os.sep}" not in file:
-                stack.calling = f"{os.path.splitext(os.path.basename(file))[0]}.{function}"
+                module = os.path.splitext(file)[0].removesuffix(f"{os.sep}__init__")
+                stack.calling = f"{os.path.basename(module)}.{function}"
         del stack.frames[MAX_FRAMES:]
         if stack.frames and (kind != "Thread" or int(number, 16) == thread):
             return stack

@@ -34,7 +34,7 @@ def _world() -> Any:
     except (ImportError, RuntimeError) as error:
         raise ImportError(
             "This process was started by an MPI launcher, but mpi4py cannot be loaded "
-            f"({error}). Install it with: pip install 'stepgate[mpi]'"
+            f"({error}). In a clone of Stepgate: pip install '.[mpi]'"
         ) from None
     previous = sys.excepthook
 
