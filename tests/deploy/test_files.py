@@ -88,6 +88,5 @@ def test_the_slurm_script_records_a_job_under_a_stand_in_for_srun(lab, tmp_path)
     assert said.count("Learned") == 2 and "stepgate attach 127.0.0.1:" in said
     with Client.open(str(tmp_path / "stepgate-7" / "recording")) as past:
         jobs = past.execute("jobs")["jobs"]
-    # With no collective between them, one task may be done before the other has begun.
-    assert sum(row["workers"] for row in jobs) == 2
-    assert {(row["world_size"], row["step"]) for row in jobs} == {(2, 100)}
+    # With no collective between them, each task is a job of its own.
+    assert [(row["world_size"], row["step"]) for row in jobs] == [(1, 100)] * 2

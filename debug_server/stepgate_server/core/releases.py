@@ -41,7 +41,7 @@ def release_if_due(job: Job, unattended_since: float | None) -> None:
         job.resume()
     elif late := next((worker for worker in live if _times_out(job, worker, held)), None):
         job.resume(steps=max(worker.status.position.step for worker in held) + 1 - job.step)
-        waited = late.status.collective.name or "a collective"
+        waited = late.status.collective.name.removeprefix("a ") or "collective"
         job.note = _said(job, f"moved on, as rank {late.rank}'s {waited} was about to time out")
     elif job.held and _undebugged_rank_waits(job, held, now):
         _said(job, "a rank that is not debugged would time out waiting, so the hold ends")

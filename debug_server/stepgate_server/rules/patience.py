@@ -70,8 +70,10 @@ def _is_expected_to_move(worker: Worker, seen: Sightings) -> bool:
 
 
 def _excuse(job: Job, rank: int, waiting: list[Worker], seen: Sightings, patience: float) -> str:
-    worker, now = job.workers.get(rank), time.monotonic()
+    worker = job.workers.get(rank)
     if worker is None or worker.status.switched_off:
+        if not waiting:
+            return ""
         # Once a group is made, every rank is known to have come, though not all may be debugged.
         forming = waiting[0].status.collective.name == "init_process_group"
         unknown = rank == 0 if forming else bool(waiting[0].status.timeout_seconds)
@@ -83,9 +85,9 @@ def _excuse(job: Job, rank: int, waiting: list[Worker], seen: Sightings, patienc
         return stacks.long_task
     if status.collective.inside:
         return ""
-    if now - seen.wrote_at[rank] < patience:
+    if seen.writes(rank, patience):
         return "writing files"
-    computing = now - seen.computed_at[rank] < patience
+    computing = seen.computes(rank, patience)
     if status.position.in_step or stacks.loading:
         return _COMPUTING * (computing and worker.steps_done < FIRST_STEPS)
     # By custom, rank 0 evaluates and prepares data while the others wait.

@@ -24,8 +24,8 @@ class Sightings:
     def __init__(self) -> None:
         self.stacks: dict[int, Stacks] = {}
         self.changed_at: dict[int, float] = defaultdict(lambda: -math.inf)
-        self.computed_at: dict[int, float] = defaultdict(lambda: -math.inf)
-        self.wrote_at: dict[int, float] = defaultdict(lambda: -math.inf)
+        self._computed_at: dict[int, float] = defaultdict(lambda: -math.inf)
+        self._wrote_at: dict[int, float] = defaultdict(lambda: -math.inf)
         self._asked_at: dict[int, float] = {}
         self._answered_at: dict[int, float] = {}
         self._unanswered: dict[int, asyncio.Task[None]] = {}
@@ -33,6 +33,13 @@ class Sightings:
     def awaits(self, rank: int) -> bool:
         """Whether the first question to a rank is still open."""
         return rank in self._unanswered and rank not in self._answered_at
+
+    def computes(self, rank: int, seconds: float) -> bool:
+        """Whether it used the processor within that long of our last look at it."""
+        return self._answered_at.get(rank, 0) - self._computed_at[rank] < seconds
+
+    def writes(self, rank: int, seconds: float) -> bool:
+        return self._answered_at.get(rank, 0) - self._wrote_at[rank] < seconds
 
     def look_at(self, workers: Iterable[Worker], *, every: float = math.inf) -> None:
         """Ask for stacks, which a later turn of the rules finds here."""
@@ -66,9 +73,9 @@ class Sightings:
             if old is not None:
                 seconds = max(now - self._answered_at[rank], LOOK_SECONDS / 2)
                 if new.cpu_seconds - old.cpu_seconds > _BUSY_CORES * seconds:
-                    self.computed_at[rank] = now
+                    self._computed_at[rank] = now
                 if new.written_bytes - old.written_bytes > _WRITTEN_BYTES_A_SECOND * seconds:
-                    self.wrote_at[rank] = now
+                    self._wrote_at[rank] = now
         self._answered_at[rank] = time.monotonic()
         del self._unanswered[rank]
 

@@ -33,7 +33,8 @@ class ConsoleService:
         is_poll = request.line.strip().partition(" ")[0] in _POLLS
         with nullcontext() if is_poll else self._hub.console():
             response = await execute(self._hub, request)
-        self._shown(response.context.job, response.context.stop)
+        if not is_poll:
+            self._shown(response.context.job, response.context.stop)
         return response
 
     def _shown(self, name: str, stop: int) -> None:

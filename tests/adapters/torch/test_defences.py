@@ -115,7 +115,9 @@ def torchrun(*arguments):
 def test_a_crashed_job_is_restarted_as_the_same_job_and_is_not_held_again(lab, tmp_path):
     server = lab.server()
     command = torchrun(tmp_path, "--crash-at", 7)
-    job = lab.start("stepgate", "run", "--debugger", server.address, "--", *command)
+    # A store that outlives an attempt can give gloo the old addresses, with no debugger too.
+    fresh = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+    job = lab.start("stepgate", "run", "--debugger", server.address, "--", *command, env=fresh)
     console = lab.console(server)
     for line in ("wait", "break step 12", "continue --background"):
         console(line)
