@@ -86,6 +86,37 @@ def test_a_command_that_trains_nothing_passes_only_if_allowed(lab):
     assert lab.start(STEPGATE, "check", "--allow-unwatched", "true").wait() == 0
 
 
+@pytest.mark.parametrize(("flags", "status"), [([], 2), (["--allow-unwatched"], 0)])
+def test_a_job_that_was_seen_only_in_part_passes_only_if_allowed(lab, flags, status):
+    half = ["env", "STEPGATE_RANK=0", "STEPGATE_WORLD_SIZE=2", *JOB]
+    process = lab.start(STEPGATE, "check", *flags, "--", *half)
+    assert process.wait() == status and "Rank 1 did not attach" in process.stderr
+
+
+def test_the_job_inherits_its_descriptors(lab):
+    script = '"$0" check --allow-unwatched -- cat <(echo given)'
+    assert lab.start("bash", "-c", script, STEPGATE).finish() == "given\n"
+
+
+def test_a_secret_that_an_error_repeats_is_left_out_of_the_report(lab, report):
+    script = (
+        "import os, sys; from stepgate import tf; tf.Session().run(tf.constant(1))\n"
+        "raise OSError(sys.argv[1:], os.environ['HF_TOKEN'])"
+    )
+    given = [
+        "--api-key=hidden-1",
+        "--password",
+        "hidden-2",
+        "s3://me:hidden-3@b",
+        "--tokenizer=shown-1",
+    ]
+    command = ["--report", report, "--", sys.executable, "-c", script, *given]
+    assert lab.start(STEPGATE, "check", *command, env={"HF_TOKEN": "hidden-4"}).wait() == 1
+    (found,) = findings(report)
+    assert "hidden" not in report.read_text() and found["message"].count("[secret]") == 4
+    assert "shown-1" in found["message"]
+
+
 def test_an_ignored_nan_lets_the_job_go_on_and_is_counted(lab, report):
     flags = ["--report", report, "--ignore", "non_finite:Log*"]
     process = lab.start(STEPGATE, "check", *flags, *JOB, "brief-nan")

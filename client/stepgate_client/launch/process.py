@@ -104,6 +104,7 @@ class JobProcess:
                 command,
                 env=job_environment(address),
                 stdin=None if keeps_input else subprocess.DEVNULL,
+                close_fds=False,  # Those that we inherited are the job's, as with <(command).
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import time
@@ -15,9 +16,10 @@ from stepgate_client._report import Examined, Report
 from stepgate_client._signals import ENDING, PASSED_ON, handling_each
 from stepgate_client.launch.ignoring import Ignore
 from stepgate_client.launch.process import JobProcess, describe_status
+from stepgate_client.launch.redaction import Secrets
 from stepgate_client.launch.remarks import print_findings, remark
 from stepgate_client.launch.report_file import can_be_rewritten, refuse_unwritable, write_report
-from stepgate_client.launch.watch import POLL_SECONDS, Watch
+from stepgate_client.launch.watch import POLL_SECONDS, Watch, identity
 from stepgate_protos.errors import StepgateError
 
 CLEAN, FOUND, FAILED = 0, 1, 2
@@ -38,7 +40,7 @@ def check_job(command: Sequence[str], settings: Settings, *serve_arguments: str)
     """Returns the status to exit with. The report is written however the job ends."""
     if settings.report is not None:
         refuse_unwritable(settings.report)
-    check = _Check(settings)
+    check = _Check(settings, Secrets(command, os.environ))
     with handling_each(PASSED_ON, check.hear):
         try:
             with (
@@ -53,13 +55,16 @@ def check_job(command: Sequence[str], settings: Settings, *serve_arguments: str)
 
 
 class _Check:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, secrets: Secrets) -> None:
+        self._settings, self._secrets = settings, secrets
         self._running: tuple[JobProcess, Watch] | None = None
         self._interruption: signal.Signals | None = None
         self._ruined_at: dict[str, float] = {}
         """When each job that a NaN is about to ruin was first seen to have it."""
         self._held_at: dict[str, float] = {}
+        self._partial = False
+        """Whether some rank, or the end of some job, was not seen."""
+        self._stalls_told: set[str] = set()
         self._withheld: list[signal.Signals] = []
         """Signals for which there is no job yet, or whose handler would end a hold at a NaN."""
 
@@ -83,6 +88,7 @@ class _Check:
         job = JobProcess(command, address, watch.local_workers, keeps_input=True)
         self._running = job, watch
         reason = self._follow(job, watch)
+        self._partial = bool(watch.unfinished()) or any(j["unseen"] for j in watch.jobs.values())
         # The findings are final here: what ending the job does to its ranks is our doing.
         if reason:
             report = _report(watch, f"was ended {reason}")
@@ -102,7 +108,7 @@ class _Check:
 
     def write(self, report: Report) -> None:
         if self._settings.report is not None:
-            write_report(self._settings.report, report)
+            write_report(self._settings.report, self._secrets.removed_from(report))
 
     def _write_early(self, report: Report) -> None:
         """A scheduler may kill us before the job has ended. A failure is told at the last write."""
@@ -115,6 +121,7 @@ class _Check:
         told = False
         while not job.exited.wait(POLL_SECONDS):
             watch.refresh()
+            self._tell_of_stalls(watch)
             for name in watch.unfinished():
                 if reason := self._judge(watch, name):
                     return reason
@@ -132,6 +139,12 @@ class _Check:
         for name in watch.unfinished():  # A rank that has lost its launcher may be held at a NaN.
             self._judge(watch, name)
         return None
+
+    def _tell_of_stalls(self, watch: Watch) -> None:
+        """Slow work may be waited for a long time, and its warning goes when it ends."""
+        stalls = {identity(each): each for each in watch.warnings if each["kind"] == "hang"}
+        print_findings([stalls[key] for key in stalls.keys() - self._stalls_told], sys.stderr)
+        self._stalls_told = set(stalls)
 
     def _judge(self, watch: Watch, name: str) -> str | None:
         """Says why a job must be ended now, if it must. One that is held for nothing goes on."""
@@ -157,8 +170,8 @@ class _Check:
     def _verdict(self, report: Report, failed: bool) -> int:
         if report.findings or (report.warnings and self._settings.strict):
             return FOUND
-        unwatched = not report.examined.steps and not self._settings.allow_unwatched
-        return FAILED if failed or unwatched else CLEAN
+        unwatched = self._partial or not report.examined.steps
+        return FAILED if failed or (unwatched and not self._settings.allow_unwatched) else CLEAN
 
     def _finish(self, report: Report, status: int) -> int:
         print_findings(report.findings + report.warnings, sys.stdout)
@@ -171,6 +184,8 @@ class _Check:
             remark(f"interrupted by {self._interruption.name}.")
         elif status == FAILED and not examined.steps and not self._settings.allow_unwatched:
             remark("if this command is not meant to train, give --allow-unwatched.")
+        elif status == FAILED and self._partial and not self._settings.allow_unwatched:
+            remark("to pass a job that was seen only in part, give --allow-unwatched.")
         elif status == FOUND and not report.findings:
             remark("with --strict, a warning fails the check.")
         self.write(report)

@@ -251,7 +251,11 @@ class Hub:
         if (port := worker.port) is None:
             return
         try:
-            if time.monotonic() - worker.heard_at > self._lost_seconds:
+            # A call that keeps Python's lock silences a worker, while gRPC still answers pings.
+            if (
+                not worker.hello.monitored
+                and time.monotonic() - worker.heard_at > self._lost_seconds
+            ):
                 port.close()
                 self.leave(job, worker, port)
             elif beat:

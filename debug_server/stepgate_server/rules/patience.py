@@ -28,8 +28,9 @@ def judge(job: Job, stall: Stall, seen: Sightings, errors: Errors, patience: flo
     suspects = (stall.absent or stall.waiting)[:MAX_ASKED]
     excuses = [_excuse(job, rank, waiting, seen, patience) for rank in suspects]
     timeouts = filter(None, (worker.status.timeout_seconds for worker in waiting))
-    # A process that computes, with nobody waiting for it, may do so for as long as it likes.
-    endless = not waiting and _COMPUTING in excuses
+    # A process that nobody waits for may compute, or do other work, for as long as it likes.
+    aside = any(seen.stacks.get(rank, Stacks()).other_work for rank in suspects)
+    endless = not waiting and (aside or _COMPUTING in excuses)
     if any(excuses) and (endless or stall.seconds < min(timeouts, default=NO_TIMEOUT_SECONDS)):
         stall.excuse = next(filter(None, excuses))
     else:
@@ -63,8 +64,9 @@ def _is_overdue(job: Job, stall: Stall, seen: Sightings, errors: Errors, patienc
 
 def _is_expected_to_move(worker: Worker, seen: Sightings) -> bool:
     """A process at a prompt is not stuck, nor is one that has shown no sign of training."""
-    stacks = seen.stacks.get(worker.rank)
-    if stacks is None or stacks.interactive:
+    if (stacks := seen.stacks.get(worker.rank)) is None:
+        return worker.hello.monitored  # It does not answer.
+    if stacks.interactive:
         return False
     return stacks.loading or worker.status.position.in_step or bool(worker.steps_done)
 
@@ -85,6 +87,11 @@ def _excuse(job: Job, rank: int, waiting: list[Worker], seen: Sightings, patienc
         return stacks.long_task
     if status.collective.inside:
         return ""
+    at_barrier = any("barrier" in each.status.collective.name for each in waiting)
+    if rank not in seen.stacks and worker.hello.monitored and (rank == 0 or at_barrier):
+        return "in a long call that keeps Python's lock"
+    if stacks.other_work and not waiting:
+        return stacks.other_work
     if seen.writes(rank, patience):
         return "writing files"
     computing = seen.computes(rank, patience)
@@ -93,5 +100,4 @@ def _excuse(job: Job, rank: int, waiting: list[Worker], seen: Sightings, patienc
     # By custom, rank 0 evaluates and prepares data while the others wait.
     if computing and (rank == 0 or not waiting or not worker.steps_done):
         return _COMPUTING
-    at_barrier = any("barrier" in each.status.collective.name for each in waiting)
     return "at work of its own" * (at_barrier and rank == 0 and bool(status.timeout_seconds))

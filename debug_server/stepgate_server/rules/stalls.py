@@ -18,6 +18,7 @@ MAX_ASKED, MAX_SURVEYED = 8, 256
 """How many ranks are asked for their stacks again and again, and how many once."""
 _LOOKS_PER_PATIENCE = 10
 _SILENT_SECONDS, _WORKERS_PER_SILENT_SECOND = 2.0, 200
+_ALL_SILENT_SECONDS = 10.0
 _NEAR_TIMEOUT = 0.8
 
 
@@ -92,6 +93,8 @@ class Stalls:
     def _silent(self, job: Job, live: list[Worker]) -> dict[int, float]:
         """A frozen process, or one that holds Python's lock, leaves only an outdated status."""
         newest = max(worker.heard_at for worker in live)
+        if all(w.hello.monitored for w in live) and time.monotonic() - newest > _ALL_SILENT_SECONDS:
+            newest = time.monotonic()
         allowed = max(_SILENT_SECONDS, job.world_size / _WORKERS_PER_SILENT_SECOND)
         return {w.rank: newest - w.heard_at for w in live if newest - w.heard_at > allowed}
 

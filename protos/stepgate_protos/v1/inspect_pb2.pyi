@@ -348,7 +348,7 @@ class Profile(_message.Message):
     def __init__(self, seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Stacks(_message.Message):
-    __slots__ = ("training", "calling", "locals", "long_task", "loading", "loader", "cpu_seconds", "written_bytes", "interactive")
+    __slots__ = ("training", "calling", "locals", "long_task", "loading", "loader", "cpu_seconds", "written_bytes", "interactive", "other_work")
     class LocalsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -365,6 +365,7 @@ class Stacks(_message.Message):
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     INTERACTIVE_FIELD_NUMBER: _ClassVar[int]
+    OTHER_WORK_FIELD_NUMBER: _ClassVar[int]
     training: _containers.RepeatedCompositeFieldContainer[_finding_pb2.Location]
     calling: str
     locals: _containers.ScalarMap[str, str]
@@ -374,4 +375,5 @@ class Stacks(_message.Message):
     cpu_seconds: float
     written_bytes: int
     interactive: bool
-    def __init__(self, training: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., calling: _Optional[str] = ..., locals: _Optional[_Mapping[str, str]] = ..., long_task: _Optional[str] = ..., loading: bool = ..., loader: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ..., cpu_seconds: _Optional[float] = ..., written_bytes: _Optional[int] = ..., interactive: bool = ...) -> None: ...
+    other_work: str
+    def __init__(self, training: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., calling: _Optional[str] = ..., locals: _Optional[_Mapping[str, str]] = ..., long_task: _Optional[str] = ..., loading: bool = ..., loader: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ..., cpu_seconds: _Optional[float] = ..., written_bytes: _Optional[int] = ..., interactive: bool = ..., other_work: _Optional[str] = ...) -> None: ...

@@ -2,12 +2,12 @@
 
 import json
 import os
+import pickle
 import signal
 import sys
 import time
 
 import pytest
-import torch
 
 from tests.faults.proxy import Proxy
 from tests.support.fixtures import FIXTURES
@@ -133,25 +133,47 @@ def test_a_crashed_job_is_restarted_as_the_same_job_and_is_not_held_again(lab, t
     job.finish()
 
 
-def test_check_ends_a_job_before_a_ruined_weight_is_saved(lab, tmp_path):
-    script, saved = tmp_path / "train.py", tmp_path / "weights.pt"
-    script.write_text(
-        "import torch\n"
-        "model = torch.nn.Embedding(4000, 4)\n"
-        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
-        "for step in range(40):\n"
-        "    optimizer.zero_grad()\n"
-        "    model(torch.tensor([0])).sum().backward()\n"
-        "    optimizer.step()\n"
-        "    model.weight.data[3001, 1] /= float(step < 30)\n"
-        "    model.weight.data[3001, 1] *= 1.0 * (step < 30)\n"
-        f"    torch.save((step, model.weight), {str(saved)!r})\n"
-    )
-    report = tmp_path / "report.json"
-    assert (
-        lab.start("stepgate", "check", "--report", report, "--", sys.executable, script).wait() == 1
-    )
-    step, weight = torch.load(saved)
-    assert step == 29 and weight.isfinite().all()
-    (found,) = json.loads(report.read_text())["findings"]
-    assert (found["kind"], found["step"], found["subject"]) == ("non_finite", 30, "weight")
+@pytest.mark.parametrize(
+    ("bad_steps", "test", "findings", "warnings"),
+    [([], "torch", [], []), ([3], "math", [], [3]), (list(range(3, 16)), "torch", [3], None)],
+)
+def test_a_loss_that_gets_no_backward_pass(watched, start, bad_steps, test, findings, warnings):
+    alone = start("defended.leaves_bad_batches", bad_steps, test)
+    job, console = watched("defended.leaves_bad_batches", bad_steps, test)
+    assert job.finish() == alone.finish()
+    result = console("findings")
+    assert [each["step"] for each in result["findings"]] == findings
+    assert warnings is None or [each["step"] for each in result["warnings"]] == warnings
+
+
+RUINED = """
+import pickle, sys, torch
+model = torch.nn.Sequential(torch.nn.Embedding(4000, 4), torch.nn.BatchNorm1d(4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+try:
+    for step in range(40):
+        optimizer.zero_grad()
+        hidden = model[0](torch.tensor([0, 1]))
+        model[1](hidden / (step != 30 or sys.argv[1] != "batch")).square().sum().backward()
+        optimizer.step()
+        if (step, sys.argv[1]) == (30, "write"):
+            model[0].weight.data[3001, 1] = torch.nan
+        state = step, model.state_dict()
+        with open("saved", "wb") as file:
+            pickle.dump(state, file)
+finally:
+    torch.save([*model.parameters(), *model.buffers()], "last")
+"""
+
+
+@pytest.mark.parametrize("how", ["write", "batch"])
+def test_check_ends_a_job_before_a_ruined_weight_is_saved(lab, tmp_path, how):
+    (tmp_path / "train.py").write_text(RUINED)
+    command = ["--report", "report.json", "--", sys.executable, "train.py", how]
+    check = lab.start("stepgate", "check", *command, cwd=tmp_path)
+    assert check.wait() == 1 and "a checkpoint was not written" in check.stderr
+    step, state = pickle.loads((tmp_path / "saved").read_bytes())
+    assert step == 29 and all(each.isfinite().all() for each in state.values())
+    assert not (tmp_path / "last").exists()
+    (found,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert (found["kind"], found["step"]) == ("non_finite", 30)

@@ -66,9 +66,11 @@ def test_a_lone_process_is_named(first, line):
     assert found["line"] == line("stuck.block") and not found["warning"]
 
 
-@pytest.mark.parametrize(("row", "worker", "step"), [(0, 0, 0), (13, 1, 3)])
-def test_a_stuck_loader_worker_is_named_with_its_stack(first, line, row, worker, step):
-    (found,) = eventually(first("stuck.in_a_loader_worker", row)[1])
+@pytest.mark.parametrize(
+    ("row", "worker", "step", "keeps_lock"), [(0, 0, 0, False), (13, 1, 3, False), (5, 1, 1, True)]
+)
+def test_a_stuck_loader_worker_is_named_with_its_stack(first, line, row, worker, step, keeps_lock):
+    (found,) = eventually(first("stuck.in_a_loader_worker", row, keeps_lock)[1])
     assert (found["kind"], found["step"], found["line"]) == ("hang", step, line("stuck.read"))
     loader = found["stacks"][0]
     assert loader["process"].startswith(f"loader worker {worker} (pid ")
@@ -77,7 +79,14 @@ def test_a_stuck_loader_worker_is_named_with_its_stack(first, line, row, worker,
 
 @pytest.mark.parametrize(
     ("job", "ranks", "excuse"),
-    [(["saves_slowly", 600], 2, "a checkpoint"), (["computes_alone"], 1, "computing")],
+    [
+        (["saves_slowly", 600], 2, "a checkpoint"),
+        (["uploads_slowly"], 2, "a checkpoint"),
+        (["computes_alone"], 1, "computing"),
+        (["waits_after_training"], 1, "done with training"),
+        (["waits_for_a_program"], 1, "another program"),
+        (["keeps_the_lock"], 1, "Python's lock"),
+    ],
 )
 def test_slow_work_is_only_a_warning_which_ends_with_it(first, job, ranks, excuse):
     started, verdict = first(f"stuck.{job[0]}", *job[1:], ranks=ranks)

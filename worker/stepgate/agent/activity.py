@@ -1,8 +1,9 @@
 """What the training thread is doing, as the link's thread needs to know it."""
 
+import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from types import CodeType
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
 
 from stepgate_protos.v1.finding_pb2 import RankStack
 
@@ -26,8 +27,9 @@ class Activity:
     """How many it has entered or waited for, in any group."""
     in_collective: bool = False
     thread: int = 0
-    loop: frozenset[CodeType] = frozenset()
-    """The functions that enclose the training loop."""
+    loop: dict[CodeType, int] = field(default_factory=dict)
+    """The functions that enclose the training loop, each with the instruction that it is at."""
+    saved_after_run: int = -1
     loader: Callable[[], RankStack | None] | None = None
     """Says who owes the thread a batch, if it is waiting for one."""
     crash: BaseException | None = None
@@ -39,3 +41,10 @@ class Activity:
     @property
     def in_step(self) -> bool:
         return self.training and self.run > self.run_at_gate
+
+    def note_loop(self) -> None:
+        loop = {}
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None:
+            loop[frame.f_code], frame = frame.f_lasti, frame.f_back
+        self.loop = loop

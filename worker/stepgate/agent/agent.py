@@ -1,10 +1,8 @@
 """The agent: the one object that an adapter reports to."""
 
 import functools
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -125,6 +123,10 @@ class Agent:
         return directive.stop_on_nan and not directive.stop_on_fault
 
     @property
+    def aborted(self) -> bool:
+        return self._gate.directive.abort
+
+    @property
     def may_hold_at_gate(self) -> bool:
         """Whether a stop is likely just after this step, when the old weights will be wanted."""
         directive, progress = self._gate.directive, self._progress
@@ -189,8 +191,7 @@ class Agent:
                 self._count_from(self._told_step)
             if not self.steps_done and activity.run_at_gate == activity.run - 1:
                 activity.run_at_gate += not activity.training  # Set-up is no part of a step.
-                stack = traceback.walk_stack(sys._getframe())
-                activity.loop = frozenset(each.f_code for each, _ in stack)
+                activity.note_loop()
             if activity.starting:
                 self.join()
                 signals.listen()
@@ -269,6 +270,7 @@ class Agent:
                 self._timeouts.follow(step + 1)
             stop = None
             if not step % self._sampler.stride:
+                activity.note_loop()
                 self._sampler.request(frame, step, self.steps_done)
                 stop = self._collect(frame)
             if self._health.checks and not stop:
@@ -334,11 +336,23 @@ class Agent:
 
     @_contained
     def weights_are_bad(self, frame: LiveFrame, names: Sequence[str]) -> None:
-        """Report weights that the last update left with a NaN, and that are about to be saved."""
+        """Report weights that hold a NaN, and that are about to be saved."""
+        if self.aborted:
+            warn(f"a checkpoint was not written, since {names[0]} holds a NaN.")
+            raise SystemExit(1)
         with self._turn:
             if stop := self._sentry.spoiled(frame, names, self.step - 1):
                 stop.place = pb.PLACE_RUN
                 self._hold(frame, stop)
+
+    def saving(self) -> None:
+        """Report that a checkpoint is being written. What follows may be its upload."""
+        self._activity.saved_after_run = self._activity.run
+
+    @_contained
+    def dropped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
+        """Report a bad batch that the script has left before any update."""
+        self._sentry.dropped(frame, sentinels)
 
     @_contained
     def report(self, frame: LiveFrame, observation: Observation) -> None:
@@ -445,7 +459,7 @@ class Agent:
             held = time.perf_counter() - began
             self.held_seconds += held
             self._step_began += held
-        if self._gate.directive.abort:
+        if self.aborted:
             warn("the job was aborted from a console.")
             raise SystemExit(1)
 

@@ -1,11 +1,13 @@
 """Tell from a stack whether a thread is at work that may rightly take long."""
 
+import dis
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import FrameType
+from itertools import takewhile
+from types import CodeType, FrameType
 
 import psutil
 
@@ -25,16 +27,36 @@ _PROMPTS = ("pdb", "code", "IPython.core.debugger", "matplotlib.pyplot", "getpas
 _MAX_FILES = 1024
 
 
-def long_task(frames: Sequence[FrameType], activity: Activity) -> str:
+def long_task(frames: Sequence[FrameType], activity: Activity, *, loading: bool) -> str:
     for task, modules in _MODULES.items():
         if _calls(frames, modules):
             return task
     # Inside a step, "checkpoint" is a way to spare memory.
     called = () if activity.in_step else (f.f_code for f in frames if f.f_code not in activity.loop)
-    if any(_SAVES.search(code.co_name) for code in called):
+    just_saved = activity.saved_after_run == activity.run and not (activity.in_step or loading)
+    if just_saved or any(_SAVES.search(code.co_name) for code in called):
         return _SAVING
     names = map(os.path.basename, _files_being_written())
     return _SAVING * any(_CHECKPOINT.search(name) and not _LOG.search(name) for name in names)
+
+
+def other_work(frames: Sequence[FrameType], line: str, activity: Activity) -> str:
+    """Say what a thread is doing in place of training, if it has no reason to train now."""
+    if activity.in_step:
+        return ""
+    # A forked process has its parent's frames too, and never returns to them.
+    own = takewhile(lambda frame: not _calls([frame], ["multiprocessing.process"]), frames)
+    if not any(_is_in_loop(frame, activity.loop) for frame in own):
+        return "done with training"
+    return "waiting for another program" * (_calls(frames, ["subprocess"]) or "os.system(" in line)
+
+
+def _is_in_loop(frame: FrameType, loop: Mapping[CodeType, int]) -> bool:
+    """Whether a jump still to come can take this frame back to where it trained."""
+    if (trained_at := loop.get(frame.f_code)) is None:
+        return False
+    ahead = (each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti)
+    return any(each.opcode in dis.hasjrel and each.argval <= trained_at for each in ahead)
 
 
 def waits_for_a_person(frames: Sequence[FrameType], line: str) -> bool:

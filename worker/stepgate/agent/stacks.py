@@ -48,11 +48,12 @@ def describe_stack(activity: Activity, query: StacksQuery) -> Stacks:
             stacks.loader.CopyFrom(loader)
     if query.work:
         called = [frame for frame, _ in frames]
-        stacks.long_task = long_tasks.long_task(called, activity)
+        stacks.long_task = long_tasks.long_task(called, activity, loading=stacks.loading)
         stacks.cpu_seconds, stacks.written_bytes = long_tasks.work_done()
-        stacks.interactive = not mine or long_tasks.waits_for_a_person(
-            called, stacks.training[0].text
-        )
+        text = stacks.training[0].text if mine else ""
+        stacks.interactive = not mine or long_tasks.waits_for_a_person(called, text)
+        if not stacks.loading:
+            stacks.other_work = long_tasks.other_work(called, text, activity)
     if query.HasField("locals_of"):
         if query.locals_of >= len(mine):
             raise StepgateError(f"This stack has {len(mine)} frames, numbered from 0.")

@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import itertools
+import math
 import signal
 import threading
 import time
@@ -100,3 +101,17 @@ def resumed(how):
             dist.all_reduce(weight.grad)
 
     train(model, data(), optimizer, between=average)
+
+
+def leaves_bad_batches(bad_steps, test):
+    """Tests its loss, and makes no backward pass from one that is not finite."""
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (x, _) in enumerate(batches(16)):
+        loss = model(x / (step not in bad_steps)).square().mean()
+        if not (math.isfinite(loss) if test == "math" else torch.isfinite(loss)):
+            continue
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    digest(model)

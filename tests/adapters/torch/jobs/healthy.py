@@ -5,6 +5,7 @@ import pickle
 import warnings
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from parts import Apply, Net, batches, digest, loader, sgd, train
 from torch import nn
@@ -186,6 +187,8 @@ def everyday_things():
     saved = io.BytesIO()
     torch.save([model, optimizer, out.detach()], saved)
     print(b"stepgate" in saved.getvalue())
+    for wrapped in (torch.save, torch.autograd.backward, dist.rendezvous, nn.Module.state_dict):
+        print(pickle.loads(pickle.dumps(wrapped)) is wrapped)  # As a pool of processes does.
     model.eval()
     traced = torch.jit.trace(model, torch.ones(4, 6))
     print(torch.fx.symbolic_trace(model).code, traced(torch.ones(4, 6)).sum().item())

@@ -2,9 +2,11 @@
 
 import ctypes
 import datetime
+import io
 import mmap
 import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -14,6 +16,8 @@ import torch.distributed as dist
 from parts import Net, batches, digest, rank, train
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
+
+UNTIL_TOLD = "until [ -e go ]; do sleep 0.5; done"
 
 
 def block():
@@ -80,20 +84,21 @@ def alone():
 
 
 class Rows:
-    def __init__(self, bad_row):
+    def __init__(self, bad_row, keeps_lock):
         self.bad_row = bad_row
+        self.read = (ctypes.PyDLL if keeps_lock else ctypes.CDLL)(None).read
 
     def __len__(self):
         return 32
 
     def __getitem__(self, row):
         if row == self.bad_row:
-            os.read(os.pipe()[0], 1)  # line: read
+            self.read(os.pipe()[0], ctypes.create_string_buffer(1), 1)  # line: read
         return torch.ones(6), 0
 
 
-def in_a_loader_worker(bad_row):
-    train(Net(), DataLoader(Rows(bad_row), 4, num_workers=2))
+def in_a_loader_worker(bad_row, keeps_lock):
+    train(Net(), DataLoader(Rows(bad_row, keeps_lock), 4, num_workers=2))
 
 
 class SlowFile:
@@ -115,6 +120,29 @@ def saves_slowly(timeout):
     model = DDP(Net(), process_group=group)
     train(model, at_step(3, 1, lambda: torch.save(model.state_dict(), SlowFile())))
     digest(model)
+
+
+def uploads_slowly():
+    model = DDP(Net())
+
+    def step_three():
+        torch.save(model.state_dict(), io.BytesIO())
+        until_told()
+
+    train(model, at_step(3, 0, step_three))
+
+
+def waits_after_training():
+    train(Net())
+    until_told()
+
+
+def waits_for_a_program():
+    train(Net(), at_step(3, 0, lambda: subprocess.run(UNTIL_TOLD, shell=True, check=True)))
+
+
+def keeps_the_lock():
+    train(Net(), at_step(3, 0, lambda: ctypes.PyDLL(None).system(UNTIL_TOLD.encode())))
 
 
 def computes_alone():

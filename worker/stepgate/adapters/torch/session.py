@@ -88,13 +88,16 @@ class Session(Attachment):
         self.listening = True
 
     @contained
-    def before_save(self) -> None:
-        """Where a NaN ends the job, no weight that an update has ruined is to be written first."""
-        agent, frame = self.agent, self.frame
-        if agent is not None and agent.ends_at_nan and agent.steps_done and not agent.has_met_nan:
+    def before_save(self, *, writes: bool) -> None:
+        """Where a NaN ends the job, no weight that it has ruined is to be written first."""
+        if (agent := self.agent) is None:
+            return
+        if writes:
+            agent.saving()
+        if agent.ends_at_nan and (agent.aborted or (agent.steps_done and not agent.has_met_nan)):
             with without_modes():
-                if ruined := weights_with_nan(frame):
-                    agent.weights_are_bad(frame, ruined)
+                if ruined := weights_with_nan(self.frame):
+                    agent.weights_are_bad(self.frame, ruined)
 
     @contained
     def left_empty(self, model: nn.Module, *, recurse: bool) -> None:
@@ -159,6 +162,8 @@ class Session(Attachment):
 
     def _forward_begins(self) -> None:
         tape = self.frame.tape
+        if self.updates.unused.pending and self.agent is not None:
+            self.updates.unused.judge(self.agent, self.frame)
         if self.machine.phase is not Phase.FORWARD:
             self.updates.loading.run_began()
         if tape.passes and (tape.bytes > BUDGET_BYTES or tape.is_heavy or self.frame.live):
@@ -216,6 +221,12 @@ class Session(Attachment):
                 tape.forget(target)
         if tape.is_heavy:
             tape.prune()
+
+    @contained
+    def after_test(self, tensor: Any, result: Any) -> None:
+        """The script has read a tensor, or asked whether it is finite."""
+        if self.machine.phase is Phase.FORWARD and getattr(tensor, "grad_fn", None) is not None:
+            self.updates.unused.tested(result if type(result) is float else number(tensor))
 
     def _loose_ops(self) -> None:
         may_train = self.agent is not None or self.updates.optimizers.known

@@ -13,6 +13,7 @@ from stepgate.adapters.torch.capture.habits import LEARNING_STEPS
 from stepgate.adapters.torch.checks.non_finite import PLAIN, NonFinite, Update
 from stepgate.adapters.torch.checks.not_updated import IdleWeights
 from stepgate.adapters.torch.checks.stale_gradients import StaleGradients
+from stepgate.adapters.torch.checks.unused_losses import UnusedLosses
 from stepgate.adapters.torch.devices import Reading, all_finite, readings, total
 from stepgate.adapters.torch.distributed.replicas import Replicas
 from stepgate.adapters.torch.distributed.shards import Variable
@@ -44,6 +45,7 @@ class Updates:
         self.machine = StepMachine()
         self.optimizers = Optimizers(lambda key: self.machine.expected.discard(key))
         self.stale = StaleGradients()
+        self.unused = UnusedLosses()
         self.frame = TorchFrame(self.names, self.replicas)
         self.backwards = 0
         """How many backward passes the job has made."""
@@ -83,6 +85,8 @@ class Updates:
 
     def before_backward(self, agent: Agent) -> None:
         self._gradients_are_new()
+        if self.unused.pending or self.unused.in_a_row:
+            self.unused.before_backward()
         if self.stale.open:
             self.stale.before_backward()
         if not self.backwards:

@@ -22,6 +22,7 @@ from stepgate_protos.explain import EVERY_OP
 if TYPE_CHECKING:
     from stepgate.agent.agent import Agent
 
+_RUNNING = ("running_mean", "running_var")
 _SPARED = "It did not reach this rank's own shard of the weights."
 _IN_BACKWARD = "The optimizer steps inside backward(), so it has reached the weights already."
 _AT_THE_END = (
@@ -166,12 +167,17 @@ class NonFinite:
 
 
 def weights_with_nan(frame: TorchFrame) -> list[str]:
-    """Name the first few. An infinite weight may be meant, as a mask's is."""
-    parts = ((each.name, each.value()) for each in frame.trained)
+    """Name the first few, running statistics included. An Inf may be meant, as in a mask."""
+    running = (each for each in frame.variables().values() if each.attribute in _RUNNING)
+    parts = {
+        each.name: part.values for each in (*frame.trained, *running) if (part := each.value())
+    }
+    if isfinite(total(parts.values())):  # One wait for the device, if all is well.
+        return []
     names = (
         name
-        for name, part in parts
-        if part and any(widened(block).isnan().any() for block in blocks(part.values))
+        for name, values in parts.items()
+        if any(widened(block).isnan().any() for block in blocks(values))
     )
     return list(islice(names, MAX_NOTICED))
 

@@ -31,6 +31,9 @@ from stepgate.adapters.torch.patches.wrapping import Function
 from stepgate.adapters.torch.session import Session
 
 _GRADIENT = Tensor.grad
+_TESTS = {Tensor.item, Tensor.__float__} | {
+    getattr(owner, name) for owner in (torch, Tensor) for name in ("isnan", "isinf", "isfinite")
+}
 
 session = Session()
 
@@ -79,6 +82,8 @@ class _Taper(FunctionMode):
             if weight is not None:
                 session.after_write()
             elif taped:
+                if func in _TESTS and args:
+                    session.after_test(args[0], result)
                 fresh = type(result) is Tensor and not kwargs and not (args and result is args[0])
                 target = None if fresh else written(func, args, kwargs)
                 if fresh or target is not None or _has_tensor(result):

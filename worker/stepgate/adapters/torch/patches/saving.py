@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import wrapt
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from stepgate.adapters.torch import _internals
@@ -21,6 +22,7 @@ _SAVERS = {
 def install() -> None:
     for module, names in _SAVERS.items():
         wrapt.register_post_import_hook(partial(_patch, names, _saving), module)
+    wrap(nn.Module, "state_dict", partial(_saving, writes=False))
     module, name = _internals.STATE_MAKER
     wrapt.register_post_import_hook(partial(_patch, [name], _making_state), module)
 
@@ -30,11 +32,12 @@ def _patch(names: list[str], make: Any, module: Any) -> None:
         wrap(module, name, make)
 
 
-def _saving(original: Function) -> Function:
+def _saving(original: Function, *, writes: bool = True) -> Function:
     def save(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and enter():
+        # A module gives each of its children a `destination`.
+        if not is_dynamo_compiling() and "destination" not in kwargs and enter():
             try:
-                session.before_save()
+                session.before_save(writes=writes)
             finally:
                 leave()
         try:

@@ -1,8 +1,10 @@
 """Replace one of PyTorch's functions with a wrapper that is hard to notice, and put it back."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from stepgate.adapters.torch._internals import hidden_from_compiler
@@ -22,6 +24,10 @@ def wrap(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
     wrapper = hidden_from_compiler(make(original), and_callees=False)
     functools.update_wrapper(wrapper, original)
     setattr(owner, name, classmethod(wrapper) if bound_to_class else wrapper)
+    home = getattr(original, "__module__", None) or ""
+    exported = isinstance(owner, ModuleType) and home.startswith(f"{owner.__name__}.")
+    if exported and getattr(sys.modules.get(home), name, None) is original:
+        setattr(sys.modules[home], name, wrapper)  # Pickle looks where a function was defined.
 
 
 @contextmanager
