@@ -78,6 +78,8 @@ def describe(job: Job, stall: Stall, seen: Sightings, errors: Errors) -> Finding
     finding = Finding(kind="hang", evidence="observed", stacks=seen.grouped(stall.absent))
     stacks = seen.stacks.get(rank, Stacks())
     finding.step = (job.workers.get(rank) or job.workers[stall.waiting[0]]).status.position.step
+    if rank in stall.silent and stall.waiting:
+        finding.step = max(finding.step, job.workers[stall.waiting[0]].status.position.step)
     for at in (stacks.loader.frames or stacks.training)[:1]:
         finding.location.CopyFrom(at)
     if stall.absent and (stall.waiting or len(stall.absent) == 1):
@@ -108,21 +110,25 @@ def _describe_wait(job: Job, stall: Stall, seen: Sightings, errors: Errors, into
         into.message = f"Every rank has entered {collective}{place}, and it does not complete."
         return
     rank, *others = stall.absent
-    state, into.fix = _state(job, rank, collective, seen.stacks.get(rank, Stacks()), errors)
+    state, into.fix = _state(
+        job, rank, collective, seen.stacks.get(rank, Stacks()), errors, silent=rank in stall.silent
+    )
     into.message = f"Rank {rank} did not arrive at {collective}{place}: it {state}."
     if others:
         into.message += " " + sentence(f"{name_ranks(others)} did not arrive either")
     into.consequences.extend(f"{agree(r, 'waits', 'wait')} in {name}" for name, r in names.items())
 
 
-def _state(job: Job, rank: int, collective: str, stacks: Stacks, errors: Errors) -> tuple[str, str]:
+def _state(
+    job: Job, rank: int, collective: str, stacks: Stacks, errors: Errors, *, silent: bool = False
+) -> tuple[str, str]:
     """Say what a rank is doing in place of going on, and what to do about it."""
     worker = job.workers.get(rank)
     if worker is None or worker.status.switched_off:
         return "never attached" if worker is None else "is no longer debugged", _NEVER_CAME
     if worker.status.done and rank not in errors.ranks and not worker.status.interrupted:
         return f"exited after {worker.status.position.step:,} steps", _LEFT_EARLY
-    if collective and (worker.status.collective.inside or rank in errors.ranks):
+    if collective and ((worker.status.collective.inside and not silent) or rank in errors.ranks):
         other = worker.status.collective.name
         return f"is in {'another ' * (other == collective)}{other} instead", _SAME_COLLECTIVES
     if (loader := stacks.loader).process:

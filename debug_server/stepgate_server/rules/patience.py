@@ -26,7 +26,12 @@ def judge(job: Job, stall: Stall, seen: Sightings, errors: Errors, patience: flo
         return
     waiting = [job.workers[rank] for rank in stall.waiting]
     suspects = (stall.absent or stall.waiting)[:MAX_ASKED]
-    excuses = [_excuse(job, rank, waiting, seen, patience) for rank in suspects]
+    excuses = [
+        _silent_excuse(job.workers[rank], waiting)
+        if rank in stall.silent
+        else _excuse(job, rank, waiting, seen, patience)
+        for rank in suspects
+    ]
     timeouts = filter(None, (worker.status.timeout_seconds for worker in waiting))
     # A process that nobody waits for may compute, or do other work, for as long as it likes.
     aside = any(seen.stacks.get(rank, Stacks()).other_work for rank in suspects)
@@ -56,7 +61,7 @@ def _is_overdue(job: Job, stall: Stall, seen: Sightings, errors: Errors, patienc
         return expected and stall.seconds >= STILL_WORKING * patience
     if not stall.absent:
         return stall.seconds >= STILL_WORKING * patience
-    if worker.status.collective.inside:
+    if worker.status.collective.inside and rank not in stall.silent:
         return True
     settled = time.monotonic() - seen.changed_at[rank] >= patience and worker.steps_done
     return stall.seconds >= patience * (STANDING_STILL if settled else STILL_WORKING)
@@ -87,9 +92,6 @@ def _excuse(job: Job, rank: int, waiting: list[Worker], seen: Sightings, patienc
         return stacks.long_task
     if status.collective.inside:
         return ""
-    at_barrier = any("barrier" in each.status.collective.name for each in waiting)
-    if rank not in seen.stacks and worker.hello.monitored and (rank == 0 or at_barrier):
-        return "in a long call that keeps Python's lock"
     if stacks.other_work and not waiting:
         return stacks.other_work
     if seen.writes(rank, patience):
@@ -100,4 +102,15 @@ def _excuse(job: Job, rank: int, waiting: list[Worker], seen: Sightings, patienc
     # By custom, rank 0 evaluates and prepares data while the others wait.
     if computing and (rank == 0 or not waiting or not worker.steps_done):
         return _COMPUTING
-    return "at work of its own" * (at_barrier and rank == 0 and bool(status.timeout_seconds))
+    return "at work of its own" * (
+        _at_barrier(waiting) and rank == 0 and bool(status.timeout_seconds)
+    )
+
+
+def _silent_excuse(worker: Worker, waiting: list[Worker]) -> str:
+    may_be_saving = worker.hello.monitored and (worker.rank == 0 or _at_barrier(waiting))
+    return "in a long call that keeps Python's lock" * may_be_saving
+
+
+def _at_barrier(waiting: list[Worker]) -> bool:
+    return any("barrier" in each.status.collective.name for each in waiting)

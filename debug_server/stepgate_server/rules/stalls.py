@@ -6,7 +6,7 @@ The evidence is gathered early and kept: a timeout or a launcher may end the ran
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from stepgate_protos.v1.inspect_pb2 import Stacks
@@ -35,6 +35,8 @@ class Stall:
     """Whether it has lasted long enough to be a hang."""
     excuse: str = ""
     """If it has lasted that long and is no hang yet, what the absent rank may be doing."""
+    silent: Collection[int] = ()
+    """The ranks that are alive and say nothing. Their last status is out of date."""
 
 
 class Stalls:
@@ -73,7 +75,7 @@ class Stalls:
             self.seen.look_at(live[:MAX_SURVEYED])
         ranks = [worker.rank for worker in waiting]
         declared = bool(self.stall and self.stall.declared and self.stall.waiting == ranks)
-        self.stall = Stall(ranks, absent, seconds, time.monotonic(), declared)
+        self.stall = Stall(ranks, absent, seconds, time.monotonic(), declared, silent=silent)
         return True
 
     def _is_settled(self, job: Job, stall: Stall) -> bool:

@@ -146,6 +146,12 @@ def test_a_loss_that_gets_no_backward_pass(watched, start, bad_steps, test, find
     assert warnings is None or [each["step"] for each in result["warnings"]] == warnings
 
 
+def test_running_statistics_that_a_dropped_batch_has_ruined_are_a_finding(watched):
+    result = watched("defended.leaves_bad_batches", [3], "torch", True)[1]("findings")
+    (found,), (warning,) = result["findings"], result["warnings"]
+    assert (found["subject"], found["op"], warning["step"]) == ("middle.running_mean", None, 3)
+
+
 RUINED = """
 import pickle, sys, torch
 model = torch.nn.Sequential(torch.nn.Embedding(4000, 4), torch.nn.BatchNorm1d(4))

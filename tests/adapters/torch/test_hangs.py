@@ -86,6 +86,7 @@ def test_a_stuck_loader_worker_is_named_with_its_stack(first, line, row, worker,
         (["waits_after_training"], 1, "done with training"),
         (["waits_for_a_program"], 1, "another program"),
         (["keeps_the_lock"], 1, "Python's lock"),
+        (["keeps_the_lock"], 2, "it does not answer. It seems to be in a long call"),
     ],
 )
 def test_slow_work_is_only_a_warning_which_ends_with_it(first, job, ranks, excuse):

@@ -335,13 +335,16 @@ class Agent:
         self._monitor.note(step, self._activity.thread)
 
     @_contained
-    def weights_are_bad(self, frame: LiveFrame, names: Sequence[str]) -> None:
-        """Report weights that hold a NaN, and that are about to be saved."""
+    def weights_are_bad(
+        self, frame: LiveFrame, names: Sequence[str], seen: Observation | None = None
+    ) -> None:
+        """Report weights with a NaN that are about to be saved. `seen` is for one of no update."""
         if self.aborted:
             warn(f"a checkpoint was not written, since {names[0]} holds a NaN.")
             raise SystemExit(1)
         with self._turn:
-            if stop := self._sentry.spoiled(frame, names, self.step - 1):
+            sentry, step = self._sentry, self.step - 1
+            if stop := sentry.saw(frame, seen) if seen else sentry.spoiled(frame, names, step):
                 stop.place = pb.PLACE_RUN
                 self._hold(frame, stop)
 
@@ -460,7 +463,10 @@ class Agent:
             self.held_seconds += held
             self._step_began += held
         if self.aborted:
-            warn("the job was aborted from a console.")
+            warn(
+                "the job was "
+                + ("ended for a NaN." if self.ends_at_nan else "aborted from a console.")
+            )
             raise SystemExit(1)
 
     def _after_hold(self) -> None:

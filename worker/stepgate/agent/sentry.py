@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from stepgate.agent import faults
 from stepgate.agent.liaison import Liaison
-from stepgate.agent.seam import LiveFrame, Sentinels
+from stepgate.agent.seam import LiveFrame, Observation, Sentinels
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack
 from stepgate_protos.frame import Node
 from stepgate_protos.inspector import Inspector, TensorFilter
@@ -78,6 +78,11 @@ class Sentry:
         self._last_bad_step = self._gate.step
         inspector = Inspector(frame, step + 1, source_lines)
         return self._stop(faults.non_finite(inspector, Sentinels(bad=weights), step), inspector)
+
+    def saw(self, frame: LiveFrame, nan: Observation) -> pb.Stop | None:
+        """Stop for a NaN that there is nothing to trace in."""
+        self._last_bad_step = self._gate.step
+        return self._stop(faults.observed(nan, self._gate.step), self.inspect(frame))
 
     def hunt(self, frame: LiveFrame) -> pb.Stop | None:
         """A run that trains nothing has no sentinels, so the hunt looks at what it returned."""

@@ -103,9 +103,9 @@ def resumed(how):
     train(model, data(), optimizer, between=average)
 
 
-def leaves_bad_batches(bad_steps, test):
+def leaves_bad_batches(bad_steps, test, normalised=False):
     """Tests its loss, and makes no backward pass from one that is not finite."""
-    model = Net()
+    model = Net(torch.nn.BatchNorm1d(8) if normalised else None)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step, (x, _) in enumerate(batches(16)):
         loss = model(x / (step not in bad_steps)).square().mean()

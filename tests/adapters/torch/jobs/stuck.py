@@ -142,7 +142,10 @@ def waits_for_a_program():
 
 
 def keeps_the_lock():
-    train(Net(), at_step(3, 0, lambda: ctypes.PyDLL(None).system(UNTIL_TOLD.encode())))
+    train(
+        DDP(Net()) if dist.is_initialized() else Net(),
+        at_step(3, 0, lambda: ctypes.PyDLL(None).system(UNTIL_TOLD.encode())),
+    )
 
 
 def computes_alone():

@@ -21,7 +21,11 @@ from stepgate.adapters.torch.capture.replay import leaves_of
 from stepgate.adapters.torch.capture.tape import BUDGET_BYTES
 from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.capture.values import Values
-from stepgate.adapters.torch.checks.non_finite import Update, weights_with_nan
+from stepgate.adapters.torch.checks.non_finite import (
+    Update,
+    in_running_statistics,
+    weights_with_nan,
+)
 from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, number, total
@@ -97,7 +101,7 @@ class Session(Attachment):
         if agent.ends_at_nan and (agent.aborted or (agent.steps_done and not agent.has_met_nan)):
             with without_modes():
                 if ruined := weights_with_nan(self.frame):
-                    agent.weights_are_bad(self.frame, ruined)
+                    agent.weights_are_bad(self.frame, ruined, in_running_statistics(ruined[0]))
 
     @contained
     def left_empty(self, model: nn.Module, *, recurse: bool) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepgate.adapters.torch.capture.entries import Pass
 from stepgate.adapters.torch.capture.habits import LEARNING_STEPS
-from stepgate.adapters.torch.checks.non_finite import PLAIN, NonFinite, Update
+from stepgate.adapters.torch.checks.non_finite import PLAIN, RUNNING, NonFinite, Update
 from stepgate.adapters.torch.checks.not_updated import IdleWeights
 from stepgate.adapters.torch.checks.stale_gradients import StaleGradients
 from stepgate.adapters.torch.checks.unused_losses import UnusedLosses
@@ -78,7 +78,9 @@ class Updates:
             self.names.add_weights(held)
             # Ranks must agree on the order, which a set of optimizers does not give.
             wanted, self._held = set(ids), ids
-            trained = [each for each in self.names.variables() if id(each.tensor) in wanted]
+            variables = self.names.variables()
+            trained = [each for each in variables if id(each.tensor) in wanted]
+            self.frame.running = [each for each in variables if each.attribute in RUNNING]
             self.frame.trained = trained
             self._smallest = sorted(trained, key=lambda each: each.tensor.numel())
             self.replicas.train(list({id(each.tensor): each.tensor for each in trained}.values()))

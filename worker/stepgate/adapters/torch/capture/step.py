@@ -40,6 +40,8 @@ class Step(LiveFrame):
         self.habits = Habits()
         self.replays: JointReplays | None = None
         self.trained: list[Variable] = []
+        self.running: list[Variable] = []
+        """The running statistics, which are wanted after their model may have gone."""
         self.update_site: Site = []
         self.update_kind = ""
         self.reduced_by = ""

@@ -22,7 +22,7 @@ from stepgate_protos.explain import EVERY_OP
 if TYPE_CHECKING:
     from stepgate.agent.agent import Agent
 
-_RUNNING = ("running_mean", "running_var")
+RUNNING = ("running_mean", "running_var")
 _SPARED = "It did not reach this rank's own shard of the weights."
 _IN_BACKWARD = "The optimizer steps inside backward(), so it has reached the weights already."
 _AT_THE_END = (
@@ -94,7 +94,8 @@ class NonFinite:
     def left_in_weights(self, agent: Agent) -> Observation | None:
         """At the end, look at every element once: samples cover few, and some reach no loss."""
         for name in () if agent.has_met_nan else weights_with_nan(self._frame):
-            return Observation("non_finite", name, f"{name} {_AT_THE_END}", _WATCH_IT)
+            unseen = Observation("non_finite", name, f"{name} {_AT_THE_END}", _WATCH_IT)
+            return in_running_statistics(name) or unseen
         return None
 
     def _dropped(self, agent: Agent, trip: Sentinels, bad: list[Pass], scale: float) -> Sentinels:
@@ -168,9 +169,10 @@ class NonFinite:
 
 def weights_with_nan(frame: TorchFrame) -> list[str]:
     """Name the first few, running statistics included. An Inf may be meant, as in a mask."""
-    running = (each for each in frame.variables().values() if each.attribute in _RUNNING)
     parts = {
-        each.name: part.values for each in (*frame.trained, *running) if (part := each.value())
+        each.name: part.values
+        for each in (*frame.trained, *frame.running)
+        if (part := each.value())
     }
     if isfinite(total(parts.values())):  # One wait for the device, if all is well.
         return []
@@ -180,6 +182,18 @@ def weights_with_nan(frame: TorchFrame) -> list[str]:
         if any(widened(block).isnan().any() for block in blocks(values))
     )
     return list(islice(names, MAX_NOTICED))
+
+
+def in_running_statistics(name: str) -> Observation | None:
+    """Describe a NaN in that variable, if it is one that a forward pass writes."""
+    if not name.endswith(RUNNING):
+        return None
+    message = (
+        f"{name} holds a NaN, from this or an earlier step, so eval() will give NaN. A forward "
+        "pass writes it, even if the job then drops the step."
+    )
+    fix = "Keep bad batches from the model, or put its buffers back when a step is dropped."
+    return Observation("non_finite", name, message, fix)
 
 
 def _number(value: bool | float | Tensor) -> Number:
