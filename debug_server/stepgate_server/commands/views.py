@@ -15,9 +15,11 @@ from stepgate_server.commands.blocks import Block, Row, block, plural, text
 from stepgate_server.core.job import Job
 from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
+from stepgate_server.rules.exception import is_of_peer
 from stepgate_server.rules.reports import name_ranks
 
 MOMENTS = ("min", "max", "mean", "std", "norm")
+_BREAKDOWNS = ("exception", "hang", "lost_worker")
 
 
 def short_place(file: str, line: int) -> str:
@@ -144,6 +146,9 @@ def fault_of(job: Job, worker: Worker) -> Finding | None:
     if stop is None or (report := worker.reports.get(stop.finding)) is None:
         hang = (f for f in job.findings if f.kind == "hang" and f.attempt == job.attempt)
         return next(hang, None) if job.hung else None
+    if report.kind == "exception" and is_of_peer(job, report):  # Its cause may be yet to come.
+        causes = (f for f in job.findings if f.kind in _BREAKDOWNS and f.attempt == job.attempt)
+        return next(causes, None)
     earlier = (f for f in reversed(job.findings) if f.kind == report.kind and f.step <= report.step)
     return next(earlier, report)
 
@@ -224,7 +229,9 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
         if stop.reason != pb.REASON_FAULT:
             return "move", stop.detail
         if stop.place == pb.PLACE_ERROR:
-            return "error", "an error; the script sees it when the job goes on"
+            report = worker.reports.get(stop.finding, Finding())
+            what = "an error from a missing peer" if is_of_peer(job, report) else "an error"
+            return "error", f"{what}; the script sees it when the job goes on"
         in_time = stop.place == pb.PLACE_UPDATE and not stop.updating
         intact = ", before the update: the weights are intact" * in_time
         fault = worker.reports.get(stop.finding, Finding())
@@ -249,6 +256,8 @@ def _ending(job: Job) -> tuple[str, str]:
     if job.plan.aborted:
         return "aborted", "the job was aborted"
     if lost := [worker.rank for worker in job.workers.values() if worker.state is State.LOST]:
+        if all(job.workers[rank].status.death.signal for rank in lost):
+            return "lost", f"{name_ranks(lost)} died by a signal"
         if isinstance(job, RecordedJob) and all(f.kind != "lost_worker" for f in job.findings):
             return "lost", f"{name_ranks(lost)} outlived the server, or went away without a word"
         return "lost", f"{name_ranks(lost)} went away without a word"

@@ -36,10 +36,14 @@ def gather(job: Job) -> Errors:
     errors = Errors([], [])
     for report in sorted(reports(job, "exception"), key=lambda each: (each.step, each.time)):
         if not report.handled:
-            broken = _TRANSPORT.search(report.message) and _BROKEN.search(report.message)
-            of_peer = report.secondary or (broken and job.world_size > 1)
-            (errors.of_peers if of_peer else errors.own).append(report)
+            (errors.of_peers if is_of_peer(job, report) else errors.own).append(report)
     return errors
+
+
+def is_of_peer(job: Job, report: Finding) -> bool:
+    """Whether an error only says that another rank did not answer, or has gone."""
+    broken = _TRANSPORT.search(report.message) and _BROKEN.search(report.message)
+    return report.secondary or bool(broken and job.world_size > 1)
 
 
 def find(job: Job, errors: Errors) -> list[Finding]:

@@ -124,6 +124,13 @@ def test_a_rank_that_dies_is_named_with_its_signal_step_and_line(watched, line, 
         assert "died by SIGKILL" in found["message"]
 
 
+def test_a_stop_at_a_broken_collective_never_blames_the_rank_that_is_left(held):
+    _, console = held("stuck.dies", "SIGKILL", ranks=2)
+    shown = console("continue").get("findings", [])
+    (found,) = eventually(lambda: console("findings")["findings"])
+    assert {(each["kind"], each["rank"]) for each in [*shown, found]} == {("lost_worker", 1)}
+
+
 def test_a_process_that_is_asked_to_end_is_no_finding(watched):
     _, console = watched("stuck.dies", "SIGTERM")
     assert console("findings")["findings"] == []
