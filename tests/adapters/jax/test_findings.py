@@ -97,7 +97,7 @@ def in_derivative(params, x):
 def past_a_mask(params, x):
     scores = jnp.where(jnp.tri(4, 3, dtype=bool), x * params["w"], -jnp.inf)
     harmless = jnp.where(x > 1, jnp.log(x - 1), 0).sum()
-    return jax.nn.softmax(scores).sum() + harmless + jnp.log(x).sum()  # line: mask
+    return jax.nn.softmax(scores)[1, 0] + harmless + jnp.log(x).sum()  # line: mask
 
 
 CASES = {

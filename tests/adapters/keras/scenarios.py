@@ -104,7 +104,7 @@ def own_loss(address):
 def guarded(x, address, earlier=0):
     """The loss scale's optimizer leaves out an update whose gradients are not finite."""
     model, y = blocks(), np.ones((len(x), 1), np.float32)
-    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), 2.0), "mse")
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1e-5), 2.0), "mse")
     for callbacks in [[]] * earlier + [[DebugCallback(address)]]:
         model.fit(x, y, BATCH, 1, 0, callbacks, shuffle=False)
     return finite(model.get_weights())

@@ -94,6 +94,10 @@ def connected(console):
     return True
 
 
+def ended(process):
+    return process.popen.poll() is not None or "switched off" in process.stderr
+
+
 @pytest.mark.timeout(2 * SECONDS)
 @pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
 def test_fit(lab, backend):
@@ -104,10 +108,8 @@ def test_fit(lab, backend):
         name, server = check.__name__, lab.server()
         print(name, server.address, file=process.popen.stdin, flush=True)
         console = lab.console(server)
-        eventually(
-            lambda c=console: "stop" in c("wait --timeout 0") or process.popen.poll(), SECONDS
-        )
-        assert process.popen.poll() is None, process.stderr
+        eventually(lambda c=console: "stop" in c("wait --timeout 0") or ended(process), SECONDS)
+        assert not ended(process), process.stderr
         console("wait")
         expected = check(console)
         console("detach")

@@ -100,11 +100,14 @@ class KerasFrame(CompiledFrame):
         self.info.feeds = list(self._inputs)
 
     def restored_steps(self) -> int:
-        """Return how many batches the optimizer has had. Its public count is of updates."""
+        """Return how many batches the optimizer has had. Its public count is only of updates."""
         optimizer = getattr(self._backend.model, "optimizer", None)
-        each_update = getattr(optimizer, "gradient_accumulation_steps", None) or 1
-        updates = getattr(optimizer, "iterations", 0)
-        return int(keras.ops.convert_to_numpy(updates)) * each_update
+        counter, backend = getattr(optimizer, "inner_optimizer", optimizer), self._backend
+        # On JAX a variable is empty during `fit`, so its value is asked of the backend.
+        for place, variable in enumerate(backend.variables):
+            if variable is getattr(counter, "_iterations", None):
+                return int(backend.to_array(backend.value(place)))
+        return 0
 
     def release(self) -> None:
         self._before = self._replay = self._batch = None
