@@ -4,6 +4,8 @@ BIN := .venv/bin
 PROTOS := $(wildcard protos/stepgate_protos/v1/*.proto)
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) $(PROTOS)
+# The tests start hundreds of processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -n 2
 
 .PHONY: demo test test-faults test-frameworks test-stacks test-browser test-slow bench lint docs stubs

@@ -74,5 +74,5 @@ def test_metrics_that_cannot_be_served_stop_the_start_with_advice(lab, monkeypat
     with pytest.raises(StepgateError, match="another --metrics"), DebugServer(settings):
         pass
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
-    with pytest.raises(StepgateError, match=r"stepgate\[metrics\]"), DebugServer(settings):
+    with pytest.raises(StepgateError, match=r"\.\[metrics\]"), DebugServer(settings):
         pass

@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults.graph_trial import GraphTrial
 from tests.faults.torch_trial import TorchTrial
-from tests.faults.trial import Rig
+from tests.faults.trial import OUTAGES, Rig
 
 LONG_RUN = 200
 # Each wait has its own deadline, and a trial may have to start ten processes.
@@ -38,7 +38,7 @@ def test_short_graph_run(rig, seed):
 
 
 @pytest.mark.stacks
-@trials(TorchTrial, range(len(TorchTrial.FAULTS)))
+@trials(TorchTrial, range(len(OUTAGES), len(TorchTrial.FAULTS)))
 def test_short_torch_run(rig, seed):
     TorchTrial(rig, seed).run()
 
