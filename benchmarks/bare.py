@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from benchmarks.trainer import next_line
-from stepgate_protos.address import parse_address
-from stepgate_protos.channels import open_channel, server_options
+from stepgate_common.transport.address import parse_address
+from stepgate_common.transport.channels import open_channel, server_options
 from tests.support.processes import ROOT, Lab
 
 CHUNK_BYTES = 2**20

@@ -14,8 +14,8 @@ from benchmarks import bare
 from stepgate.agent.agent import Agent
 from stepgate.agent.identity import Identity
 from stepgate.agent.seam import Sentinels
-from stepgate_protos.address import parse_address
-from stepgate_protos.frame import Array
+from stepgate_common.frame import Array
+from stepgate_common.transport.address import parse_address
 from tests.support.processes import ROOT, Lab, Process
 from tests.support.toy import ToyFrame
 

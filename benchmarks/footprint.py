@@ -14,7 +14,7 @@ from benchmarks import tfdbg_server
 from benchmarks.figures import Figure, interleave, ratio, timed
 from benchmarks.overhead import armed_server
 from benchmarks.trainer import Trainer
-from stepgate_protos.address import parse_address
+from stepgate_common.transport.address import parse_address
 from tests.support.processes import STEPGATE, Lab, environment, eventually
 
 FLAT_MEGABYTES = 2

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks import bare, crowd
 from benchmarks.figures import Figure, interleave, ratio, timed
 from benchmarks.footprint import megabytes
-from stepgate_protos.address import parse_address
-from stepgate_protos.channels import open_channel
+from stepgate_common.transport.address import parse_address
+from stepgate_common.transport.channels import open_channel
 from tests.support.processes import Lab
 from tests.support.toy import ToyJob
 

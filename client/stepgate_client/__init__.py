@@ -7,7 +7,7 @@ from stepgate_client._errors import CommandError, ServerError
 from stepgate_client._results import Notice, Result
 
 if TYPE_CHECKING:
-    from stepgate_protos.recording.dump_dir import DebugDumpDir
+    from stepgate_common.recording.dump_dir import DebugDumpDir
 
 __all__ = ["Client", "CommandError", "DebugDumpDir", "Notice", "Result", "ServerError"]
 
@@ -15,6 +15,6 @@ __all__ = ["Client", "CommandError", "DebugDumpDir", "Notice", "Result", "Server
 def __getattr__(name: str) -> Any:
     if name != "DebugDumpDir":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from stepgate_protos.recording.dump_dir import DebugDumpDir  # A console starts without numpy.
+    from stepgate_common.recording.dump_dir import DebugDumpDir  # A console starts without numpy.
 
     return DebugDumpDir

@@ -14,10 +14,10 @@ from stepgate_client._errors import CommandError, ServerError
 from stepgate_client._files import replacing
 from stepgate_client._lines import MAX_LINE_LENGTH, names_path
 from stepgate_client._results import Notice, Result
-from stepgate_protos.address import parse_address
-from stepgate_protos.channels import open_channel
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.refusals import explain_refusal
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.address import parse_address
+from stepgate_common.transport.channels import open_channel
+from stepgate_common.transport.refusals import explain_refusal
 from stepgate_protos.v1 import console_pb2, console_pb2_grpc
 from stepgate_protos.v1.inspect_pb2 import ReadQuery
 
@@ -109,7 +109,9 @@ class Connection:
         return min(response.replace, len(line)), list(response.candidates)
 
     def read(self, query: ReadQuery, rank: int | None = None) -> NDArray[Any]:
-        from stepgate_protos.codec import decode  # Only commands that fetch values pay for numpy.
+        from stepgate_common.tensors.codec import (
+            decode,
+        )  # Only commands that fetch values pay for numpy.
 
         request = console_pb2.ReadTensorRequest(read=query, context=self.context)
         if rank is not None:
@@ -135,7 +137,7 @@ class Connection:
                 self._context.stop = max(self._context.stop, notice.stop)
 
     def _download(self, line: str, wanted: Any) -> None:
-        from stepgate_protos.codec import save_npy
+        from stepgate_common.tensors.codec import save_npy
 
         path = wanted.get("path") if isinstance(wanted, dict) else None
         if not isinstance(path, str) or not names_path(line, path):

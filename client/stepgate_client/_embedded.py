@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import select
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
+from stepgate_common.programs import module_command
 
 LISTENING = "Stepgate is listening on "
 START_SECONDS = 60.0
@@ -23,8 +23,7 @@ def embedded_server(*serve_arguments: str) -> Iterator[str]:
     The server exits when its standard input closes, so it cannot outlive this process. It has a
     session of its own, where Ctrl-C does not reach it.
     """
-    # -P keeps the user's own modules, in the working directory, from shadowing ours.
-    program = [sys.executable, "-P", "-m", "stepgate_client"]
+    program = module_command("stepgate_client")
     with subprocess.Popen(
         [*program, "serve", "--listen", "127.0.0.1:0", "--embedded", *serve_arguments],
         stdin=subprocess.PIPE,
@@ -50,7 +49,7 @@ def embedded_server(*serve_arguments: str) -> Iterator[str]:
 
 def recording_server(folder: str | os.PathLike[str]) -> AbstractContextManager[str]:
     """The same, showing a recording. What is plainly no recording is refused before it starts."""
-    from stepgate_protos.recording.database import connect, file_in
+    from stepgate_common.recording.database import connect, file_in
 
     connect(file_in(folder), create=False).close()
     return embedded_server(f"--playback={os.fspath(folder)}")

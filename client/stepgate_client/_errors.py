@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 if TYPE_CHECKING:
     from stepgate_client._results import Result

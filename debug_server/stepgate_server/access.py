@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from stepgate_protos.access import (
+from stepgate_common.transport.access import (
     AccessError,
     find_token,
     is_worker_token,

@@ -9,9 +9,9 @@ from enum import Enum, auto
 
 import grpc
 
-from stepgate_protos.access import Credentials, Tls, find_tls, new_token
-from stepgate_protos.address import Address
-from stepgate_protos.channels import start_grpc_quietly
+from stepgate_common.transport.access import Credentials, Tls, find_tls, new_token
+from stepgate_common.transport.address import Address
+from stepgate_common.transport.channels import start_grpc_quietly
 from stepgate_server.access import TokenFiles, console_token, make_token_files
 
 SHORT_TOKEN = 16

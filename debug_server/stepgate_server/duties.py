@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from stepgate_protos.recording.writer import DEFAULT_BYTES, RecordingWriter
+from stepgate_common.recording.writer import DEFAULT_BYTES, RecordingWriter
 from stepgate_server.core.hub import Hub
 from stepgate_server.oncall.max_hold import MAX_HOLD_SECONDS, limit_holds
 from stepgate_server.oncall.on_finding import FindingProgram

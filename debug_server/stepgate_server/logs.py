@@ -7,9 +7,9 @@ import queue
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
-from stepgate_protos.errors import StepgateError, quoted
+from stepgate_common.errors import StepgateError, quoted
 from stepgate_server.core.hub import Event
 
 MAX_WAITING_LINES = 1000
@@ -82,7 +82,9 @@ class _JsonLines(logging.Handler):
         if self._lines.qsize() >= MAX_WAITING_LINES:
             self._dropped += 1
             return
-        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        when = datetime.fromtimestamp(record.created, timezone.utc).isoformat(
+            timespec="milliseconds"
+        )
         entry: dict[str, object] = {"time": when, "level": record.levelname.lower()}
         entry |= getattr(record, "fields", {"event": "message", "message": record.getMessage()})
         if record.exc_info:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from stepgate_protos.address import Address
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.address import Address
 from stepgate_server.commands.views import job_state
 from stepgate_server.core.hub import Event, Hub
 from stepgate_server.core.worker import State

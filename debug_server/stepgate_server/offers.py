@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from stepgate_protos.address import DEFAULT_HOST, Address
-from stepgate_protos.private_servers import Offer, OfferFile
+from stepgate_common.transport.address import DEFAULT_HOST, Address
+from stepgate_common.transport.private_servers import Offer, OfferFile
 
 RENEW_SECONDS = 5.0
 

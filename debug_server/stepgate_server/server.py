@@ -9,17 +9,17 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from typing_extensions import Self
 
-from stepgate_protos.access import Credentials, Tls
-from stepgate_protos.address import DEFAULT_PORT, Address
-from stepgate_protos.channels import server_options
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.private_servers import Offer
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.access import Credentials, Tls
+from stepgate_common.transport.address import DEFAULT_PORT, Address
+from stepgate_common.transport.channels import server_options
+from stepgate_common.transport.private_servers import Offer
 from stepgate_protos.v1 import console_pb2_grpc
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.membership import LOST_SECONDS

@@ -1,1 +1,1 @@
-"""What workers, the server and consoles must agree on."""
+"""The wire: the .proto files and their stubs, and nothing else."""

@@ -9,9 +9,9 @@ import grpc
 import pytest
 
 from stepgate_client import Client, ServerError
-from stepgate_protos import private_servers
-from stepgate_protos.address import Address, parse_address
-from stepgate_protos.private_servers import Offer, OfferFile, find_offer
+from stepgate_common.transport import private_servers
+from stepgate_common.transport.address import Address, parse_address
+from stepgate_common.transport.private_servers import Offer, OfferFile, find_offer
 from stepgate_protos.v1 import worker_pb2 as pb
 from tests.access.test_tokens import CONSOLE_METHODS, STOCK, status_of
 from tests.faults.proxy import Proxy

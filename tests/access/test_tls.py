@@ -1,13 +1,13 @@
 """TLS and mutual TLS: every mismatch is refused with its cause, and none is let through."""
 
 import json
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import pytest
 
 from stepgate_client import Client, ServerError
-from stepgate_protos.access import AccessError, Credentials, find_tls
-from stepgate_protos.address import Address
+from stepgate_common.transport.access import AccessError, Credentials, find_tls
+from stepgate_common.transport.address import Address
 from stepgate_server.server import DebugServer, Settings
 from tests.client.programs import STEPGATE, Terminal
 from tests.support.certificates import Authority
@@ -52,7 +52,7 @@ def test_a_session_under_mutual_tls_beside_a_worker_that_is_refused(lab, authori
 )
 def test_a_mismatch_is_refused_with_its_cause(authority, tmp_path, monkeypatch, case, words):
     other = Authority(tmp_path / "other")
-    dates = {"not_after": datetime(2001, 1, 1, tzinfo=UTC)} if case == "expired" else {}
+    dates = {"not_after": datetime(2001, 1, 1, tzinfo=timezone.utc)} if case == "expired" else {}
     identity = authority.issue("elsewhere" if case == "other name" else "127.0.0.1", **dates)
     client_ca = authority.file if "client" in case else None
     tls = None if case == "plain server" else find_tls(client_ca, *identity.values(), serving=True)

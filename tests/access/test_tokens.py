@@ -10,10 +10,16 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from stepgate_client import Client, ServerError
 from stepgate_client._embedded import embedded_server
-from stepgate_protos.access import AccessError, Credentials, find_token, new_token, worker_token
-from stepgate_protos.address import Address, parse_address
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.private_servers import find_offer
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.access import (
+    AccessError,
+    Credentials,
+    find_token,
+    new_token,
+    worker_token,
+)
+from stepgate_common.transport.address import Address, parse_address
+from stepgate_common.transport.private_servers import find_offer
 from stepgate_protos.v1 import console_pb2, worker_pb2
 from stepgate_server.access import make_token_files
 from stepgate_server.doors import Doors

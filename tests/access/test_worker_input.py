@@ -10,8 +10,8 @@ import grpc
 import pytest
 
 from stepgate_client import CommandError, ServerError
-from stepgate_protos.address import Address
-from stepgate_protos.bounds import MAX_FINDING_BYTES, cut_to
+from stepgate_common.transport.address import Address
+from stepgate_common.transport.bounds import MAX_FINDING_BYTES, cut_to
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer

@@ -12,7 +12,7 @@ from stepgate.agent.agent import Agent
 from stepgate.agent.identity import Identity
 from stepgate.agent.outbox import MAX_FINDINGS, MAX_STEPS, Outbox
 from stepgate.agent.seam import Observation, Sentinels, Verdict
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Query, SourceQuery, StatsQuery

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from stepgate_client import Client, CommandError, ServerError, _connection
-from stepgate_protos.codec import encode
+from stepgate_common.tensors.codec import encode
 from stepgate_protos.v1 import console_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["ConsoleService"]

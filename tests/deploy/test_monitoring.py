@@ -9,8 +9,8 @@ import sys
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stepgate_protos.address import Address, parse_address
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.address import Address, parse_address
 from stepgate_server import logs
 from stepgate_server.server import DebugServer, Settings
 from tests.support.processes import DEADLINE, eventually

@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from stepgate_protos.address import parse_address
+from stepgate_common.transport.address import parse_address
 
 
 class Proxy:

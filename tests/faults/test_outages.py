@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from stepgate.agent import outbox
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import console_pb2, console_pb2_grpc
 from stepgate_server.server import DebugServer, Settings
 from stepgate_server.services import console_service

@@ -102,8 +102,8 @@ class Trial:
                 self.suffer_outages()
             else:
                 getattr(self, self.fault)()
-        except BaseException as error:
-            error.add_note(f"seed {self.seed}: {self.story}\n{self.stderr[-3000:]}")
+        except BaseException:
+            print(f"seed {self.seed}: {self.story}\n{self.stderr[-3000:]}")
             self.rig.close()
             raise
         finally:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.processes import ROOT
 
-PACKAGES = {"stepgate", "stepgate_client", "stepgate_protos", "stepgate_server"}
+PACKAGES = {"stepgate", "stepgate_client", "stepgate_common", "stepgate_protos", "stepgate_server"}
 
 
 def run(*command):

@@ -7,7 +7,7 @@ import typer
 
 from stepgate_client.cli._quantities import duration
 from stepgate_client.launch.ignoring import KINDS, read_ignores
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from tests.support.processes import ROOT
 
 FINDING = {

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from stepgate_client.cli._serve_options import _duration_or_off
-from stepgate_protos.recording.reader import Recording
-from stepgate_protos.recording.writer import EVIDENCE, MIN_BYTES, RecordingWriter
+from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.writer import EVIDENCE, MIN_BYTES, RecordingWriter
 from stepgate_protos.v1.inspect_pb2 import Snapshot
 from stepgate_protos.v1.worker_pb2 import Status
 from stepgate_server.duties import Duties

@@ -11,9 +11,9 @@ import pytest
 
 from stepgate import tf, tf_debug
 from stepgate_client import CommandError, DebugDumpDir
-from stepgate_protos.errors import RecordingError
-from stepgate_protos.recording.reader import Recording
-from stepgate_protos.recording.writer import STOPS, RecordingWriter
+from stepgate_common.errors import RecordingError
+from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.writer import STOPS, RecordingWriter
 from stepgate_protos.v1.inspect_pb2 import Snapshot
 from stepgate_protos.v1.worker_pb2 import Status
 from stepgate_server.store.scribe import Scribe, Task

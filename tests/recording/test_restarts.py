@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from stepgate_protos.recording.reader import Recording
+from stepgate_common.recording.reader import Recording
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import LinkRequest, Summary
 from stepgate_server.store.rejoining import Past

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_server.rules import breakdown, patience, sightings, stalls
 from stepgate_server.server import DebugServer, Settings
 from tests.rules.scene import Scene

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from stepgate_client import CommandError
-from stepgate_protos.frame import Node, Output, Role, RunInfo
-from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.stats import summarise
+from stepgate_common.frame import Node, Output, Role, RunInfo
+from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.console_pb2 import ExecuteRequest
 from stepgate_protos.v1.inspect_pb2 import Answer, StatsList

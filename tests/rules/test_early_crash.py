@@ -2,7 +2,7 @@
 
 from stepgate.agent.agent import Agent
 from stepgate.agent.identity import Identity
-from stepgate_protos.address import parse_address
+from stepgate_common.transport.address import parse_address
 from tests.rules.scene import CLOSED
 from tests.support.processes import eventually
 

@@ -6,9 +6,9 @@ import pytest
 from stepgate.agent.health import Health
 from stepgate.agent.seam import LiveFrame
 from stepgate_client import CommandError
-from stepgate_protos.checks import CHECKS
-from stepgate_protos.errors import UnsupportedError
-from stepgate_protos.frame import Node, Output, Role
+from stepgate_common.control.checks import CHECKS
+from stepgate_common.errors import UnsupportedError
+from stepgate_common.frame import Node, Output, Role
 from stepgate_protos.v1 import worker_pb2 as pb
 from tests.support.toy import ToyJob
 

@@ -1,6 +1,6 @@
 import pytest
 
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_server.server import DebugServer, Settings
 from tests.support.processes import Console
 from tests.support.toy import ToyJob

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stepgate_client import CommandError
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from tests.support.processes import DEADLINE, Console
 from tests.support.toy import ToyFrame
 

@@ -7,7 +7,7 @@ import pytest
 
 from stepgate.agent.agent import Agent
 from stepgate.agent.identity import discover
-from stepgate_protos.address import parse_address
+from stepgate_common.transport.address import parse_address
 from tests.support.processes import eventually
 
 OWN = [

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stepgate_client import CommandError
-from stepgate_protos.address import Address, parse_address
+from stepgate_common.transport.address import Address, parse_address
 from stepgate_server.server import DebugServer, Settings
 from tests.support.processes import Console, eventually
 from tests.support.toy import ToyJob

@@ -5,8 +5,8 @@ import secrets
 
 import grpc
 
-from stepgate_protos.address import parse_address
-from stepgate_protos.channels import open_channel
+from stepgate_common.transport.address import parse_address
+from stepgate_common.transport.channels import open_channel
 from stepgate_protos.v1 import worker_pb2 as pb
 from tests.support.processes import DEADLINE
 

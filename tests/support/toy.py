@@ -8,9 +8,9 @@ import numpy as np
 from stepgate.agent.agent import Agent
 from stepgate.agent.identity import Identity
 from stepgate.agent.seam import LiveFrame, Sentinels, Verdict
-from stepgate_protos.address import parse_address
-from stepgate_protos.frame import Location, Node, Output, Role, RunInfo
-from stepgate_protos.stats import has_non_finite
+from stepgate_common.frame import Location, Node, Output, Role, RunInfo
+from stepgate_common.tensors.stats import has_non_finite
+from stepgate_common.transport.address import parse_address
 from tests.support.processes import DEADLINE
 
 OPS = [

@@ -8,7 +8,7 @@ import grpc
 import numpy as np
 import pytest
 
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_server.server import DebugServer, Settings
 from stepgate_server.tfdbg.limits import Allowance
 from stepgate_server.tfdbg.messages import make

@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_server.server import DebugServer, Settings
 from stepgate_server.tfdbg import conversation
 from stepgate_server.tfdbg.messages import parse

@@ -8,7 +8,7 @@ import pytest
 from stepgate_client import CommandError
 from stepgate_client.web.link import Link
 from stepgate_client.web.sampling import MAX_COLUMNS, MAX_ROWS, count_bins, sample
-from stepgate_protos.expressions import evaluate
+from stepgate_common.language.expressions import evaluate
 from stepgate_server.commands.handlers.outline import MAX_CHILDREN, MAX_SUMMARISED
 from tests.support.toy import ToyJob
 from tests.web.view import zero_at

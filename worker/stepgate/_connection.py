@@ -6,7 +6,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from stepgate_protos.address import DEFAULT_PORT
+from stepgate_common.transport.address import DEFAULT_PORT
 
 if TYPE_CHECKING:
     from collections.abc import Callable

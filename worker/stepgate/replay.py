@@ -11,9 +11,9 @@ from typing import Any
 
 from stepgate.adapters.bundle import Bundle, damaged, read_bundle
 from stepgate.agent import faults
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Role
-from stepgate_protos.inspector import Inspector
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Role
+from stepgate_common.inspection.inspector import Inspector
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 

@@ -14,7 +14,7 @@ from stepgate.adapters.graph.wrappers import (
     has_inf_or_nan,
 )
 from stepgate.graph import namespace as _namespace
-from stepgate_protos.recording.dump_dir import DebugDumpDir
+from stepgate_common.recording.dump_dir import DebugDumpDir
 
 __all__ = [
     "DebugDumpDir",

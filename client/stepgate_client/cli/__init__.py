@@ -11,7 +11,7 @@ import typer
 
 from stepgate_client._signals import TERMINATING, handling
 from stepgate_client.cli import attach, check, demo, local, recording, replay, run, serve, web
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 app = typer.Typer(
     add_completion=False,

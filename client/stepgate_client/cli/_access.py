@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from stepgate_protos import access
-from stepgate_protos.address import parse_address
-from stepgate_protos.private_servers import find_offer
+from stepgate_common.transport import access
+from stepgate_common.transport.address import parse_address
+from stepgate_common.transport.private_servers import find_offer
 
 
 def _file(flag: str, meaning: str, variable: str) -> object:
@@ -34,7 +34,7 @@ def dial_with(
     address: str, token_file: str | None, ca: str | None, cert: str | None, key: str | None
 ) -> None:
     """Makes this process's connections to `address` obey the flags, if any were given."""
-    from stepgate_protos.channels import use_credentials
+    from stepgate_common.transport.channels import use_credentials
 
     if (token_file, ca, cert, key) != (None,) * 4:
         server = parse_address(address)

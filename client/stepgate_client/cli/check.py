@@ -10,7 +10,7 @@ from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli._serve_options import EveryOp
 from stepgate_client.cli.run import Ignores, JobCommand, serve_flags
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 
 def check(

@@ -19,7 +19,7 @@ from stepgate_client._blocks import Block
 from stepgate_client._embedded import embedded_server
 from stepgate_client._results import Notice
 from stepgate_client.cli._terminal import has_terminal
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 WORKERS = 4
 _FINISH_SECONDS = 60.0

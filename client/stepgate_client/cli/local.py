@@ -16,7 +16,7 @@ from stepgate_client._client import Client
 from stepgate_client._embedded import embedded_server
 from stepgate_client._signals import handling
 from stepgate_client.cli._terminal import has_terminal
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 _DETACH_SECONDS = 10.0
 _POLL_SECONDS = 0.02

@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from stepgate_common.programs import module_command
+
 
 def replay(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A file that `save` wrote.")],
@@ -15,4 +17,4 @@ def replay(
     """Run a saved step again, with no job and no server."""
     path = os.path.join(".", file) if file.startswith("-") else file
     # The replay is the worker's code, which the client may not import.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "stepgate.replay", path])
+    os.execv(sys.executable, module_command("stepgate.replay", path))

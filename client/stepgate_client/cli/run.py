@@ -8,7 +8,7 @@ import typer
 
 from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
-from stepgate_protos.address import parse_address
+from stepgate_common.transport.address import parse_address
 
 # Whatever follows the command's first word is the command's, with or without `--`.
 TAKES_A_COMMAND = {"allow_interspersed_args": False}

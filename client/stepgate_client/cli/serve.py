@@ -20,9 +20,9 @@ from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
-from stepgate_protos.access import Credentials
-from stepgate_protos.address import parse_address
-from stepgate_protos.channels import use_credentials
+from stepgate_common.transport.access import Credentials
+from stepgate_common.transport.address import parse_address
+from stepgate_common.transport.channels import use_credentials
 
 _POLL_SECONDS = 0.1
 

@@ -12,8 +12,8 @@ import typer
 from stepgate_client._embedded import recording_server
 from stepgate_client.cli._access import TlsCa, TlsCert, TlsKey, TokenFile, dial_with
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
-from stepgate_protos.address import MAX_PORT
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.address import MAX_PORT
 
 
 def web(

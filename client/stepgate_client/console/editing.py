@@ -22,8 +22,8 @@ from stepgate_client._files import replacing
 from stepgate_client.console.output import PROMPT
 from stepgate_client.render.terminal import wants_color
 from stepgate_client.render.values import one_line
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.folders import state_folder
+from stepgate_common.errors import StepgateError
+from stepgate_common.files import state_folder
 
 MAX_HISTORY = 1000
 

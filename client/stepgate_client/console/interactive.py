@@ -26,7 +26,7 @@ from stepgate_client.console.editing import line_editor
 from stepgate_client.console.listener import attached
 from stepgate_client.console.news import News
 from stepgate_client.console.output import Output
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 POLL_SECONDS = 0.05
 # During a command, a notice waits this long in case the result is about to say the same.

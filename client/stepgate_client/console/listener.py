@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from stepgate_client._connection import Connection, Subscription
 from stepgate_client._results import Notice
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 REDIAL_SECONDS = 0.25
 # Events of the console's own, beside those that the server sends.

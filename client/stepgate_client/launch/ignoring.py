@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from stepgate_protos.errors import StepgateError, quoted
-from stepgate_protos.patterns import near_names
+import tomli
+
+from stepgate_common.errors import StepgateError, quoted
+from stepgate_common.language.patterns import near_names
 
 KINDS = (
     "duplicate_data",
@@ -78,7 +79,7 @@ def _listed_in(file: Path) -> list[str]:
     try:
         if file.stat().st_size > MAX_SETTINGS_BYTES:
             raise ValueError("it is over 1 MiB")
-        tools = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool")
+        tools = tomli.loads(file.read_text(encoding="utf-8-sig")).get("tool")
     except (OSError, ValueError, RecursionError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StepgateError(

@@ -24,7 +24,7 @@ from stepgate_client.launch import family
 from stepgate_client.launch.broadcast import BroadcastDetector
 from stepgate_client.launch.relay import Relay
 from stepgate_client.launch.remarks import remark
-from stepgate_protos.errors import StepgateError, quoted
+from stepgate_common.errors import StepgateError, quoted
 
 GRACE_SECONDS = 10.0
 """From SIGTERM to SIGKILL, for a job that we end. An aborted rank has as long to exit."""

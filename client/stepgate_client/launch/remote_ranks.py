@@ -18,7 +18,7 @@ from pathlib import Path
 from stepgate_client.launch.family import SHELLS
 from stepgate_client.launch.process import job_environment
 from stepgate_client.launch.remarks import remark
-from stepgate_protos.access import TOKEN, TOKEN_FILE
+from stepgate_common.transport.access import TOKEN, TOKEN_FILE
 
 MAX_FILE_BYTES = 1 << 20
 VERSION_SECONDS = 10.0

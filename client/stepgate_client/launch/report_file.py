@@ -9,7 +9,7 @@ from pathlib import Path
 from stepgate_client._files import replacing
 from stepgate_client._report import Report
 from stepgate_client.render.findings_page import findings_page
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 
 def write_report(path: str, report: Report) -> None:

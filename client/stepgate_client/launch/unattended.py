@@ -20,7 +20,7 @@ from stepgate_client.launch.redaction import Secrets
 from stepgate_client.launch.remarks import print_findings, remark
 from stepgate_client.launch.report_file import can_be_rewritten, refuse_unwritable, write_report
 from stepgate_client.launch.watch import POLL_SECONDS, Watch, identity
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 CLEAN, FOUND, FAILED = 0, 1, 2
 CONSEQUENCE_SECONDS = 10.0

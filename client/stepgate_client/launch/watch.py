@@ -16,7 +16,7 @@ from stepgate_client._errors import CommandError, ServerError
 from stepgate_client._signals import ENDING
 from stepgate_client.launch.ignoring import Ignore
 from stepgate_client.launch.remarks import remark
-from stepgate_protos.gate import DEATH_SECONDS
+from stepgate_common.control.gate import DEATH_SECONDS
 
 Row = dict[str, Any]
 POLL_SECONDS = 0.2

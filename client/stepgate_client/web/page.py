@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from importlib.resources import files
 
 from nicegui import ui
@@ -45,7 +46,7 @@ async def open_page(address: str, seen: SeenStops) -> None:
 
     try:
         await client.connected(CONNECT_SECONDS)
-    except TimeoutError:
+    except asyncio.TimeoutError:
         return  # It was fetched by something that is no browser.
     if client.is_deleted:
         return

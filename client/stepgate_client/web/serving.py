@@ -14,7 +14,7 @@ from nicegui import ui
 from stepgate_client.web.guard import Guard
 from stepgate_client.web.page import open_page
 from stepgate_client.web.session import SeenStops
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 HOST = "127.0.0.1"
 RECONNECT_SECONDS = 15.0

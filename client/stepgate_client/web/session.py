@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from async_timeout import timeout
+
 from stepgate_client._connection import Subscription
 from stepgate_client._errors import CommandError, ServerError
 from stepgate_client._lines import split_redirect
@@ -19,7 +21,7 @@ from stepgate_client._results import Result
 from stepgate_client.render.terminal import render
 from stepgate_client.web.link import Link
 from stepgate_client.web.overview import Overview, survey
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 if TYPE_CHECKING:
     from stepgate_client._connection import PendingCommand
@@ -123,8 +125,8 @@ class Session:
                     _log.exception("a part of the page could not be drawn")
                 # A server that is slow to answer is asked less often.
                 rest = min(max(POLL_SECONDS, 3 * (time.monotonic() - started)), MAX_POLL_SECONDS)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(rest):
+                with suppress(asyncio.TimeoutError):
+                    async with timeout(rest):
                         await alarm.wait()
 
         self._tasks.append(asyncio.create_task(repeat()))

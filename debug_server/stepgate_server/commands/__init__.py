@@ -3,7 +3,7 @@
 import importlib
 import logging
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1.console_pb2 import ExecuteRequest, ExecuteResponse
 from stepgate_server.commands import views
 from stepgate_server.commands.call import Call

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.nodes import NodeIndex
+from stepgate_common.errors import StepgateError
+from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_protos.v1.console_pb2 import Context
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views

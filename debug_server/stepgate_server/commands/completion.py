@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from stepgate_protos.checks import CHECKS
-from stepgate_protos.errors import StepgateError
+from async_timeout import timeout
+
+from stepgate_common.control.checks import CHECKS
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1.console_pb2 import CompleteRequest, CompleteResponse
 from stepgate_server.commands.call import SETTINGS, Call
 from stepgate_server.commands.parsing import MAX_LINE
@@ -24,9 +26,9 @@ async def complete(hub: Hub, request: CompleteRequest) -> CompleteResponse:
     call = Call(hub, request.context)
     call.context.stop = 0
     try:
-        async with asyncio.timeout(COMPLETION_SECONDS):
+        async with timeout(COMPLETION_SECONDS):
             words = await _words(call, line[: len(line) - len(prefix)].split(), prefix)
-    except (StepgateError, TimeoutError):
+    except (StepgateError, asyncio.TimeoutError):
         words = []
     found = list(dict.fromkeys(word for word in words if word.lower().startswith(prefix.lower())))
     if len(found) > MAX_CANDIDATES:  # Offer the next scope, as a shell offers folders.

@@ -7,8 +7,8 @@ brackets and backticks keep their contents together, because slices hold blanks.
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.patterns import near_names
+from stepgate_common.errors import StepgateError
+from stepgate_common.language.patterns import near_names
 from stepgate_server.commands.table import Command, Option
 
 MAX_LINE = 8192

@@ -7,14 +7,14 @@ from contextlib import aclosing
 
 import numpy as np
 
-from stepgate_protos import regions
-from stepgate_protos.arrays import NUMERIC_DTYPES, Array, widened
-from stepgate_protos.codec import decode, encode
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.expressions import evaluate, subscripted, tensor_names
-from stepgate_protos.frame import Attribute, Role
-from stepgate_protos.preview import preview, preview_corners
-from stepgate_protos.stats import join, summarise
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Attribute, Role
+from stepgate_common.inspection.preview import preview, preview_corners
+from stepgate_common.language.expressions import evaluate, subscripted, tensor_names
+from stepgate_common.tensors import regions
+from stepgate_common.tensors.arrays import NUMERIC_DTYPES, Array, widened
+from stepgate_common.tensors.codec import decode, encode
+from stepgate_common.tensors.stats import join, summarise
 from stepgate_protos.v1.inspect_pb2 import Preview, PreviewQuery, Query, ReadQuery, StatsQuery
 from stepgate_protos.v1.tensor_pb2 import Shard, TensorChunk, TensorStats
 from stepgate_server.core.job import Job

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.patterns import near_names
+from stepgate_common.errors import StepgateError
+from stepgate_common.language.patterns import near_names
 from stepgate_server.commands.blocks import Block
 
 if TYPE_CHECKING:

@@ -3,10 +3,10 @@
 import posixpath
 from collections.abc import Sequence
 
-from stepgate_protos.explain import count_bad
-from stepgate_protos.frame import Location
-from stepgate_protos.stats import COUNTS
-from stepgate_protos.trace import is_bad
+from stepgate_common.frame import Location
+from stepgate_common.inspection.explain import count_bad
+from stepgate_common.inspection.trace import is_bad
+from stepgate_common.tensors.stats import COUNTS
 from stepgate_protos.v1 import console_pb2, finding_pb2
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding, RankStack

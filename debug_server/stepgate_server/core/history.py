@@ -4,8 +4,8 @@ from array import array
 from collections import deque
 from typing import Any, NamedTuple
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.messages import copy_of
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.worker_pb2 import Sample, Summary
 
 MAX_WATCHED_TENSORS = 200

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 
-from stepgate_protos.errors import StepgateError
+from async_timeout import timeout
+
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core import membership
@@ -190,12 +192,12 @@ class Hub:
     async def until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
         """Wait for a condition on the jobs, and return whether it came true in time."""
         try:
-            async with asyncio.timeout(seconds):
+            async with timeout(seconds):
                 while not condition():
                     if self._closed:
                         raise StepgateError("The server is shutting down.")
                     await self._changed.wait()
-        except TimeoutError:
+        except asyncio.TimeoutError:
             return False
         return True
 

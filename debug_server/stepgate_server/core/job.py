@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepgate_protos.gate import CUT_OFF_SECONDS, DEATH_SECONDS
+from stepgate_common.control.gate import CUT_OFF_SECONDS, DEATH_SECONDS
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.history import History

@@ -1,6 +1,6 @@
 """What consoles want of a job: its breakpoints, its watches and where it is to be held."""
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 
 MAX_BREAKPOINTS = 100

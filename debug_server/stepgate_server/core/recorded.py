@@ -3,10 +3,10 @@
 import math
 from collections.abc import AsyncGenerator, Callable, Mapping
 
-from stepgate_protos.codec import encode
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.inspector import Inspector
-from stepgate_protos.recording.reader import RecordedRun, RecordedStop, Recording
+from stepgate_common.errors import StepgateError
+from stepgate_common.inspection.inspector import Inspector
+from stepgate_common.recording.reader import RecordedRun, RecordedStop, Recording
+from stepgate_common.tensors.codec import encode
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Query

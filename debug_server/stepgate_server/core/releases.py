@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from stepgate_protos.gate import CUT_OFF_SECONDS, USABLE_SHARE
+from stepgate_common.control.gate import CUT_OFF_SECONDS, USABLE_SHARE
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker

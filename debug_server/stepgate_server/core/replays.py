@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1.inspect_pb2 import Query, ReplayInvitation, ReplayRoster
 from stepgate_server.core.worker import Worker
 

@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping
-from enum import StrEnum
 from typing import Protocol
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.messages import copy_of
-from stepgate_protos.nodes import NodeIndex
+from async_timeout import timeout
+
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Word
+from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, GraphQuery, Query, Stacks, StacksQuery
@@ -19,7 +21,7 @@ MAX_REPORTS = 100
 STACKS_SECONDS = 5.0
 
 
-class State(StrEnum):
+class State(Word):
     RUNNING = "running"
     HELD = "held"
     BLOCKED = "blocked"
@@ -133,10 +135,10 @@ class Worker:
     async def stacks(self, locals_of: int | None = None, *, work: bool = False) -> Stacks:
         """Ask where the training thread is. Only a frozen process fails to answer at once."""
         try:
-            async with asyncio.timeout(STACKS_SECONDS):
+            async with timeout(STACKS_SECONDS):
                 query = Query(stacks=StacksQuery(locals_of=locals_of, work=work))
                 return (await self.ask(query)).stacks
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise StepgateError(
                 f"No answer in {STACKS_SECONDS:g} s: the process is frozen, or in a call that "
                 "holds Python's lock."

@@ -8,7 +8,7 @@ import shutil
 import sys
 from contextlib import suppress
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_server.commands.blocks import strict
 from stepgate_server.commands.views import finding_row
 from stepgate_server.core.hub import Event
@@ -48,7 +48,7 @@ class FindingProgram:
             try:
                 if status := await self._run(finding):
                     _log.warning("the --on-finding program exited with status %d", status)
-            except TimeoutError:
+            except asyncio.TimeoutError:
                 _log.warning("the --on-finding program was ended after %g s", RUN_SECONDS)
             except OSError as error:
                 _log.warning("the --on-finding program could not be run: %s", error)

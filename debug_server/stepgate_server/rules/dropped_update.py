@@ -1,6 +1,6 @@
 """A NaN or an Inf that the job kept from its weights by itself. It is only a warning."""
 
-from stepgate_protos.messages import copy_of
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules.reports import reports

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from stepgate_protos.messages import copy_of
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules.reports import name_ranks, reports

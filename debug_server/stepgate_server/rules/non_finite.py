@@ -2,8 +2,8 @@
 
 import math
 
-from stepgate_protos.explain import EVERY_OP
-from stepgate_protos.messages import copy_of
+from stepgate_common.inspection.explain import EVERY_OP
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules.reports import name_ranks, reports

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from itertools import groupby
 
-from stepgate_protos.messages import copy_of
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 

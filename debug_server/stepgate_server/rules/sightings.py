@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1.finding_pb2 import RankStack
 from stepgate_protos.v1.inspect_pb2 import Stacks
 from stepgate_server.core.worker import Worker

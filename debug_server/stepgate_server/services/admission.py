@@ -4,8 +4,8 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from stepgate_protos.bounds import MAX_FINDING_BYTES, cut_to
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.bounds import MAX_FINDING_BYTES, cut_to
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.core.history import MAX_SAMPLES
 from stepgate_server.core.worker import MAX_REPORTS

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1 import console_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Query
 from stepgate_server.commands import execute

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import grpc
 
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_server.core.hub import Hub
 from stepgate_server.tfdbg.code import Code, read_sources
 from stepgate_server.tfdbg.conversation import Conversation
@@ -44,7 +44,7 @@ class EventListener:
 
     async def drain(self) -> None:
         """Wait for the runs in progress, once the hub has released their workers."""
-        with suppress(TimeoutError):
+        with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._idle.wait(), DRAIN_SECONDS)
 
     async def SendTracebacks(self, request: bytes, context: Context) -> bytes:
@@ -73,7 +73,7 @@ class EventListener:
         self._idle.clear()
         try:
             await self._converse(requests, context)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "No event came.")
         except ProtocolError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))

@@ -9,7 +9,13 @@ from typing import Any
 
 import grpc
 
-from stepgate_protos.access import TOKEN, TOKEN_FILE, TOKEN_HEADER, TOKEN_SCHEME, worker_token
+from stepgate_common.transport.access import (
+    TOKEN,
+    TOKEN_FILE,
+    TOKEN_HEADER,
+    TOKEN_SCHEME,
+    worker_token,
+)
 from stepgate_server.logs import log_event
 
 REFUSAL_LOG_SECONDS = 10.0

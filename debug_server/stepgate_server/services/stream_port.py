@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from stepgate_protos.errors import StepgateError
+from async_timeout import timeout
+
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 from stepgate_protos.v1.tensor_pb2 import TensorChunk
 from stepgate_protos.v1.worker_pb2 import Directive, LinkResponse
@@ -113,9 +115,9 @@ class StreamPort:
 
     async def _next(self, pieces: asyncio.Queue[Piece]) -> Piece:
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with timeout(ANSWER_SECONDS):
                 return await pieces.get()
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise StepgateError(
                 f"Rank {self._rank} did not answer in {ANSWER_SECONDS:g} s. See `workers`."
             ) from None

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_server.core.hub import Hub
@@ -56,7 +56,7 @@ class WorkerService:
         try:
             first = await asyncio.wait_for(anext(requests, b""), HELLO_SECONDS)
             await self._converse(parse_link_request(first), requests, context)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "No hello came.")
         except StepgateError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
@@ -113,7 +113,7 @@ class WorkerService:
         try:
             first = await asyncio.wait_for(anext(requests, b""), HELLO_SECONDS)
             opening = parse_upload_request(first)
-        except (TimeoutError, StepgateError):
+        except (asyncio.TimeoutError, StepgateError):
             opening = pb.UploadRequest()
         port, query_id = self._ports.get(opening.incarnation), opening.query_id
         unwanted = asyncio.Event()

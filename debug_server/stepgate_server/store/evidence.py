@@ -3,8 +3,8 @@
 import asyncio
 from weakref import WeakKeyDictionary
 
-from stepgate_protos.folders import evidence_folder
-from stepgate_protos.recording.writer import RecordingWriter
+from stepgate_common.files import evidence_folder
+from stepgate_common.recording.writer import RecordingWriter
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import Summary
 from stepgate_server.core.hub import Event, Hub

@@ -2,8 +2,8 @@
 
 import logging
 
-from stepgate_protos.errors import RecordingError
-from stepgate_protos.recording.reader import Recording
+from stepgate_common.errors import RecordingError
+from stepgate_common.recording.reader import Recording
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.recorded import RecordedJob
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from stepgate_protos.messages import copy_of
-from stepgate_protos.recording.writer import EVIDENCE, STEPS, STOPS, RecordingWriter
+from stepgate_common.recording.writer import EVIDENCE, STEPS, STOPS, RecordingWriter
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.hub import Event, Hub

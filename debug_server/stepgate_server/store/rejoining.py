@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from stepgate_protos.messages import copy_of
-from stepgate_protos.recording.reader import Recording
-from stepgate_protos.recording.writer import RecordingWriter
+from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.writer import RecordingWriter
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import Hello, Status
 

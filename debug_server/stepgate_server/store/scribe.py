@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from stepgate_protos.errors import RecordingError
-from stepgate_protos.recording.writer import RecordingWriter
+from stepgate_common.errors import RecordingError
+from stepgate_common.recording.writer import RecordingWriter
 
 MAX_TASKS = 256
 MAX_WAITING_BYTES = 2**27

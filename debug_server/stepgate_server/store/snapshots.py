@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Query, Snapshot, SnapshotQuery

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
-from stepgate_protos.frame import Location
+from stepgate_common.frame import Location
 from stepgate_server.tfdbg.limits import MAX_OPS, Allowance
 from stepgate_server.tfdbg.messages import Message, ProtocolError, parse
 from stepgate_server.tfdbg.process import LocalProcess

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 from stepgate_server.tfdbg.code import Code
 from stepgate_server.tfdbg.events import Arrival, GraphChunks, Metadata, TensorChunks, read_metadata
 from stepgate_server.tfdbg.limits import weighing

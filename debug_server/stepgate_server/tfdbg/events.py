@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgate_protos.arrays import NUMERIC_DTYPES
-from stepgate_protos.codec import MAX_AXES
-from stepgate_protos.frame import Array
+from stepgate_common.frame import Array
+from stepgate_common.tensors.arrays import NUMERIC_DTYPES
+from stepgate_common.tensors.codec import MAX_AXES
 from stepgate_server.tfdbg.limits import MAX_GRAPH_BYTES, MAX_RUN_BYTES, Allowance
 from stepgate_server.tfdbg.messages import Message, ProtocolError
 

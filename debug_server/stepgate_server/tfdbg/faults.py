@@ -1,7 +1,7 @@
 """Explain a NaN or an Inf from the tensors that came, claiming no more than they show."""
 
-from stepgate_protos.inspector import Inspector
-from stepgate_protos.trace import Origin
+from stepgate_common.inspection.inspector import Inspector
+from stepgate_common.inspection.trace import Origin
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.tfdbg.program import forward_op, is_float
 from stepgate_server.tfdbg.run import Run

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 Message = Any
 """A message of a class that is made at run time."""

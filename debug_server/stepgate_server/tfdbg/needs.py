@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from stepgate_protos.frame import Node
-from stepgate_protos.triggers import OpTriggers, Progress
+from stepgate_common.control.triggers import OpTriggers, Progress
+from stepgate_common.frame import Node
 from stepgate_protos.v1.worker_pb2 import Directive
 from stepgate_server.tfdbg.partitions import op_of
 from stepgate_server.tfdbg.program import Program, is_float

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
-from stepgate_protos.frame import Node, Output
+from stepgate_common.frame import Node, Output
 from stepgate_server.tfdbg.events import DTYPES, IDENTITY
 from stepgate_server.tfdbg.limits import MAX_OPS
 from stepgate_server.tfdbg.messages import Message, ProtocolError, parse

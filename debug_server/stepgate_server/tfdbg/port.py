@@ -5,10 +5,10 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 
-from stepgate_protos.codec import encode
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Array
-from stepgate_protos.gate import GateState
+from stepgate_common.control.gate import GateState
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Array
+from stepgate_common.tensors.codec import encode
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 from stepgate_protos.v1.tensor_pb2 import TensorChunk

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from stepgate_protos.frame import Node, Output, Role, RunInfo
+from stepgate_common.frame import Node, Output, Role, RunInfo
 from stepgate_server.tfdbg.code import Code
 from stepgate_server.tfdbg.events import Request
 from stepgate_server.tfdbg.partitions import Partitions, op_of, tensor_of

@@ -13,8 +13,8 @@ from collections import OrderedDict
 from itertools import count
 from typing import NamedTuple
 
-from stepgate_protos.address import Address
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.address import Address
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import Hello
 from stepgate_server.core.hub import MAX_NAME, Hub

@@ -4,9 +4,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from stepgate_protos.errors import UnavailableError, UnsupportedError
-from stepgate_protos.frame import Array, Attribute, Frame, Node, Output, Role
-from stepgate_protos.stats import has_non_finite
+from stepgate_common.errors import UnavailableError, UnsupportedError
+from stepgate_common.frame import Array, Attribute, Frame, Node, Output, Role
+from stepgate_common.tensors.stats import has_non_finite
 from stepgate_server.tfdbg.code import Code
 from stepgate_server.tfdbg.events import NO_ROOM
 from stepgate_server.tfdbg.limits import MAX_RUN_BYTES, Allowance

@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from stepgate_protos.frame import Array, Location, Node
-from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector
-from stepgate_protos.nodes import location_to_proto
-from stepgate_protos.triggers import OpTriggers, Progress, summaries_of
+from stepgate_common.control.triggers import OpTriggers, Progress, summaries_of
+from stepgate_common.frame import Array, Location, Node
+from stepgate_common.inspection.inspector import BUILT_IN_FILTERS, Inspector
+from stepgate_common.inspection.nodes import location_to_proto
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Query

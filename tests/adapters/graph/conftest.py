@@ -3,7 +3,7 @@ import pytest
 from stepgate import tf
 from stepgate.adapters.graph.observer import GraphObserver
 from stepgate.agent.seam import Verdict
-from stepgate_protos.inspector import Inspector
+from stepgate_common.inspection.inspector import Inspector
 
 
 class ScriptedAgent:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepgate import tf
-from stepgate_protos.errors import StepgateError, UnavailableError
+from stepgate_common.errors import StepgateError, UnavailableError
 
 
 def noisy_model():

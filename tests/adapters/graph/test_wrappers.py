@@ -3,7 +3,7 @@
 import pytest
 
 from stepgate import tf, tf_debug
-from stepgate_protos.errors import AddressError
+from stepgate_common.errors import AddressError
 
 SCRIPT = """
 import sys, threading

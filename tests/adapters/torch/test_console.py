@@ -131,7 +131,7 @@ def test_a_file_of_the_first_version_replays():
 
 def test_a_file_cannot_ask_for_a_kernel_that_opens_files(tmp_path):
     from stepgate.replay import report
-    from stepgate_protos.errors import StepgateError
+    from stepgate_common.errors import StepgateError
 
     with zipfile.ZipFile(SAVED) as source, zipfile.ZipFile(tmp_path / "odd.zip", "w") as odd:
         manifest = json.loads(source.read("manifest.json"))

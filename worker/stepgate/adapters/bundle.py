@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepgate.agent.usercode import with_text
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Array, Location
-from stepgate_protos.npy import load_npy, save_npy
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Array, Location
+from stepgate_common.tensors.npy import load_npy, save_npy
 
 FORMAT, VERSION = "stepgate-step", 1
 MAX_MANIFEST_BYTES = 2**28

@@ -19,13 +19,13 @@ from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, ProcessGroups, 
 from stepgate.agent.sentry import Sentry
 from stepgate.agent.signals import signals
 from stepgate.agent.usercode import user_stack, with_text
-from stepgate_protos.address import Address
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Node
-from stepgate_protos.gate import MAX_STEP
-from stepgate_protos.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
-from stepgate_protos.nodes import CANNOT_STOP
-from stepgate_protos.triggers import OpTriggers, Progress, summaries_of
+from stepgate_common.control.gate import MAX_STEP
+from stepgate_common.control.triggers import OpTriggers, Progress, summaries_of
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Node
+from stepgate_common.inspection.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
+from stepgate_common.inspection.nodes import CANNOT_STOP
+from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import RankStack
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file, with_text
-from stepgate_protos.frame import Location
+from stepgate_common.frame import Location
 from stepgate_protos.v1.finding_pb2 import RankStack
 
 MAX_DUMP_BYTES = 2**20

@@ -2,8 +2,8 @@
 
 import threading
 
-from stepgate_protos.inspector import Inspector
-from stepgate_protos.snapshot import capture
+from stepgate_common.inspection.inspector import Inspector
+from stepgate_common.inspection.snapshot import capture
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Snapshot, SnapshotQuery
 

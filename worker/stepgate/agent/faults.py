@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from stepgate.agent.seam import Observation, Sentinels
 from stepgate.agent.signals import signals
 from stepgate.agent.usercode import raise_stack, user_stack, with_text
-from stepgate_protos.explain import MAX_INPUTS, SUM_OVERFLOWED
-from stepgate_protos.frame import Location, Node, Role
-from stepgate_protos.inspector import Inspector
+from stepgate_common.frame import Location, Node, Role
+from stepgate_common.inspection.explain import MAX_INPUTS, SUM_OVERFLOWED
+from stepgate_common.inspection.inspector import Inspector
 from stepgate_protos.v1.finding_pb2 import Finding
 
 MAX_MESSAGE = 1000

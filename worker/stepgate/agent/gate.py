@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from stepgate_protos.gate import GateState
+from stepgate_common.control.gate import GateState
 from stepgate_protos.v1.inspect_pb2 import Query
 from stepgate_protos.v1.worker_pb2 import Directive
 

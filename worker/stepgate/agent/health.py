@@ -15,11 +15,11 @@ from functools import cached_property
 import numpy as np
 
 from stepgate.agent.seam import LiveFrame
-from stepgate_protos.checks import CHECKS, read_threshold
-from stepgate_protos.errors import StepgateError, UnavailableError
-from stepgate_protos.frame import Array, Node, Role
-from stepgate_protos.stats import summarise
-from stepgate_protos.triggers import summaries_of, values_of
+from stepgate_common.control.checks import CHECKS, read_threshold
+from stepgate_common.control.triggers import summaries_of, values_of
+from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate_common.frame import Array, Node, Role
+from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 

@@ -25,11 +25,11 @@ from stepgate.agent.signals import signals
 from stepgate.agent.stacks import describe_stack
 from stepgate.agent.timeouts import Timeouts
 from stepgate.agent.usercode import user_stack
-from stepgate_protos.address import Address
-from stepgate_protos.codec import encode
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Array
-from stepgate_protos.inspector import Inspector
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Array
+from stepgate_common.inspection.inspector import Inspector
+from stepgate_common.tensors.codec import encode
+from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Query

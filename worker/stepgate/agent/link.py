@@ -7,11 +7,11 @@ from typing import Any, Protocol
 import grpc
 
 from stepgate.agent.log import warn
-from stepgate_protos.access import AccessError
-from stepgate_protos.address import Address
-from stepgate_protos.channels import open_channel, start_grpc_quietly
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.refusals import explain_refusal
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.access import AccessError
+from stepgate_common.transport.address import Address
+from stepgate_common.transport.channels import open_channel, start_grpc_quietly
+from stepgate_common.transport.refusals import explain_refusal
 from stepgate_protos.v1.worker_pb2 import LinkRequest, LinkResponse, UploadRequest
 from stepgate_protos.v1.worker_pb2_grpc import WorkerServiceStub
 

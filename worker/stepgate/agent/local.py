@@ -18,7 +18,8 @@ from contextlib import suppress
 from types import FrameType
 
 from stepgate.agent.identity import discover
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
+from stepgate_common.programs import module_command
 
 START_SECONDS = 90.0
 EXIT_SECONDS = 5.0
@@ -54,9 +55,8 @@ class _LocalConsole:
         with suppress(AttributeError, OSError, ValueError):
             sys.stdout.flush()
         with theirs:
-            # -P keeps the user's own modules, in the working directory, from shadowing ours.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stepgate_client", "local", str(theirs.fileno())],
+                module_command("stepgate_client", "local", str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
             )
         atexit.register(self._close)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from stepgate.agent import monitor_process
 from stepgate.agent.monitor_process import DISMISSED, SLOTS, STEP, THREAD
-from stepgate_protos.address import Address
+from stepgate_common.transport.address import Address
 
 START_SECONDS = 10.0
 

@@ -70,8 +70,8 @@ def _report(orders: dict[str, Any], status: int | None, dump: bytes, counters: A
 
     from stepgate.agent.dumps import read_dump
     from stepgate.agent.usercode import is_user_file
-    from stepgate_protos.address import parse_address
-    from stepgate_protos.channels import open_channel
+    from stepgate_common.transport.address import parse_address
+    from stepgate_common.transport.channels import open_channel
     from stepgate_protos.v1.worker_pb2 import Death, ReportDeathRequest
     from stepgate_protos.v1.worker_pb2_grpc import WorkerServiceStub
 

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import TypeVar
 
-from stepgate_protos.bounds import MAX_FINDING_BYTES, cut_to
+from stepgate_common.transport.bounds import MAX_FINDING_BYTES, cut_to
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_protos.v1.worker_pb2 import LinkRequest, Sample, Watched

@@ -12,8 +12,8 @@ from types import TracebackType
 from stepgate.agent.agent import LEASE_SECONDS, Agent
 from stepgate.agent.identity import Identity, discover
 from stepgate.agent.log import warn
-from stepgate_protos.address import Address, parse_address
-from stepgate_protos.errors import AddressError
+from stepgate_common.errors import AddressError
+from stepgate_common.transport.address import Address, parse_address
 
 MAX_ADDRESSES = 16
 _agents: dict[tuple[Address, ...], Agent] = {}

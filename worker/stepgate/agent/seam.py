@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from stepgate_protos.errors import UnavailableError
-from stepgate_protos.frame import Array, Frame, Location, Node
+from stepgate_common.errors import UnavailableError
+from stepgate_common.frame import Array, Frame, Location, Node
 
 UNKNOWN = float("nan")
 

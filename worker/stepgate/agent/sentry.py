@@ -6,10 +6,10 @@ from stepgate.agent import faults
 from stepgate.agent.liaison import Liaison
 from stepgate.agent.seam import LiveFrame, Observation, Sentinels
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack
-from stepgate_protos.frame import Node
-from stepgate_protos.inspector import Inspector, TensorFilter
-from stepgate_protos.messages import copy_of
-from stepgate_protos.stats import has_non_finite
+from stepgate_common.frame import Node
+from stepgate_common.inspection.inspector import Inspector, TensorFilter
+from stepgate_common.tensors.stats import has_non_finite
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 

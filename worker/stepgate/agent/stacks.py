@@ -9,8 +9,8 @@ from types import FrameType
 from stepgate.agent import long_tasks
 from stepgate.agent.activity import Activity
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file, with_text
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Location
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Location
 from stepgate_protos.v1.inspect_pb2 import Stacks, StacksQuery
 
 MAX_LOCALS = 60
@@ -37,11 +37,14 @@ def describe_stack(activity: Activity, query: StacksQuery) -> Stacks:
                 stacks.training.append(with_text(at))
         elif not mine:
             module = str(frame.f_globals.get("__name__", ""))
+            name = getattr(
+                code, "co_qualname", code.co_name
+            )  # Python 3.10 has the plain one alone.
             if module.startswith("stepgate.agent."):
                 stacks.calling = ""  # What holds a rank is our call, and not the script's.
             # A decorator's wrapper says less than the function that it wraps.
-            elif not module.startswith("stepgate") and "<locals>" not in code.co_qualname:
-                stacks.calling = f"{module}.{code.co_qualname}"
+            elif not module.startswith("stepgate") and "<locals>" not in name:
+                stacks.calling = f"{module}.{name}"
     if activity.loader is not None and (loader := activity.loader()) is not None:
         stacks.loading = True
         if loader.process:

@@ -13,7 +13,7 @@ from stepgate.agent.activity import Activity
 from stepgate.agent.log import warn
 from stepgate.agent.progress import ProgressClock
 from stepgate.agent.seam import ProcessGroups
-from stepgate_protos.gate import CUT_OFF_SECONDS, USABLE_SHARE
+from stepgate_common.control.gate import CUT_OFF_SECONDS, USABLE_SHARE
 from stepgate_protos.v1 import worker_pb2 as pb
 
 SPARE_SECONDS = 0.5

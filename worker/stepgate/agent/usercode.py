@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from types import FrameType
 
-from stepgate_protos.frame import Location
-from stepgate_protos.nodes import location_to_proto
+from stepgate_common.frame import Location
+from stepgate_common.inspection.nodes import location_to_proto
 from stepgate_protos.v1 import finding_pb2
 
 MAX_FRAMES = 32

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepgate_protos.arrays import EXTENSION_DTYPES
+from stepgate_common.tensors.arrays import EXTENSION_DTYPES
 
 _BY_NAME: dict[str, "DType"] = {}
 _BY_NUMPY: dict[np.dtype[Any], "DType"] = {}

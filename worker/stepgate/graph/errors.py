@@ -1,6 +1,8 @@
 """The errors that a run can raise, under TensorFlow's names and codes."""
 
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 
 class OpError(Exception):

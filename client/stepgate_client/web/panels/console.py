@@ -15,7 +15,7 @@ from stepgate_client.render.markup import Content, tag
 from stepgate_client.render.notebook import blocks_html
 from stepgate_client.web.session import Session
 from stepgate_client.web.widgets import Card, Markup, box
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 MAX_ENTRIES = 100
 MAX_SUGGESTIONS = 12

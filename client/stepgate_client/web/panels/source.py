@@ -15,7 +15,7 @@ from stepgate_client.render.values import one_line
 from stepgate_client.web.overview import Overview, Row
 from stepgate_client.web.session import Selection, Session
 from stepgate_client.web.widgets import Choice, Markup, Panel
-from stepgate_protos.nodes import same_file
+from stepgate_common.inspection.nodes import same_file
 
 MAX_LINES = 3000
 """Of a longer file, this many lines around the marked one are shown."""

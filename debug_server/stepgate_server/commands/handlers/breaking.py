@@ -2,11 +2,10 @@
 
 import re
 
-from stepgate_protos.checks import CHECKS, read_threshold
-from stepgate_protos.conditions import parse_condition
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Node
-from stepgate_protos.nodes import (
+from stepgate_common.control.checks import CHECKS, read_threshold
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Node
+from stepgate_common.inspection.nodes import (
     CANNOT_STOP,
     NodeIndex,
     are_compiled,
@@ -14,6 +13,7 @@ from stepgate_protos.nodes import (
     made_at,
     same_file,
 )
+from stepgate_common.language.conditions import parse_condition
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.commands.blocks import Block, Row, plural, record, some_of, table, text
 from stepgate_server.commands.call import Call

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.expressions import tensor_names
-from stepgate_protos.frame import Role
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Role
+from stepgate_common.language.expressions import tensor_names
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Query, WriteQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.trace import is_bad
+from stepgate_common.errors import StepgateError
+from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.inspect_pb2 import Query, Stacks, StatsQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views

@@ -4,7 +4,7 @@ import platform
 import textwrap
 from importlib.metadata import version as installed
 
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 from stepgate_server.commands.blocks import Block, record, table, text
 from stepgate_server.commands.call import SETTINGS, Call
 from stepgate_server.commands.parsing import read_word

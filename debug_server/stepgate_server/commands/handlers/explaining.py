@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from stepgate_protos.frame import Node, Role
-from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.trace import is_bad
+from stepgate_common.frame import Node, Role
+from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Query, TraceQuery
 from stepgate_server.commands import views

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from stepgate_protos.frame import Node
-from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.trace import is_bad
+from stepgate_common.frame import Node
+from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.inspect_pb2 import Query, SourceQuery
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, some_of, table, tree

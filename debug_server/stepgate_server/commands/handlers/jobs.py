@@ -4,8 +4,8 @@ import math
 import statistics
 from collections import defaultdict
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.patterns import near_names
+from stepgate_common.errors import StepgateError
+from stepgate_common.language.patterns import near_names
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, table
 from stepgate_server.commands.call import Call

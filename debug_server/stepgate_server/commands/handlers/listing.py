@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Node, Output
-from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.patterns import compile_glob, compile_regex
-from stepgate_protos.trace import is_bad
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Node, Output
+from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.inspection.trace import is_bad
+from stepgate_common.language.patterns import compile_glob, compile_regex
 from stepgate_protos.v1.inspect_pb2 import MatchQuery, Query
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, table, text

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.inspector import NON_FINITE
-from stepgate_protos.patterns import compile_regex
+from stepgate_common.errors import StepgateError
+from stepgate_common.inspection.inspector import NON_FINITE
+from stepgate_common.language.patterns import compile_regex
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, text

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Node, Role
-from stepgate_protos.inspector import NON_FINITE
-from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.trace import is_bad
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Node, Role
+from stepgate_common.inspection.inspector import NON_FINITE
+from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.inspect_pb2 import MatchQuery, Query, TraceQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views

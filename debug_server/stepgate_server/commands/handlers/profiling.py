@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from itertools import accumulate
 
-from stepgate_protos.frame import Node
-from stepgate_protos.patterns import compile_regex
+from stepgate_common.frame import Node
+from stepgate_common.language.patterns import compile_regex
 from stepgate_protos.v1.inspect_pb2 import ProfileQuery, Query
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, table

@@ -1,7 +1,7 @@
 """Commands that move about in a recording: `stops` and `goto`, and the stacks it kept."""
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.recording.reader import RecordedStop
+from stepgate_common.errors import StepgateError
+from stepgate_common.recording.reader import RecordedStop
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, table, text, tree
 from stepgate_server.commands.call import Call

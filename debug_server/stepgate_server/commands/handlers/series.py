@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.explain import count_bad
-from stepgate_protos.patterns import compile_glob
-from stepgate_protos.trace import is_bad
+from stepgate_common.errors import StepgateError
+from stepgate_common.inspection.explain import count_bad
+from stepgate_common.inspection.trace import is_bad
+from stepgate_common.language.patterns import compile_glob
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_HISTOGRAM, BLOCK_KIND_SERIES
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, block, record, some_of, text

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Node, Role
-from stepgate_protos.nodes import NodeIndex, same_file
-from stepgate_protos.patterns import compile_regex
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Node, Role
+from stepgate_common.inspection.nodes import NodeIndex, same_file
+from stepgate_common.language.patterns import compile_regex
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_SOURCE
 from stepgate_protos.v1.inspect_pb2 import Query, SourceQuery
 from stepgate_server.commands import views

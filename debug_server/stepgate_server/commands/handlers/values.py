@@ -3,11 +3,11 @@
 import math
 import re
 
-from stepgate_protos.codec import decode
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.expressions import tensor_names
-from stepgate_protos.nodes import NodeIndex
-from stepgate_protos.stats import COUNTS
+from stepgate_common.errors import StepgateError
+from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.language.expressions import tensor_names
+from stepgate_common.tensors.codec import decode
+from stepgate_common.tensors.stats import COUNTS
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_TENSOR
 from stepgate_protos.v1.inspect_pb2 import PreviewQuery, Query
 from stepgate_server.commands import views

@@ -6,7 +6,7 @@ import torch
 
 from stepgate.adapters.torch.capture.summaries import Summaries, Summary
 from stepgate.adapters.torch.tensors import to_numpy
-from stepgate_protos.stats import COUNTS, summarise
+from stepgate_common.tensors.stats import COUNTS, summarise
 
 
 def compare(where):

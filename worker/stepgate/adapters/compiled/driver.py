@@ -7,7 +7,7 @@ from stepgate.adapters.drops import Drops
 from stepgate.agent.agent import Agent
 from stepgate.agent.log import warn
 from stepgate.agent.seam import Verdict
-from stepgate_protos.frame import Node
+from stepgate_common.frame import Node
 
 
 def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None = None) -> None:

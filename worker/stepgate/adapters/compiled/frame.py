@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from stepgate.adapters.compiled.recording import Recording
 from stepgate.agent.seam import LiveFrame, Sentinels
-from stepgate_protos.errors import StepgateError, UnavailableError, UnsupportedError
-from stepgate_protos.frame import Array, Node, Role
-from stepgate_protos.stats import has_non_finite
-from stepgate_protos.trace import is_bad
+from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
+from stepgate_common.frame import Array, Node, Role
+from stepgate_common.inspection.trace import is_bad
+from stepgate_common.tensors.stats import has_non_finite
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 LOSS = "loss"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stepgate_protos.errors import UnavailableError
+from stepgate_common.errors import UnavailableError
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_RECORDED_BYTES = 2**31

@@ -14,7 +14,7 @@ from stepgate.graph.plan import Plan
 from stepgate.graph.schedule import Schedule
 from stepgate.graph.state import SessionState
 from stepgate.graph.tensor import Operation
-from stepgate_protos.errors import UnsupportedError
+from stepgate_common.errors import UnsupportedError
 
 
 def _without_handles(op: Operation, result: Any) -> Any:

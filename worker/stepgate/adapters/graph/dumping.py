@@ -27,11 +27,11 @@ from stepgate.agent.seam import UNKNOWN, Sentinels
 from stepgate.agent.usercode import source_lines, user_stack, with_text
 from stepgate.graph.errors import CancelledError, OpError, OutOfRangeError
 from stepgate.graph.executor import Run
-from stepgate_protos.errors import RecordingError
-from stepgate_protos.frame import Node
-from stepgate_protos.inspector import Inspector
-from stepgate_protos.recording.writer import RecordingWriter
-from stepgate_protos.snapshot import capture
+from stepgate_common.errors import RecordingError
+from stepgate_common.frame import Node
+from stepgate_common.inspection.inspector import Inspector
+from stepgate_common.inspection.snapshot import capture
+from stepgate_common.recording.writer import RecordingWriter
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 

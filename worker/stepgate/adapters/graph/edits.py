@@ -8,7 +8,7 @@ from stepgate.graph.flow import loop_of
 from stepgate.graph.plan import RUN_SLOT
 from stepgate.graph.replay import Replay
 from stepgate.graph.tensor import Tensor
-from stepgate_protos.errors import StepgateError
+from stepgate_common.errors import StepgateError
 
 
 def _is_over(run: Run) -> bool:

@@ -15,8 +15,8 @@ from stepgate.graph.flow import Branch, loop_of, outermost, outward
 from stepgate.graph.graph import Graph, GraphKeys
 from stepgate.graph.replay import Replay
 from stepgate.graph.tensor import Operation, Tensor
-from stepgate_protos.errors import StepgateError, UnavailableError
-from stepgate_protos.frame import Array, Node
+from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate_common.frame import Array, Node
 
 _NOT_YET = "it has not run yet in this run; `until` or `stepi` goes to it"
 

@@ -9,7 +9,7 @@ from stepgate.graph import state_ops
 from stepgate.graph.plan import Plan, Program
 from stepgate.graph.state import InputProgress
 from stepgate.graph.tensor import Operation
-from stepgate_protos.frame import Node, RunInfo
+from stepgate_common.frame import Node, RunInfo
 
 MAX_RUN_KINDS = 64
 

@@ -13,7 +13,7 @@ from stepgate.graph.flow import Loop, loop_of, needed_ops, outermost
 from stepgate.graph.schedule import Schedule
 from stepgate.graph.stacks import Site
 from stepgate.graph.tensor import Operation, Tensor
-from stepgate_protos.frame import Location, Node, Output, Role
+from stepgate_common.frame import Location, Node, Output, Role
 
 MAX_ATTRIBUTE_TEXT = 120
 MAX_NAMED_FETCHES = 3

@@ -18,8 +18,8 @@ from stepgate.graph.executor import Run
 from stepgate.graph.state import THIS_RUN
 from stepgate.graph.tensor import Operation, Tensor
 from stepgate.graph.train.global_step import get_global_step
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.stats import has_non_finite
+from stepgate_common.errors import StepgateError
+from stepgate_common.tensors.stats import has_non_finite
 
 OpTest = Callable[[Operation], bool]
 _epochs: "weakref.WeakKeyDictionary[Agent, Epochs]" = weakref.WeakKeyDictionary()

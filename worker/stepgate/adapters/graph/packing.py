@@ -15,8 +15,8 @@ from stepgate.graph.registry import OP_DEFS
 from stepgate.graph.shapes import TensorShape
 from stepgate.graph.stacks import Site
 from stepgate.graph.tensor import Operation, Tensor
-from stepgate_protos.errors import UnsupportedError
-from stepgate_protos.frame import Array
+from stepgate_common.errors import UnsupportedError
+from stepgate_common.frame import Array
 
 _LOOP_FIELDS = ("arguments", "results", "condition", "captures", "kept", "op", "forward", "turn")
 

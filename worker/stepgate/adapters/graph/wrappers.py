@@ -5,7 +5,9 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from stepgate._connection import connected_agent
 from stepgate.adapters.graph.observer import GraphObserver, OpTest
@@ -17,9 +19,9 @@ from stepgate.graph.graph import default_session
 from stepgate.graph.observer import OVERRIDE, Observer
 from stepgate.graph.session import callable_for
 from stepgate.graph.tensor import Operation
-from stepgate_protos.datum import Datum
-from stepgate_protos.frame import Array, Node, Output
-from stepgate_protos.stats import has_non_finite
+from stepgate_common.frame import Array, Node, Output
+from stepgate_common.inspection.datum import Datum
+from stepgate_common.tensors.stats import has_non_finite
 
 Addresses = str | int | Sequence[str | int]
 WatchFn = Callable[[Any, Any], Any]

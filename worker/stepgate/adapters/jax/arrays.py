@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepgate.adapters.figures import figures, from_figures
-from stepgate_protos.errors import UnavailableError
-from stepgate_protos.frame import Array, Output
-from stepgate_protos.stats import has_non_finite, join, summarise
+from stepgate_common.errors import UnavailableError
+from stepgate_common.frame import Array, Output
+from stepgate_common.tensors.stats import has_non_finite, join, summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 

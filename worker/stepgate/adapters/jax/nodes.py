@@ -11,7 +11,7 @@ from stepgate.adapters.jax.arrays import is_float, output_of
 from stepgate.adapters.jax.layout import Layout
 from stepgate.adapters.jax.program import Op, Pass, Program, Tensor, upstream
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file
-from stepgate_protos.frame import Location, Node, Role
+from stepgate_common.frame import Location, Node, Role
 
 MAX_ATTRIBUTE_TEXT = 120
 _PREFIXES = {Role.BACKWARD: ["gradients"], Role.UPDATE: ["update"]}

@@ -12,7 +12,7 @@ from stepgate.adapters.jax.arrays import output_of, readable_in_place
 from stepgate.adapters.jax.layout import Arguments, Layout, find_layout
 from stepgate.adapters.jax.nodes import Description
 from stepgate.adapters.jax.program import Program, upstream
-from stepgate_protos.frame import Node, Role, RunInfo
+from stepgate_common.frame import Node, Role, RunInfo
 
 MAX_SIGNATURES = 16
 """How many traces, and how many forms of result, are remembered for one step."""

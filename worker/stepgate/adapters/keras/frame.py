@@ -17,9 +17,9 @@ from stepgate.adapters.keras.replay import GRADIENTS, Replay, defined_at
 from stepgate.adapters.keras.tensors import dtype_of, is_float, output_of, size_of
 from stepgate.agent.seam import UNKNOWN, Sentinels
 from stepgate.agent.usercode import user_stack
-from stepgate_protos.errors import UnsupportedError
-from stepgate_protos.frame import Array, Node, Output, Role, RunInfo
-from stepgate_protos.stats import has_non_finite, summarise
+from stepgate_common.errors import UnsupportedError
+from stepgate_common.frame import Array, Node, Output, Role, RunInfo
+from stepgate_common.tensors.stats import has_non_finite, summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_COPIED_BYTES = 2**26

@@ -16,7 +16,7 @@ from stepgate.adapters.compiled.recording import Recording
 from stepgate.adapters.keras.backends.base import Backend, Values
 from stepgate.adapters.keras.tensors import is_float, output_of, size_of
 from stepgate.agent.usercode import is_user_file
-from stepgate_protos.frame import Location, Node, Role
+from stepgate_common.frame import Location, Node, Role
 
 GRADIENTS = "gradients/"
 MAX_WRAPPERS = 8

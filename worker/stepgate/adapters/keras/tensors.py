@@ -7,7 +7,7 @@ import keras
 import ml_dtypes  # noqa: F401 (It gives numpy the name bfloat16.)
 import numpy as np
 
-from stepgate_protos.frame import Output
+from stepgate_common.frame import Output
 
 
 def dtype_of(value: Any) -> str:

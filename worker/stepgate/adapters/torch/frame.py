@@ -35,9 +35,9 @@ from stepgate.adapters.torch.tensors import (
     to_numpy,
 )
 from stepgate.agent.seam import Samples
-from stepgate_protos.errors import StepgateError, UnavailableError
-from stepgate_protos.frame import Array, Attribute, Node, Output, Role
-from stepgate_protos.stats import summarise
+from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate_common.frame import Array, Attribute, Node, Output, Role
+from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 _GRADIENT = ".grad"

@@ -36,7 +36,7 @@ from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.sites import stack_at
 from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
 from stepgate.adapters.torch.tensors import inner, local, rebuilt, storage_of, tensors_in
-from stepgate_protos.frame import Node
+from stepgate_common.frame import Node
 
 TRIAL_CALLS = 8
 """With no optimizer in sight, this many model calls are taped in case a backward pass follows."""

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file
-from stepgate_protos.frame import Location
+from stepgate_common.frame import Location
 
 NEAR_FRAMES, FAR_FRAMES = 10, 200
 """How far up the stack the monitor looks for the script's lines, and how far a trace does."""

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
-from stepgate_protos.arrays import EXTENSION_DTYPES
-from stepgate_protos.errors import UnavailableError
-from stepgate_protos.frame import Array
+from stepgate_common.errors import UnavailableError
+from stepgate_common.frame import Array
+from stepgate_common.tensors.arrays import EXTENSION_DTYPES
 
 MAX_DEPTH = 6
 MAX_ITEMS = 8192

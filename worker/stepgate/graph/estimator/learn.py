@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from stepgate.graph import nest
 from stepgate.graph.basic_ops import placeholder

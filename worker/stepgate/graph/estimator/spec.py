@@ -3,7 +3,9 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from stepgate.graph.api import ops
 from stepgate.graph.constants import convert_to_tensor

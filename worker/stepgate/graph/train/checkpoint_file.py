@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepgate.graph import errors
-from stepgate_protos.arrays import NUMERIC_DTYPES
+from stepgate_common.tensors.arrays import NUMERIC_DTYPES
 
 FORMAT = "stepgate-checkpoint"
 VERSION = 1

@@ -8,7 +8,9 @@ import struct
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
+
+from typing_extensions import Self
 
 from stepgate.graph import errors
 from stepgate.graph.event_protos import Event, Summary

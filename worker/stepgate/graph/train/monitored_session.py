@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from stepgate.graph.config import RunMetadata
 from stepgate.graph.errors import OutOfRangeError

@@ -1,7 +1,9 @@
 """Bringing a session to the point where it can train: restored or initialized, and checked."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from stepgate.graph.basic_ops import group
 from stepgate.graph.graph import GraphKeys, get_collection, get_default_graph

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from stepgate.adapters.keras.backends.base import Backend
-from stepgate_protos.errors import UnsupportedError
+from stepgate_common.errors import UnsupportedError
 
 BACKENDS = ("jax", "tensorflow", "torch")
 

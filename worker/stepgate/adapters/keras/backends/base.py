@@ -10,8 +10,8 @@ import keras
 
 from stepgate.adapters.figures import figures, from_figures
 from stepgate.adapters.keras.tensors import dtype_of
-from stepgate_protos.frame import Array
-from stepgate_protos.stats import join, summarise
+from stepgate_common.frame import Array
+from stepgate_common.tensors.stats import join, summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 FETCHED_WHOLE = 2**16

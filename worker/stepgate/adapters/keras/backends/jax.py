@@ -10,7 +10,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 from stepgate.adapters.jax import arrays
 from stepgate.adapters.keras.backends import base
 from stepgate.adapters.keras.backends.base import Function, Values
-from stepgate_protos.frame import Array
+from stepgate_common.frame import Array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 

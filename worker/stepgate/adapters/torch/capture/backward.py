@@ -12,7 +12,7 @@ from stepgate.adapters.torch.capture.recorder import dense
 from stepgate.adapters.torch.capture.records import Op
 from stepgate.adapters.torch.modes import Args
 from stepgate.adapters.torch.tensors import tensors_in
-from stepgate_protos.frame import Attribute, Node, Role
+from stepgate_common.frame import Attribute, Node, Role
 
 if TYPE_CHECKING:
     from stepgate.adapters.torch.capture.trace import Trace

@@ -11,8 +11,8 @@ from stepgate.adapters.torch.devices import all_finite
 from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.tensors import is_finite
 from stepgate.agent.seam import Sentinels
-from stepgate_protos.explain import EVERY_OP
-from stepgate_protos.frame import Role
+from stepgate_common.frame import Role
+from stepgate_common.inspection.explain import EVERY_OP
 
 MAX_NOTICED = 64
 _IN_BETWEEN = (

@@ -12,7 +12,7 @@ from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.sites import Stack
 from stepgate.adapters.torch.tensors import tensors_in
-from stepgate_protos.frame import Attribute, Node, Role
+from stepgate_common.frame import Attribute, Node, Role
 
 
 def name_inputs(

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
 from stepgate.adapters.torch.tensors import dtype_name
-from stepgate_protos.frame import Attribute, Node, Output, Role
+from stepgate_common.frame import Attribute, Node, Output, Role
 
 _REWRITTEN = "the step has written to it since"
 _SHARED = (Attribute.COMPILED, Attribute.CALL)

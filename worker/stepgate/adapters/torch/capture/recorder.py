@@ -22,7 +22,7 @@ from stepgate.adapters.torch.distributed.shards import Variable, shard_of
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Stack, script_names
 from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, storage_of, tensors_in
-from stepgate_protos.frame import Attribute, Node, Output, Role
+from stepgate_common.frame import Attribute, Node, Output, Role
 
 _UNRECORDED = "it was computed out of sight"
 HANDED_ON = "it came from an earlier backward pass"

@@ -8,7 +8,7 @@ from torch import Tensor
 from stepgate.adapters.torch.capture.summaries import Summary
 from stepgate.adapters.torch.distributed.shards import Variable
 from stepgate.adapters.torch.sites import Stack
-from stepgate_protos.frame import Node, Role
+from stepgate_common.frame import Node, Role
 from stepgate_protos.v1.tensor_pb2 import Shard
 
 

@@ -27,7 +27,7 @@ from stepgate.adapters.torch.modes import Args, Kwargs, without_modes, written
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import stack_of
 from stepgate.adapters.torch.tensors import local, rebuilt
-from stepgate_protos.frame import Node
+from stepgate_common.frame import Node
 
 _MAX_REASON = 200
 _OUT_OF_SIGHT = "some of it was computed out of sight"

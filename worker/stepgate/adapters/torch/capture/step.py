@@ -22,8 +22,8 @@ from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Site
 from stepgate.agent.seam import LiveFrame
-from stepgate_protos.errors import StepgateError
-from stepgate_protos.frame import Node, RunInfo
+from stepgate_common.errors import StepgateError
+from stepgate_common.frame import Node, RunInfo
 
 if TYPE_CHECKING:
     from stepgate.agent.replays import JointReplays

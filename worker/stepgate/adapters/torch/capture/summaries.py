@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepgate.adapters.figures import FIGURES, figures, from_figures
 from stepgate.adapters.torch.tensors import blocks, dtype_name, widened
-from stepgate_protos.stats import join
+from stepgate_common.tensors.stats import join
 from stepgate_protos.v1.tensor_pb2 import Shard, TensorStats
 
 PAGE_ROWS = 1024

@@ -40,7 +40,7 @@ from stepgate.adapters.torch.modes import (
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Stack, is_sharding_code, stack_at
 from stepgate.adapters.torch.tensors import tensors_in
-from stepgate_protos.frame import Attribute, Node, Role
+from stepgate_common.frame import Attribute, Node, Role
 
 MAX_OPS = 200_000
 

@@ -1,0 +1,1 @@
+"""What workers, the server and consoles must compute alike."""

@@ -1,0 +1,1 @@
+"""What a directive means: when a worker must stop, and for what."""

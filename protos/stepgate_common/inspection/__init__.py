@@ -1,0 +1,1 @@
+"""Answers about one run, computed from its frame."""

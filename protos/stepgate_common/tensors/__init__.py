@@ -1,0 +1,1 @@
+"""Arrays as data: their types, statistics, regions and encodings."""

@@ -1,0 +1,1 @@
+"""Reaching a server: addresses, credentials, channels and the size of messages."""
