@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import bare
 from stepgate.agent.agent import Agent
 from stepgate.agent.identity import Identity
-from stepgate.agent.seam import Sentinels
+from stepgate.agent.interface import Sentinels
 from stepgate_common.frame import Array
 from stepgate_common.transport.address import parse_address
 from tests.support.processes import ROOT, Lab, Process

@@ -127,7 +127,7 @@ def test_a_refused_worker_warns_once_trains_on_and_joins_once_its_file_is_right(
         job = lab.own(ToyJob(str(server.address)))
         eventually(lambda: job.agents[0].step > 5)
         file.write_text("not the token")
-        eventually(lambda: "wrong" in job.agents[0]._liaison.link._refusal)
+        eventually(lambda: "wrong" in job.agents[0]._protocol.link._refusal)
         assert [("Cannot read the token file" in line) for line in caplog.messages] == [True]
         file.write_text(TOKEN)
         console = lab.own(Console(str(server.address)))

@@ -10,8 +10,8 @@ import pytest
 
 from stepgate.agent.agent import Agent
 from stepgate.agent.identity import Identity
+from stepgate.agent.interface import Observation, Sentinels, Verdict
 from stepgate.agent.outbox import MAX_FINDINGS, MAX_STEPS, Outbox
-from stepgate.agent.seam import Observation, Sentinels, Verdict
 from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -68,13 +68,13 @@ class FakeServer:
         assert not self.thread.is_alive()
 
     def end(self):
-        self.agent._liaison.disarm()
+        self.agent._protocol.disarm()
         self.agent.close()
 
 
 @pytest.fixture
 def start(lab, monkeypatch):
-    monkeypatch.setattr("stepgate.agent.liaison.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("stepgate.agent.protocol.FLUSH_SECONDS", 0)
     return lambda **options: lab.own(FakeServer(**options))
 
 

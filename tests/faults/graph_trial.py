@@ -25,8 +25,8 @@ HOOKS = [
     f"{_AGENT}outbox.Outbox.add_step",
     f"{_AGENT}outbox.Outbox.drain",
     f"{_AGENT}sampler.Sampler.request",
-    f"{_AGENT}liaison.Liaison.greeting",
-    f"{_AGENT}liaison.Liaison._tick",
+    f"{_AGENT}protocol.WorkerProtocol.greeting",
+    f"{_AGENT}protocol.WorkerProtocol._tick",
     f"{_AGENT}link.Link.wake",
 ]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepgate.agent.health import Health
-from stepgate.agent.seam import LiveFrame
+from stepgate.agent.interface import LiveFrame
 from stepgate_client import CommandError
 from stepgate_common.control.checks import CHECKS
 from stepgate_common.errors import UnsupportedError

@@ -27,7 +27,7 @@ def test_a_skip_that_a_rank_does_not_hear_is_withdrawn_from_the_others(toy, cons
     job = toy(ranks=2, steps=1)
     with monkeypatch.context() as patches:
         patches.setattr("stepgate_server.commands.handlers.changing.CONFIRM_SECONDS", 0.2)
-        patches.setattr(job.agents[1]._liaison, "hear", lambda response: None)
+        patches.setattr(job.agents[1]._protocol, "hear", lambda response: None)
         with pytest.raises(CommandError, match="1 did not confirm the skip"):
             console("skip")
     console("continue")

@@ -24,7 +24,7 @@ def join(address, console, lab):
         env = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_PORT": "29500", **env}
         agent = lab.own(Agent([parse_address(address)], discover(env), "toy"))
         agent.join()
-        eventually(lambda: agent._liaison.link.is_up)
+        eventually(lambda: agent._protocol.link.is_up)
         return agent
 
     return join

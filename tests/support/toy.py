@@ -7,7 +7,7 @@ import numpy as np
 
 from stepgate.agent.agent import Agent
 from stepgate.agent.identity import Identity
-from stepgate.agent.seam import LiveFrame, Sentinels, Verdict
+from stepgate.agent.interface import LiveFrame, Sentinels, Verdict
 from stepgate_common.frame import Location, Node, Output, Role, RunInfo
 from stepgate_common.tensors.stats import has_non_finite
 from stepgate_common.transport.address import parse_address
@@ -86,7 +86,7 @@ class ToyJob:
         self._barrier.abort()
         for agent in self.agents:
             agent.close()
-            agent._liaison.disarm()
+            agent._protocol.disarm()
 
     def _all_reduce(self, rank, share):
         self.agents[rank].collective("all_reduce")

@@ -2,7 +2,7 @@ import pytest
 
 from stepgate import tf
 from stepgate.adapters.graph.observer import GraphObserver
-from stepgate.agent.seam import Verdict
+from stepgate.agent.interface import Verdict
 from stepgate_common.inspection.inspector import Inspector
 
 

@@ -6,7 +6,7 @@ import pytest
 from stepgate import tf
 from stepgate.adapters.drops import LASTING
 from stepgate.adapters.graph.history import Epochs
-from stepgate.agent.seam import Verdict
+from stepgate.agent.interface import Verdict
 from stepgate.graph.observer import unobserved
 from stepgate.graph.state import InputProgress
 

@@ -68,7 +68,7 @@ class Job:
 
     def end(self):
         self.agent.close()
-        self.agent._liaison.disarm()
+        self.agent._protocol.disarm()
         self._thread.join(DEADLINE)
 
 

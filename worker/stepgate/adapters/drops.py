@@ -1,6 +1,6 @@
 """Tell a job that drops a bad update now and then from one that can no longer train."""
 
-from stepgate.agent.seam import Sentinels
+from stepgate.agent.interface import Sentinels
 
 LASTING = 8
 """How many updates in a row a job must drop before that can be a fault."""

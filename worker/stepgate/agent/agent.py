@@ -11,12 +11,19 @@ import grpc
 from stepgate.agent import faults
 from stepgate.agent.health import Health
 from stepgate.agent.identity import Identity
-from stepgate.agent.liaison import Liaison
+from stepgate.agent.interface import (
+    UNKNOWN,
+    LiveFrame,
+    Observation,
+    ProcessGroups,
+    Sentinels,
+    Verdict,
+)
 from stepgate.agent.link import dial_as_worker
 from stepgate.agent.log import warn
+from stepgate.agent.protocol import WorkerProtocol
+from stepgate.agent.reporter import FaultReporter
 from stepgate.agent.sampler import Sampler
-from stepgate.agent.seam import UNKNOWN, LiveFrame, Observation, ProcessGroups, Sentinels, Verdict
-from stepgate.agent.sentry import Sentry
 from stepgate.agent.signals import signals
 from stepgate.agent.usercode import user_stack, with_text
 from stepgate_common.control.gate import MAX_STEP
@@ -83,23 +90,23 @@ class Agent:
         """The tensor filters that `run -f` and `lt -f` can name."""
         self.held_seconds = 0.0
         """The time spent in holds so far, for an adapter to leave out of its own timings."""
-        self._liaison = Liaison(
+        self._protocol = WorkerProtocol(
             addresses, identity, framework, lease_seconds, dial, self._rearm, self.fail
         )
-        self._gate, self._outbox = self._liaison.gate, self._liaison.outbox
-        self._activity = self._liaison.activity
-        self.replays = self._liaison.replays
+        self._gate, self._outbox = self._protocol.gate, self._protocol.outbox
+        self._activity = self._protocol.activity
+        self.replays = self._protocol.replays
         self._turn = threading.RLock()  # Held through a hold, so other threads wait their turn.
         self._triggers = OpTriggers(pb.Directive())
         self._progress: Progress | None = None
         self._sampler = Sampler()
         self._health = Health()
-        self._sentry = Sentry(self._liaison, identity.rank, self.filters)
+        self._reporter = FaultReporter(self._protocol, identity.rank, self.filters)
         self._frame: LiveFrame | None = None
         self._loss = UNKNOWN
         self._step_began = 0.0
         self._monitored, self._joined = monitored, False
-        self._timeouts, self._monitor = self._liaison.timeouts, self._liaison.monitor
+        self._timeouts, self._monitor = self._protocol.timeouts, self._protocol.monitor
         self._told_step: int | None = None
         self._skip_step: int | None = None
         self._updating = False
@@ -137,12 +144,12 @@ class Agent:
     @property
     def trip_is_news(self) -> bool:
         """Once a NaN is loose every step trips, so only the first of a streak is explained."""
-        return not self._sentry.nan_is_loose or self.hunting
+        return not self._reporter.nan_is_loose or self.hunting
 
     @property
     def has_met_nan(self) -> bool:
         """Whether a NaN or an Inf has been reported, and its update not dropped."""
-        return self._sentry.has_met_nan
+        return self._reporter.has_met_nan
 
     @property
     def hunting(self) -> bool:
@@ -165,14 +172,14 @@ class Agent:
         self._activity.loader = loader or self._activity.loader
         if not self._joined:
             self._joined, self._activity.thread = True, threading.get_ident()
-            self._liaison.start(monitored=self._monitored)
+            self._protocol.start(monitored=self._monitored)
             self._monitor.note(self.step, self._activity.thread)
 
     def run(self, frame: LiveFrame) -> None:
         """Begin a run. The first connects, and stands at gate 0."""
         gate, activity = self._gate, self._activity
         # Nearly every run needs no more than counting, and a small model would feel a lock.
-        plain = gate.stop is None and self._told_step is None and not self._sentry.error
+        plain = gate.stop is None and self._told_step is None and not self._reporter.error
         if plain and gate.step != gate.first_step:
             activity.run += 1
             activity.training, self._frame = frame.info.training, frame
@@ -185,8 +192,8 @@ class Agent:
             activity = self._activity
             activity.run += 1
             activity.training, self._frame = frame.info.training, frame
-            if self._sentry.error:
-                self._sentry.mark_handled()
+            if self._reporter.error:
+                self._reporter.mark_handled()
             if self._told_step is not None:
                 self._count_from(self._told_step)
             if not self.steps_done and activity.run_at_gate == activity.run - 1:
@@ -197,7 +204,7 @@ class Agent:
                 signals.listen()
                 activity.thread = threading.get_ident()
                 self._monitor.note(self.step, activity.thread)
-                self._liaison.link.open()
+                self._protocol.link.open()
                 activity.starting = False
                 if not self._gate.reach(0):
                     self._hold(frame, pb.Stop(place=pb.PLACE_GATE, reason=pb.REASON_GATE))
@@ -229,7 +236,7 @@ class Agent:
             self._judge(frame, sentinels)
         self._updating = True
         if self._skip_step == self._gate.step and self.active:
-            self._sentry.update_dropped()
+            self._reporter.update_dropped()
             return Verdict.SKIP
         return Verdict.APPLY
 
@@ -239,9 +246,9 @@ class Agent:
             self._updating |= sentinels.applied
             stop = None
             if sentinels.dropped:
-                self._sentry.dropped(frame, sentinels)
+                self._reporter.dropped(frame, sentinels)
             elif sentinels.bad:
-                stop = self._sentry.tripped(frame, sentinels, news=self.trip_is_news)
+                stop = self._reporter.tripped(frame, sentinels, news=self.trip_is_news)
             stop = self._collect(frame) or stop
             if self._ops_unchecked and not stop:
                 stop = self._blind_stop(frame)
@@ -288,7 +295,7 @@ class Agent:
         """End a run that completed no step."""
         if progress := self._progress:
             hunting = progress.hunting and not frame.info.training
-            stop = self._sentry.hunt(frame) if hunting else None
+            stop = self._reporter.hunt(frame) if hunting else None
             if stop := stop or self._goal_stop(progress, ends_run=True):
                 stop.place = pb.PLACE_RUN
                 self._hold(frame, stop, progress)
@@ -343,8 +350,8 @@ class Agent:
             warn(f"a checkpoint was not written, since {names[0]} holds a NaN.")
             raise SystemExit(1)
         with self._turn:
-            sentry, step = self._sentry, self.step - 1
-            if stop := sentry.saw(frame, seen) if seen else sentry.spoiled(frame, names, step):
+            reporter, step = self._reporter, self.step - 1
+            if stop := reporter.saw(frame, seen) if seen else reporter.spoiled(frame, names, step):
                 stop.place = pb.PLACE_RUN
                 self._hold(frame, stop)
 
@@ -355,20 +362,20 @@ class Agent:
     @_contained
     def dropped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         """Report a bad batch that the script has left before any update."""
-        self._sentry.dropped(frame, sentinels)
+        self._reporter.dropped(frame, sentinels)
 
     @_contained
     def report(self, frame: LiveFrame, observation: Observation) -> None:
         """Record a fault that the adapter saw. It never holds the job."""
-        self._sentry.record(faults.observed(observation, self.step))
+        self._reporter.record(faults.observed(observation, self.step))
 
     @_contained
     def failed(self, frame: LiveFrame, error: BaseException, node: Node | None = None) -> None:
         """Report an error that the adapter is about to let through to the script."""
         with self._turn:
             self._activity.in_collective = False
-            inspector = self._sentry.inspect(frame, error)
-            if stop := self._sentry.raised(error, node, inspector):
+            inspector = self._reporter.inspect(frame, error)
+            if stop := self._reporter.raised(error, node, inspector):
                 stop.place = pb.PLACE_ERROR
                 self._hold(frame, stop, inspector=inspector)
 
@@ -376,18 +383,18 @@ class Agent:
     def crashed(self, error: BaseException) -> None:
         """Report an error that the script did not catch."""
         self._activity.crash = error
-        sentry = self._sentry
-        if sentry.error and sentry.error[0] in (error, error.__cause__, error.__context__):
-            sentry.error = None
+        reporter = self._reporter
+        if reporter.error and reporter.error[0] in (error, error.__cause__, error.__context__):
+            reporter.error = None
         elif self._frame is not None:
-            sentry.mark_handled()
+            reporter.mark_handled()
             self.failed(self._frame, error)
-            sentry.error = None
+            reporter.error = None
         elif self._activity.starting:  # With no run there is nothing to hold, or to inspect.
             self.join()
             self._activity.starting = self._activity.in_collective = False
-            self._liaison.link.open()
-            sentry.record(faults.exception(error, self.step, None, None))
+            self._protocol.link.open()
+            reporter.record(faults.exception(error, self.step, None, None))
 
     def interrupted(self) -> None:
         """Report that Ctrl-C is ending the script."""
@@ -400,13 +407,13 @@ class Agent:
         """
         signals.let_through(error)
         if self.active and self._frame is not None and faults.is_device_error(error):
-            if self._sentry.error is None:
+            if self._reporter.error is None:
                 self.failed(self._frame, error)
         elif self.active:
             reason = str(error) if isinstance(error, StepgateError) else repr(error)
             warn(f"the debugger is switched off, and training goes on without it: {reason}")
             self.active = self.wants_ops = self.every_op = False
-            self._liaison.switch_off(reason)
+            self._protocol.switch_off(reason)
 
     def abandon(self) -> None:
         """Do nothing more, and touch neither locks nor the link: all that a forked child may do."""
@@ -421,9 +428,9 @@ class Agent:
     def close(self) -> None:
         """Tell the server that this worker is done."""
         if self.active:
-            self._sentry.mark_handled()
+            self._reporter.mark_handled()
             self.active = self.wants_ops = self.every_op = False
-            self._liaison.finish()
+            self._protocol.finish()
 
     def _rearm(self, directive: pb.Directive) -> None:
         self._skip_step = directive.skip_step if directive.HasField("skip_step") else None
@@ -456,7 +463,7 @@ class Agent:
             stop.filters.extend(self.filters)
             stop.updating = self._updating
             goal = progress.goal.id if progress else 0
-            self._liaison.hold(stop, goal, inspector or self._sentry.inspect(frame))
+            self._protocol.hold(stop, goal, inspector or self._reporter.inspect(frame))
             if self._timeouts.groups is not None:
                 self._after_hold()
             held = time.perf_counter() - began
@@ -481,7 +488,7 @@ class Agent:
         sample, spoiled = self._sampler.collect()
         if sample is not None:
             self._outbox.add_sample(sample)
-        return self._sentry.spoiled(frame, spoiled, awaited[0]) if awaited and spoiled else None
+        return self._reporter.spoiled(frame, spoiled, awaited[0]) if awaited and spoiled else None
 
     def _blind_stop(self, frame: LiveFrame) -> pb.Stop | None:
         """Stop once for a breakpoint or a move that could never stop the job, and say so."""

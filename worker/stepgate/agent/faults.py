@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stepgate.agent.seam import Observation, Sentinels
+from stepgate.agent.interface import Observation, Sentinels
 from stepgate.agent.signals import signals
 from stepgate.agent.usercode import raise_stack, user_stack, with_text
 from stepgate_common.frame import Location, Node, Role

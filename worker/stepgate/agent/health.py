@@ -14,7 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepgate.agent.seam import LiveFrame
+from stepgate.agent.interface import LiveFrame
 from stepgate_common.control.checks import CHECKS, read_threshold
 from stepgate_common.control.triggers import summaries_of, values_of
 from stepgate_common.errors import StepgateError, UnavailableError

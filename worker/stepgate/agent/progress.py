@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from stepgate.agent.activity import Activity
-from stepgate.agent.seam import GroupCounts, ProcessGroups
+from stepgate.agent.interface import GroupCounts, ProcessGroups
 from stepgate_protos.v1 import worker_pb2 as pb
 
 LOOK_SECONDS = 0.75

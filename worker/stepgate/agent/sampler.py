@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from stepgate.agent.seam import LiveFrame, Samples
+from stepgate.agent.interface import LiveFrame, Samples
 from stepgate_common.frame import Array
 from stepgate_common.tensors.stats import has_non_finite
 from stepgate_protos.v1.worker_pb2 import Sample

@@ -10,9 +10,9 @@ import threading
 import time
 
 from stepgate.agent.activity import Activity
+from stepgate.agent.interface import ProcessGroups
 from stepgate.agent.log import warn
 from stepgate.agent.progress import ProgressClock
-from stepgate.agent.seam import ProcessGroups
 from stepgate_common.control.gate import CUT_OFF_SECONDS, USABLE_SHARE
 from stepgate_protos.v1 import worker_pb2 as pb
 

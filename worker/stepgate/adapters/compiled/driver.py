@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from stepgate.adapters.compiled.frame import CompiledFrame, Stage
 from stepgate.adapters.drops import Drops
 from stepgate.agent.agent import Agent
+from stepgate.agent.interface import Verdict
 from stepgate.agent.log import warn
-from stepgate.agent.seam import Verdict
 from stepgate_common.frame import Node
 
 

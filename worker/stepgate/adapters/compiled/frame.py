@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from stepgate.adapters.compiled.recording import Recording
-from stepgate.agent.seam import LiveFrame, Sentinels
+from stepgate.agent.interface import LiveFrame, Sentinels
 from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_common.inspection.trace import is_bad

@@ -22,8 +22,8 @@ from stepgate.adapters.graph.wrappers import (
 )
 from stepgate.agent import faults
 from stepgate.agent.identity import discover
+from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate.agent.log import warn
-from stepgate.agent.seam import UNKNOWN, Sentinels
 from stepgate.agent.usercode import source_lines, user_stack, with_text
 from stepgate.graph.errors import CancelledError, OpError, OutOfRangeError
 from stepgate.graph.executor import Run

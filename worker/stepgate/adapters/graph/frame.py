@@ -8,7 +8,7 @@ import numpy as np
 from stepgate.adapters.graph import edits
 from stepgate.adapters.graph.history import History, RunKind
 from stepgate.adapters.graph.nodes import Absences, describe
-from stepgate.agent.seam import LiveFrame
+from stepgate.agent.interface import LiveFrame
 from stepgate.graph import dtypes, mpi, state_ops
 from stepgate.graph.executor import MAX_LOOP_RECORDS, Run
 from stepgate.graph.flow import Branch, loop_of, outermost, outward

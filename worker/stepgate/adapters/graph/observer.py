@@ -12,7 +12,7 @@ from stepgate.adapters.drops import Drops
 from stepgate.adapters.graph.frame import GraphFrame
 from stepgate.adapters.graph.history import Epochs, History, RunKind
 from stepgate.agent.agent import Agent
-from stepgate.agent.seam import UNKNOWN, Sentinels, Verdict
+from stepgate.agent.interface import UNKNOWN, Sentinels, Verdict
 from stepgate.graph.errors import CancelledError, OpError, OutOfRangeError
 from stepgate.graph.executor import Run
 from stepgate.graph.state import THIS_RUN

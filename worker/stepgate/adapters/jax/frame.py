@@ -17,7 +17,7 @@ from stepgate.adapters.jax.layout import Arguments, Layout, places
 from stepgate.adapters.jax.program import Op, Tensor
 from stepgate.adapters.jax.replay import Replay
 from stepgate.adapters.jax.tracing import Plan, Step, Trace, describe
-from stepgate.agent.seam import UNKNOWN, Sentinels
+from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate_common.frame import Array, Node, Role
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 

@@ -15,7 +15,7 @@ from stepgate.adapters.compiled.recording import Recording
 from stepgate.adapters.keras.backends.base import Backend
 from stepgate.adapters.keras.replay import GRADIENTS, Replay, defined_at
 from stepgate.adapters.keras.tensors import dtype_of, is_float, output_of, size_of
-from stepgate.agent.seam import UNKNOWN, Sentinels
+from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate.agent.usercode import user_stack
 from stepgate_common.errors import UnsupportedError
 from stepgate_common.frame import Array, Node, Output, Role, RunInfo

@@ -34,7 +34,7 @@ from stepgate.adapters.torch.tensors import (
     tensors_in,
     to_numpy,
 )
-from stepgate.agent.seam import Samples
+from stepgate.agent.interface import Samples
 from stepgate_common.errors import StepgateError, UnavailableError
 from stepgate_common.frame import Array, Attribute, Node, Output, Role
 from stepgate_common.tensors.stats import summarise

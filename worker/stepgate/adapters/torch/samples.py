@@ -11,7 +11,7 @@ from stepgate.adapters.torch.capture.tape import Tape
 from stepgate.adapters.torch.devices import Reading
 from stepgate.adapters.torch.distributed.shards import Variable
 from stepgate.adapters.torch.tensors import local, rebuilt, sample, tensors_in, to_numpy
-from stepgate.agent.seam import Samples
+from stepgate.agent.interface import Samples
 from stepgate_common.frame import Array
 
 MAX_BATCH_TENSORS = 12

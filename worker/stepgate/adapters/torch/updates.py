@@ -23,7 +23,7 @@ from stepgate.adapters.torch.optimizers import Optimizers, weights_of
 from stepgate.adapters.torch.sites import site_of, stack_of
 from stepgate.adapters.torch.steps.loading import Loading
 from stepgate.adapters.torch.steps.machine import StepMachine
-from stepgate.agent.seam import Observation, Sentinels, Verdict
+from stepgate.agent.interface import Observation, Sentinels, Verdict
 
 if TYPE_CHECKING:  # A process that never trains does not import gRPC.
     from stepgate.agent.agent import Agent

@@ -10,7 +10,7 @@ from stepgate.adapters.torch.capture.step import Step
 from stepgate.adapters.torch.devices import all_finite
 from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.tensors import is_finite
-from stepgate.agent.seam import Sentinels
+from stepgate.agent.interface import Sentinels
 from stepgate_common.frame import Role
 from stepgate_common.inspection.explain import EVERY_OP
 

@@ -21,7 +21,7 @@ from stepgate.adapters.torch.distributed.shards import Variable, is_whole
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Site
-from stepgate.agent.seam import LiveFrame
+from stepgate.agent.interface import LiveFrame
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node, RunInfo
 

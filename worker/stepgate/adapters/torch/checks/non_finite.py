@@ -16,7 +16,7 @@ from stepgate.adapters.torch.devices import Number, all_finite, number, readings
 from stepgate.adapters.torch.frame import TorchFrame
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.tensors import blocks, is_finite, widened
-from stepgate.agent.seam import UNKNOWN, Observation, Sentinels
+from stepgate.agent.interface import UNKNOWN, Observation, Sentinels
 from stepgate_common.inspection.explain import EVERY_OP
 
 if TYPE_CHECKING:

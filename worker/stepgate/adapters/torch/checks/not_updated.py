@@ -17,7 +17,7 @@ from stepgate.adapters.torch.devices import Reading, norms
 from stepgate.adapters.torch.distributed.shards import is_whole
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.tensors import BITS, blocks, local
-from stepgate.agent.seam import Observation
+from stepgate.agent.interface import Observation
 from stepgate.agent.usercode import is_user_file
 
 PATIENCE = 200

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from stepgate.adapters.drops import LASTING
 from stepgate.adapters.torch.devices import Number, all_finite, has_arrived, readings
 from stepgate.adapters.torch.frame import TorchFrame
-from stepgate.agent.seam import Observation, Sentinels
+from stepgate.agent.interface import Observation, Sentinels
 
 if TYPE_CHECKING:
     from stepgate.agent.agent import Agent

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.distributed.collectives import kind_of
-from stepgate.agent.seam import GroupCounts
+from stepgate.agent.interface import GroupCounts
 
 HELD_TIMEOUT = timedelta(days=7)
 

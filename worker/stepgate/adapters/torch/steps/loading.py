@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from stepgate.adapters.torch.steps.gaps import Gaps
-from stepgate.agent.seam import UNKNOWN
+from stepgate.agent.interface import UNKNOWN
 
 
 @dataclass(slots=True, eq=False)

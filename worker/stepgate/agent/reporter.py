@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from stepgate.agent import faults
-from stepgate.agent.liaison import Liaison
-from stepgate.agent.seam import LiveFrame, Observation, Sentinels
+from stepgate.agent.interface import LiveFrame, Observation, Sentinels
+from stepgate.agent.protocol import WorkerProtocol
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack
 from stepgate_common.frame import Node
 from stepgate_common.inspection.inspector import Inspector, TensorFilter
@@ -16,13 +16,15 @@ from stepgate_protos.v1.finding_pb2 import Finding
 _LONG_AGO = -2
 
 
-class Sentry:
+class FaultReporter:
     """For the training threads alone. A stop that it returns has yet to be given its place."""
 
-    def __init__(self, liaison: Liaison, rank: int, filters: Mapping[str, TensorFilter]) -> None:
+    def __init__(
+        self, protocol: WorkerProtocol, rank: int, filters: Mapping[str, TensorFilter]
+    ) -> None:
         self.error: tuple[BaseException, Finding] | None = None
         """The last error that was reported, until the script has caught it or died of it."""
-        self._liaison, self._gate = liaison, liaison.gate
+        self._protocol, self._gate = protocol, protocol.gate
         self._rank = rank
         self._filters = filters
         self._last_bad_step = _LONG_AGO
@@ -49,8 +51,8 @@ class Sentry:
 
     def record(self, finding: Finding) -> None:
         finding.rank = self._rank
-        self._liaison.outbox.add_finding(finding)
-        self._liaison.link.wake()
+        self._protocol.outbox.add_finding(finding)
+        self._protocol.link.wake()
 
     def tripped(self, frame: LiveFrame, sentinels: Sentinels, *, news: bool) -> pb.Stop | None:
         step = self._last_bad_step = self._gate.step
@@ -104,16 +106,16 @@ class Sentry:
         if self.error:
             finding, self.error = self.error[1], None
             finding.handled = True
-            self._liaison.outbox.add_finding(finding)
+            self._protocol.outbox.add_finding(finding)
 
     def _stop(self, finding: Finding, inspector: Inspector) -> pb.Stop | None:
         directive = self._gate.directive
         is_nan = finding.kind == "non_finite"
         stops = directive.stop_on_fault or (directive.stop_on_nan and is_nan)
         # With no console there, the server lets an error go on at once.
-        stays = stops and (is_nan or self._liaison.attended)
+        stays = stops and (is_nan or self._protocol.attended)
         if directive.evidence_bytes and not stays and not finding.secondary:
-            self._liaison.keep_evidence(finding, inspector, directive.evidence_bytes)
+            self._protocol.keep_evidence(finding, inspector, directive.evidence_bytes)
         self.record(finding)
         if not stops:
             return None

@@ -13,6 +13,7 @@ from stepgate.agent.activity import Activity
 from stepgate.agent.evidence import Evidence
 from stepgate.agent.gate import Gate
 from stepgate.agent.identity import Identity
+from stepgate.agent.interface import LiveFrame
 from stepgate.agent.lease import Lease
 from stepgate.agent.link import FLUSH_SECONDS, Link
 from stepgate.agent.log import warn
@@ -20,7 +21,6 @@ from stepgate.agent.monitor import Monitor
 from stepgate.agent.outbox import Outbox
 from stepgate.agent.progress import ProgressClock
 from stepgate.agent.replays import JointReplays
-from stepgate.agent.seam import LiveFrame
 from stepgate.agent.signals import signals
 from stepgate.agent.stacks import describe_stack
 from stepgate.agent.timeouts import Timeouts
@@ -44,7 +44,7 @@ _URGENT_SECONDS, _BATCH_SECONDS = 0.1, 1.0
 _FIRST_REMINDER_SECONDS, _REMINDER_SECONDS = 2.0, 60.0
 
 
-class Liaison:
+class WorkerProtocol:
     """Speaks for one worker, and keeps its holds to their lease."""
 
     def __init__(
