@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from stepgate_client._errors import CommandError
+from stepgate_common.files import atomic_write
 
 
 @contextmanager
@@ -25,18 +25,8 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             with given.open("wb") as file:
                 yield file
             return
-        target = Path(os.path.realpath(given))
-        partial = target.with_name(f".stepgate-{secrets.token_hex(8)}")
-        try:
-            with open(partial, "xb", opener=_open_privately) as file:
-                yield file
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic_write(os.path.realpath(given)) as file:
+            yield file
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise CommandError(f"Cannot write {path}: {reason}. Choose another path.") from error
-
-
-def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

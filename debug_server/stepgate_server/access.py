@@ -1,11 +1,10 @@
 """Who may use a server: the choice of its token, and the files in which tokens are kept."""
 
 import os
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from stepgate_common.files import atomic_write
 from stepgate_common.transport.access import (
     AccessError,
     find_token,
@@ -49,11 +48,11 @@ def make_token_files(folder: str | None = None) -> TokenFiles:
     files = TokenFiles(where / "console.token", where / "worker.token")
     try:
         where.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not files.console.exists():
-            _write(files.console, new_token(), replace=False)
+        if not files.console.exists():  # Two servers that start at once must agree on one.
+            _write(files.console, new_token(), overwrite=False)
         derived = worker_token(files.read())
         if not files.worker.exists() or files.worker.read_bytes().strip() != derived.encode():
-            _write(files.worker, derived, replace=True)
+            _write(files.worker, derived, overwrite=True)
     except OSError as error:
         raise AccessError(
             f"Cannot keep tokens in {where}: {error.strerror}. Run `stepgate token DIR` on a "
@@ -62,18 +61,6 @@ def make_token_files(folder: str | None = None) -> TokenFiles:
     return files
 
 
-def _write(path: Path, token: str, *, replace: bool) -> None:
-    """A reader sees the whole token or none, and two servers that start at once agree on one."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
-    try:
-        with open(descriptor, "w") as file:
-            print(token, file=file)
-        try:
-            (os.replace if replace else os.link)(draft, path)
-        except FileExistsError:
-            pass
-        except OSError:  # Not every file system has hard links.
-            os.replace(draft, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+def _write(path: Path, token: str, *, overwrite: bool) -> None:
+    with atomic_write(path, overwrite=overwrite) as file:
+        file.write(f"{token}\n".encode())

@@ -8,12 +8,11 @@ import fcntl
 import os
 import socket
 import stat
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from stepgate_common.files import state_folder
+from stepgate_common.files import atomic_write, state_folder
 from stepgate_common.transport.access import MAX_TOKEN_LENGTH, AccessError
 from stepgate_common.transport.address import Address
 
@@ -74,16 +73,10 @@ def find_offer(address: Address) -> Offer | None:
 
 
 def _write_locked(path: Path, token: str) -> IO[str]:
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        os.write(descriptor, f"{token}\n".encode())
-        os.replace(draft, path)
-    except OSError:
-        os.close(descriptor)
-        os.unlink(draft)
-        raise
-    return open(descriptor)
+    with atomic_write(path) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(f"{token}\n".encode())
+        return open(os.dup(file.fileno()))  # The lock lasts as long as this copy.
 
 
 def _read_locked(path: Path) -> str | None:

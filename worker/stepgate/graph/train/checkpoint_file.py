@@ -7,19 +7,20 @@ import contextlib
 import json
 import math
 import os
-import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepgate.graph import errors
+from stepgate_common.files import atomic_write
 from stepgate_common.tensors.arrays import NUMERIC_DTYPES
 
 FORMAT = "stepgate-checkpoint"
 VERSION = 1
+MODE = 0o666  # Less the umask: evaluators and servers that read checkpoints may be other users.
 SUFFIX = ".variables"
 TENSORFLOW_SUFFIX = ".index"
 MAX_MANIFEST_BYTES = 64 << 20
@@ -39,26 +40,10 @@ _DAMAGE = (
 )
 
 
-@contextlib.contextmanager
-def atomic_write(path: str) -> Iterator[IO[bytes]]:
-    """Yield a file that takes the place of `path` only once it is complete and on disk."""
-    folder = os.path.dirname(path)
-    partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
-
-
 def write(prefix: str, values: Mapping[str, Any]) -> None:
     """Store named arrays as the checkpoint `prefix`."""
     entries = {}
-    with atomic_write(prefix + SUFFIX) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(prefix + SUFFIX, mode=MODE) as file, zipfile.ZipFile(file, "w") as archive:
         for number, (name, value) in enumerate(values.items()):
             array = np.asarray(value, object if isinstance(value, bytes | str) else None)
             dtype, data = _encode(array)

@@ -12,6 +12,7 @@ from stepgate.graph import errors
 from stepgate.graph.app import logging
 from stepgate.graph.train import checkpoint_file
 from stepgate.graph.train.checkpoint_file import CheckpointReader
+from stepgate_common.files import atomic_write
 
 StrPath = str | os.PathLike[str]
 MAX_STATE_BYTES = 64 << 20
@@ -39,7 +40,7 @@ def update_checkpoint_state(
     fields = [("model_checkpoint_path", model_checkpoint_path)]
     fields += [("all_model_checkpoint_paths", path) for path in (*kept, model_checkpoint_path)]
     state_path = os.path.join(folder, latest_filename or "checkpoint")
-    with checkpoint_file.atomic_write(state_path) as file:
+    with atomic_write(state_path, mode=checkpoint_file.MODE) as file:
         for field, path in fields:
             escaped = codecs.escape_encode(os.fsencode(os.path.relpath(path, folder)))[0]
             file.write(b'%s: "%s"\n' % (field.encode(), escaped.replace(b'"', b'\\"')))
