@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/stepgate_protos/v1/*.proto)
-PROTOC = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out=$(1) \
+PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out=$(1) \
 	--grpc_python_out=$(1) $(PROTOS)
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,7 +34,7 @@ bench: .venv/dev.stamp .venv/dev-frameworks.stamp
 test-browser: .venv/dev.stamp
 	$(PYTEST) -m browser tests/web
 
-lint: .venv/dev.stamp
+lint: .venv/dev.stamp .venv/protoc
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -48,8 +48,14 @@ lint: .venv/dev.stamp
 docs:
 	$(BIN)/python -m stepgate_server.commands.reference > docs/commands.md
 
-stubs:
+stubs: .venv/protoc
 	$(call PROTOC,protos)
+
+# Stubs load under every later protobuf, so they come from the compiler of the oldest supported one.
+.venv/protoc: | $(BIN)/python
+	$(PYTHON) -m venv $@.new
+	$@.new/bin/python -m pip install --quiet grpcio-tools==1.62.3
+	mv $@.new $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

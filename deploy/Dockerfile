@@ -2,7 +2,7 @@
 #     docker build -f deploy/Dockerfile -t stepgate .
 FROM python:3.12 AS build
 COPY . /source
-RUN python -m venv /opt/stepgate && /opt/stepgate/bin/pip install --no-cache-dir '/source[metrics]'
+RUN python -m venv /opt/stepgate && /opt/stepgate/bin/pip install --no-cache-dir '/source[metrics,server]'
 
 FROM python:3.12-slim
 COPY --from=build /opt/stepgate /opt/stepgate

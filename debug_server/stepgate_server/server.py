@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 from typing_extensions import Self
 
 from stepgate_common.errors import StepgateError
@@ -32,12 +30,12 @@ from stepgate_server.rules import HANG_SECONDS, diagnose
 from stepgate_server.services.console_service import ConsoleService
 from stepgate_server.services.event_listener import EventListener
 from stepgate_server.services.guard import FOR_WORKERS, Guard
+from stepgate_server.services.standard import HEALTH, standard_services
 from stepgate_server.services.worker_service import WorkerService
 
 GRACE_SECONDS = 0.5
 SAVING_SECONDS = 5.0
 STOP_SECONDS = 20.0
-_SERVICES = ("stepgate.v1.WorkerService", "stepgate.v1.ConsoleService")
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ class DebugServer:
         token, refused = self._settings.credentials.token, Counter[str]()
         any_worker = self._settings.audience is Audience.OWN_CONSOLES
         # Probes cannot show a token. Nor can stock TensorFlow, which is not always served.
-        open_to_all = (health.SERVICE_NAME, "tensorflow.EventListener", *FOR_WORKERS * any_worker)
+        open_to_all = (HEALTH, "tensorflow.EventListener", *FOR_WORKERS * any_worker)
         guard = Guard(token, open_to_all, refused) if token else None
         server = grpc.aio.server(options=server_options(), interceptors=[guard] if guard else [])
         WorkerService(hub, guard).add_to(server)
@@ -117,13 +115,8 @@ class DebugServer:
         stock = EventListener(hub)
         if self._settings.insecure or any_worker or not token:
             stock.add_to(server)
-        checks = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-        for name in _SERVICES:
-            await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-        names = [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
-        async with serving_metrics(self._settings.metrics, hub, refused):
+        metrics = serving_metrics(self._settings.metrics, hub, refused)
+        async with standard_services(server), metrics:
             port = _bind(server, self.address, self._settings.credentials.tls)
             self.address = Address(self.address.host, port)
             if self._settings.side_door:
@@ -141,7 +134,6 @@ class DebugServer:
                 await hub.until(lambda: not any(job.saving for job in jobs), SAVING_SECONDS)
                 await hub.release_all()
         await stock.drain()
-        await checks.enter_graceful_shutdown()
         await server.stop(GRACE_SECONDS)
 
 

@@ -12,7 +12,7 @@ from stepgate_common.frame import Attribute, Role
 from stepgate_common.inspection.preview import preview, preview_corners
 from stepgate_common.language.expressions import evaluate, subscripted, tensor_names
 from stepgate_common.tensors import regions
-from stepgate_common.tensors.arrays import NUMERIC_DTYPES, Array, widened
+from stepgate_common.tensors.arrays import Array, DType, held_as, numeric_dtype, widened
 from stepgate_common.tensors.codec import decode, encode
 from stepgate_common.tensors.stats import join, summarise
 from stepgate_protos.v1.inspect_pb2 import Preview, PreviewQuery, Query, ReadQuery, StatsQuery
@@ -75,7 +75,7 @@ class Shards:
                 yield chunk
             return
         first = self._parts[name][0][1]
-        shape, dtype = tuple(first.shard.shape), NUMERIC_DTYPES[first.dtype]
+        shape, dtype = tuple(first.shard.shape), _dtype(first.dtype)
         head = next(encode(np.broadcast_to(np.zeros((), dtype), shape), 1))
         yield TensorChunk(header=head.header)
         for slab in _slabs(shape):
@@ -177,7 +177,7 @@ class Shards:
                 f"{name} is sharded, and some of the ranks that hold those elements are not held "
                 "here. `step` holds them all at one gate; `workers` shows where they are."
             )
-        dtype = NUMERIC_DTYPES[first.dtype]
+        dtype = _dtype(first.dtype)
         result = np.zeros(math.prod(shape) if first.shard.flat else shape, dtype)
         result = widened(result) if terms else result
         query = ReadQuery(region=regions.to_proto(name, axes))
@@ -212,3 +212,7 @@ def _slabs(shape: Sequence[int]) -> Iterator[regions.Axes]:
     for start in range(0, shape[0], rows):
         for rest in _slabs(shape[1:]):
             yield [[range(start, min(start + rows, shape[0]))], *rest]
+
+
+def _dtype(name: str) -> DType:
+    return numeric_dtype(name) if (dtype := held_as(name)) is None else dtype

@@ -16,7 +16,7 @@ import numpy as np
 from stepgate_common.frame import Array
 from stepgate_common.language.lexer import Tokens
 from stepgate_common.language.patterns import near_names
-from stepgate_common.tensors.arrays import NUMERIC_DTYPES, blocks, is_numeric, plain_dtype, widened
+from stepgate_common.tensors.arrays import blocks, held_as, is_numeric, plain_dtype, widened
 from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
@@ -49,7 +49,7 @@ class _Subject:
         self.array = array
         self.previous = previous
         self.has_numbers = (
-            stats.count > 0 and stats.dtype != "bool" and stats.dtype in NUMERIC_DTYPES
+            stats.count > 0 and stats.dtype != "bool" and held_as(stats.dtype) is not None
         )
 
     def measure(self, name: str) -> float:
@@ -157,9 +157,9 @@ def _compare(name: str, symbol: str, threshold: float, subject: _Subject) -> _Ve
 
 def _as_element(number: float, dtype: str) -> float:
     """Round a threshold as float32 does, so that a stored 0.1 is not greater than 0.1."""
-    if plain_dtype(NUMERIC_DTYPES[dtype]).kind != "f":
+    if (element := held_as(dtype)) is None or plain_dtype(element).kind != "f":
         return number
-    rounded = float(np.array(number).astype(NUMERIC_DTYPES[dtype]))
+    rounded = float(np.array(number).astype(element))
     return rounded if math.isclose(rounded, number, rel_tol=1e-6) else number
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepgate_common.errors import CodecError, quoted
+
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
@@ -16,8 +18,10 @@ _PLAIN = {np.dtype(code).name: np.dtype(code) for code in "?bBhHiIqQgGefdFD"}
 
 @cache
 def _narrow() -> dict[str, DType]:
-    import ml_dtypes
-
+    try:
+        import ml_dtypes
+    except ImportError:
+        return {}
     return {
         name: np.dtype(scalar)
         for name, scalar in vars(ml_dtypes).items()
@@ -43,8 +47,27 @@ class _DTypes(Mapping[str, DType]):
 
 
 EXTENSION_DTYPES: Mapping[str, DType] = _DTypes({})
-"""bfloat16, fp8 and the other narrow types that numpy itself lacks."""
+"""bfloat16, fp8 and the other narrow types that numpy itself lacks, if ml-dtypes is here."""
 NUMERIC_DTYPES: Mapping[str, DType] = _DTypes(_PLAIN)
+
+
+def is_narrow_float(name: str) -> bool:
+    """Whether a type is one of those whose values stand as float32 where ml-dtypes is missing."""
+    return name == "bfloat16" or name.startswith("float8_")
+
+
+def held_as(name: str) -> DType | None:
+    """Return the type in which this process holds numbers of a named type; None for no numbers."""
+    return NUMERIC_DTYPES.get(name, np.dtype("float32") if is_narrow_float(name) else None)
+
+
+def numeric_dtype(name: str) -> DType:
+    if name not in NUMERIC_DTYPES:
+        raise CodecError(
+            f"The dtype {quoted(name)} is unknown here. Install ml-dtypes, or upgrade it: "
+            "with numpy 1, pip install 'ml-dtypes<0.6'."
+        )
+    return NUMERIC_DTYPES[name]
 
 
 def dtype_name(array: Array) -> str:

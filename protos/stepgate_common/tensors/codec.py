@@ -6,8 +6,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from stepgate_common.errors import CodecError, quoted
-from stepgate_common.tensors.arrays import BLOCK_ELEMENTS, NUMERIC_DTYPES, Array, blocks, dtype_name
+from stepgate_common.errors import CodecError
+from stepgate_common.tensors.arrays import (
+    BLOCK_ELEMENTS,
+    NUMERIC_DTYPES,
+    Array,
+    blocks,
+    dtype_name,
+    numeric_dtype,
+)
 from stepgate_common.tensors.npy import load_npy, save_npy
 from stepgate_protos.v1.tensor_pb2 import TensorChunk, TensorHeader
 
@@ -130,13 +137,8 @@ def _check(header: TensorHeader, max_bytes: int) -> None:
     count = math.prod(header.shape)
     if header.dtype in _STRING_TYPES:
         fits = count * _LENGTH_BYTES <= header.byte_count
-    elif header.dtype in NUMERIC_DTYPES:
-        fits = count * NUMERIC_DTYPES[header.dtype].itemsize == header.byte_count
     else:
-        raise CodecError(
-            f"The dtype {quoted(header.dtype)} is unknown here. "
-            "Use the same versions of stepgate and ml-dtypes at both ends."
-        )
+        fits = count * numeric_dtype(header.dtype).itemsize == header.byte_count
     if not fits:
         raise _damaged(f"its shape does not fit its {header.byte_count:,} bytes")
 

@@ -14,7 +14,14 @@ from typing import IO
 import numpy as np
 
 from stepgate_common.errors import CodecError
-from stepgate_common.tensors.arrays import EXTENSION_DTYPES, Array, dtype_name, is_numeric, widened
+from stepgate_common.tensors.arrays import (
+    EXTENSION_DTYPES,
+    Array,
+    dtype_name,
+    is_narrow_float,
+    is_numeric,
+    widened,
+)
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -95,6 +102,8 @@ def _restored(stored: Array, stream: IO[bytes]) -> Array:
     if name in EXTENSION_DTYPES:
         with np.errstate(all="ignore"):
             return stored.astype(EXTENSION_DTYPES[name])
+    if is_narrow_float(name):
+        return stored
     if name not in ("bytes", "str") or name != dtype_name(stored):
         raise ValueError("its trailer names an unknown type")
     lengths = np.lib.format.read_array(stream, allow_pickle=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepgate_common.tensors.arrays import EXTENSION_DTYPES
+from stepgate_common.tensors.arrays import numeric_dtype
 
 _BY_NAME: dict[str, "DType"] = {}
 _BY_NUMPY: dict[np.dtype[Any], "DType"] = {}
@@ -85,13 +85,13 @@ class _BFloat16(DType):
 
     @cached_property
     def np(self) -> Any:  # type: ignore[override]
-        return EXTENSION_DTYPES[self.name]
+        return numeric_dtype(self.name)
 
     def _limits(self) -> Any:
+        dtype = self.np  # This says what to do if the library is missing.
         import ml_dtypes
 
-        finfo: Any = ml_dtypes.finfo
-        return finfo(self.np)
+        return ml_dtypes.finfo(dtype)
 
 
 float16 = DType("float16", np.float16)

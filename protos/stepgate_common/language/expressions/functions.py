@@ -13,7 +13,7 @@ import numpy as np
 from stepgate_common.errors import ExpressionError
 from stepgate_common.frame import Array
 from stepgate_common.language.expressions.budget import Budget, extent
-from stepgate_common.tensors.arrays import NUMERIC_DTYPES
+from stepgate_common.tensors.arrays import numeric_dtype
 
 Function = Callable[..., Any]
 
@@ -105,8 +105,8 @@ def _allclose(budget: Budget, x: Any, y: Any, rtol: Any = 1e-5, atol: Any = 1e-8
 def _cast(name: str) -> Function:
     def cast(budget: Budget, x: Any) -> Array:
         array = budget.numbers(x)
-        budget.spend(array.size, array.size, np.empty(0, NUMERIC_DTYPES[name]))
-        return array.real.astype(NUMERIC_DTYPES[name])
+        budget.spend(array.size, array.size, np.empty(0, numeric_dtype(name)))
+        return array.real.astype(numeric_dtype(name))
 
     return cast
 

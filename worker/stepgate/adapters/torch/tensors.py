@@ -11,7 +11,7 @@ from torch import Tensor
 from stepgate.adapters.torch import _internals
 from stepgate_common.errors import UnavailableError
 from stepgate_common.frame import Array
-from stepgate_common.tensors.arrays import EXTENSION_DTYPES
+from stepgate_common.tensors.arrays import EXTENSION_DTYPES, is_narrow_float
 
 MAX_DEPTH = 6
 MAX_ITEMS = 8192
@@ -166,7 +166,8 @@ def to_numpy(tensor: Tensor) -> Array:
         values = values.to("cpu", copy=True).resolve_conj().resolve_neg()
         narrow = EXTENSION_DTYPES.get(dtype_name(values.dtype))
         if narrow is None:
-            return np.asarray(values.numpy())
+            widens = is_narrow_float(dtype_name(values.dtype))
+            return np.asarray((values.float() if widens else values).numpy())
         return np.asarray(values.view(BITS[values.element_size()]).numpy()).view(narrow)
     except (RuntimeError, NotImplementedError, TypeError, ValueError) as error:
         raise UnavailableError(f"its values cannot be read ({error!s:.100})") from None
@@ -176,4 +177,6 @@ def from_numpy(array: Array, dtype: Any) -> Tensor:
     """Return a new tensor with an array's bits, which are of `dtype`."""
     if dtype_name(dtype) in EXTENSION_DTYPES:
         array = array.view(dtype_name(BITS[array.itemsize]))
-    return torch.from_numpy(np.array(array, order="C")).view(dtype)
+    tensor = torch.from_numpy(np.array(array, order="C"))
+    widened = is_narrow_float(dtype_name(dtype)) and array.dtype == np.float32
+    return tensor.to(dtype) if widened else tensor.view(dtype)

@@ -58,7 +58,7 @@ def _cross(batch_size: Any, *parts: Any, buckets: int, key: int | None) -> list[
     hashes = np.full(batch_size, key or DEFAULT_HASH_KEY, np.uint64)
     for part_rows, values in zip(parts[::2], parts[1::2], strict=True):
         if values.dtype == object:
-            values = np.array([farmhash.fingerprint64(value) for value in values], np.uint64)
+            values = np.array([farmhash.Fingerprint64(value) for value in values], np.uint64)
         values = values.astype(np.uint64)[np.argsort(part_rows, kind="stable")]
         lengths = np.bincount(part_rows, minlength=batch_size)
         counts = lengths[rows]

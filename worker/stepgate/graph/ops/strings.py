@@ -82,7 +82,7 @@ def _infer_split(texts: Tensor, **attrs: Any) -> list[Spec]:
 
 _HASH = _mapping(
     "StringToHashBucketFast",
-    lambda text, *, num_buckets: farmhash.fingerprint64(text) % num_buckets,
+    lambda text, *, num_buckets: farmhash.Fingerprint64(text) % num_buckets,
 )
 _AS_STRING = _mapping("AsString", _format, (*REALS, *BOOLS))
 _TO_NUMBER = _mapping("StringToNumber", _parse)

@@ -99,7 +99,7 @@ class _Kernels(Sandbox):
         key = _memory_of(tensor), tensor.dtype, str(place)
         if key not in self._given:
             self._given[key] = self._store(tensor)
-        return {"array": self._given[key], "stride": place[1]}
+        return {"array": self._given[key], "stride": place[1], "dtype": self.encode(tensor.dtype)}
 
     def _store(self, tensor: Tensor) -> int:
         self._bytes += tensor.numel() * tensor.element_size()
@@ -226,7 +226,7 @@ class SavedFrame(Frame):
             return constant
         if "array" in value:
             if value["array"] not in self._given:
-                self._given[value["array"]] = self._load(value["array"], value.get("stride"))
+                self._given[value["array"]] = self._load(value)
             return self._given[value["array"]]
         shape, stride, offset = value["place"]
         _check_size(shape, stride, offset)
@@ -235,10 +235,10 @@ class SavedFrame(Frame):
             buffer, offset, shape, stride
         )
 
-    def _load(self, index: int, stride: list[int] | None) -> Tensor:
+    def _load(self, value: dict[str, Any]) -> Tensor:
         """Kernels round differently for different layouts, so a tensor gets its own back."""
-        array = self._arrays[index]
-        tensor = from_numpy(array, self._decode({"constant": array.dtype.name}))
+        array, stride = self._arrays[value["array"]], value.get("stride")
+        tensor = from_numpy(array, self._decode(value.get("dtype", {"constant": array.dtype.name})))
         if stride is None or 0 in stride:
             return tensor
         _check_size(array.shape, stride, 0)
