@@ -47,6 +47,7 @@ lint: .venv/dev.stamp .venv/protoc
 
 docs:
 	$(BIN)/python -m stepgate_server.commands.reference > docs/commands.md
+	$(BIN)/python -m stepgate_server.rules.reference docs/findings.md
 
 stubs: .venv/protoc
 	$(call PROTOC,protos)

@@ -15,21 +15,19 @@ unset STEPGATE_TOKEN
 stepgate token "$folder/tokens" >/dev/null
 
 # Port 0 takes a free port, so jobs that share a node do not collide.
-: >"$folder/server.out"
+rm -f "$folder/port"  # A requeued job has the same folder.
 stepgate serve --listen "${LISTEN_HOST:-0.0.0.0}:0" --token-file "$folder/tokens/console.token" \
     --no-hold --dir "$folder/recording" --log-file "$folder/server.log" \
-    >>"$folder/server.out" </dev/null &
+    --port-file "$folder/port" >"$folder/server.out" </dev/null &
 server=$!
 trap 'kill "$server" 2>/dev/null && wait "$server" || true' EXIT
 
-port=
 for _ in $(seq 600); do
-    port=$(sed -n 's/^Stepgate is listening on .*://p' "$folder/server.out")
-    if [[ -n $port ]] || ! kill -0 "$server" 2>/dev/null; then break; fi
+    if [[ -e $folder/port ]] || ! kill -0 "$server" 2>/dev/null; then break; fi
     sleep 0.1
 done
 
-if [[ -z $port ]]; then
+if ! port=$(cat "$folder/port" 2>/dev/null); then
     echo "The debug server did not start. The job runs without it." >&2
     srun "$@"
 else

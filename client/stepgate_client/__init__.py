@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stepgate_client._client import Client
-from stepgate_client._errors import CommandError, ServerError
-from stepgate_client._results import Notice, Result
+from stepgate_client.api.client import Client
+from stepgate_client.api.errors import CommandError, ServerError
+from stepgate_client.api.results import Notice, Result
 
 if TYPE_CHECKING:
     from stepgate_common.recording.dump_dir import DebugDumpDir

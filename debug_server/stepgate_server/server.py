@@ -8,7 +8,6 @@ from collections import Counter
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 import grpc
 from typing_extensions import Self
@@ -18,18 +17,19 @@ from stepgate_common.transport.access import Credentials, Tls
 from stepgate_common.transport.address import DEFAULT_PORT, Address
 from stepgate_common.transport.channels import server_options
 from stepgate_common.transport.private_servers import Offer
-from stepgate_protos.v1 import console_pb2_grpc
+from stepgate_protos.v1 import console_pb2_grpc, jobs_pb2_grpc
+from stepgate_server.core.holds import Unattended
 from stepgate_server.core.hub import Hub
-from stepgate_server.core.membership import LOST_SECONDS
-from stepgate_server.doors import Audience, add_port
-from stepgate_server.duties import Duties, on_duty
-from stepgate_server.logs import log_job_event
-from stepgate_server.metrics import serving_metrics
-from stepgate_server.offers import offering
-from stepgate_server.rules import HANG_SECONDS, diagnose
+from stepgate_server.operations.background import BackgroundSettings, running_background
+from stepgate_server.operations.logs import log_job_event
+from stepgate_server.operations.metrics import serving_metrics
+from stepgate_server.rules.diagnosis import HANG_SECONDS, Diagnoser
+from stepgate_server.security.interceptor import FOR_WORKERS, TokenInterceptor
+from stepgate_server.security.offers import offering
+from stepgate_server.security.policy import Audience, add_port
 from stepgate_server.services.console_service import ConsoleService
 from stepgate_server.services.event_listener import EventListener
-from stepgate_server.services.guard import FOR_WORKERS, Guard
+from stepgate_server.services.job_service import JobService
 from stepgate_server.services.standard import HEALTH, standard_services
 from stepgate_server.services.worker_service import WorkerService
 
@@ -39,24 +39,20 @@ STOP_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     listen: Address = Address("127.0.0.1", DEFAULT_PORT)  # noqa: RUF009
-    hold: bool = True
-    """Whether each new job is held before its first run, and at a fault, with no console there."""
+    unattended: Unattended = Unattended.START_AND_FAULTS
+    """What holds a job while no console is attached."""
     insecure: bool = False
     """Whether callers with no token are served beyond loopback: all, or stock TensorFlow alone."""
-    lost_seconds: float = LOST_SECONDS
-    """How long a worker may be silent before it counts as lost."""
     hang_seconds: float = HANG_SECONDS
     """How long ranks may wait for one another before the job counts as hung."""
-    unattended: bool = False
-    """Whether consoles only read, so that nothing is held for their sake. It overrides `hold`."""
     every_op: bool = False
-    duties: Duties = Duties()  # noqa: RUF009
+    background: BackgroundSettings = BackgroundSettings()  # noqa: RUF009
     credentials: Credentials = Credentials()  # noqa: RUF009
     """The console token that callers need, and the server's side of TLS."""
     audience: Audience = Audience.TOKEN_HOLDERS
-    side_door: str | None = None
+    private_socket: str | None = None
     """A private gRPC address at which to listen too, with the token and without TLS."""
     metrics: Address | None = None
     """Where Prometheus may scrape."""
@@ -65,7 +61,7 @@ class Settings:
 class DebugServer:
     """Serves on a background thread while its `with` block lasts, then releases every worker."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.address = settings.listen
         self._settings = settings
         self._started: Future[asyncio.AbstractEventLoop] = Future()
@@ -96,22 +92,18 @@ class DebugServer:
             self._started.set_exception(error)
 
     async def _serve(self) -> None:
-        hub = Hub(
-            partial(diagnose, hang_seconds=self._settings.hang_seconds),
-            hold=self._settings.hold,
-            lost_seconds=self._settings.lost_seconds,
-            unattended=self._settings.unattended,
-        )
-        hub.every_op = self._settings.every_op
+        diagnoser = Diagnoser(self._settings.hang_seconds)
+        hub = Hub(diagnoser, self._settings.unattended, every_op=self._settings.every_op)
         hub.listeners.append(log_job_event)
         token, refused = self._settings.credentials.token, Counter[str]()
         any_worker = self._settings.audience is Audience.OWN_CONSOLES
         # Probes cannot show a token. Nor can stock TensorFlow, which is not always served.
         open_to_all = (HEALTH, "tensorflow.EventListener", *FOR_WORKERS * any_worker)
-        guard = Guard(token, open_to_all, refused) if token else None
+        guard = TokenInterceptor(token, open_to_all, refused) if token else None
         server = grpc.aio.server(options=server_options(), interceptors=[guard] if guard else [])
         WorkerService(hub, guard).add_to(server)
         console_pb2_grpc.add_ConsoleServiceServicer_to_server(ConsoleService(hub), server)
+        jobs_pb2_grpc.add_JobServiceServicer_to_server(JobService(hub), server)
         stock = EventListener(hub)
         if self._settings.insecure or any_worker or not token:
             stock.add_to(server)
@@ -119,14 +111,14 @@ class DebugServer:
         async with standard_services(server), metrics:
             port = _bind(server, self.address, self._settings.credentials.tls)
             self.address = Address(self.address.host, port)
-            if self._settings.side_door:
-                server.add_insecure_port(self._settings.side_door)
+            if self._settings.private_socket:
+                server.add_insecure_port(self._settings.private_socket)
             with ExitStack() as stack:
                 # The offer must stand before the first call, and go before the port is free.
                 if token and guard and self._settings.audience is not Audience.TOKEN_HOLDERS:
                     offer = Offer(token, private=not any_worker)
                     guard.token_file = stack.enter_context(offering(self.address, offer))
-                stack.enter_context(on_duty(hub, self._settings.duties))
+                stack.enter_context(running_background(hub, self._settings.background))
                 await server.start()
                 self._started.set_result(asyncio.get_running_loop())
                 await self._stopping.wait()

@@ -8,7 +8,7 @@ import pytest
 from stepgate_client import Client, ServerError
 from stepgate_common.transport.access import AccessError, Credentials, find_tls
 from stepgate_common.transport.address import Address
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.server import DebugServer, ServerSettings
 from tests.client.programs import STEPGATE, Terminal
 from tests.support.certificates import Authority
 from tests.support.processes import ROOT
@@ -63,7 +63,7 @@ def test_a_mismatch_is_refused_with_its_cause(authority, tmp_path, monkeypatch, 
     }.get(case, authority.trusted)
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    serving = DebugServer(Settings(Address("127.0.0.1", 0), credentials=Credentials(tls=tls)))
+    serving = DebugServer(ServerSettings(Address("127.0.0.1", 0), credentials=Credentials(tls=tls)))
     with serving as server, pytest.raises(ServerError, match=words):
         Client(str(server.address))
 

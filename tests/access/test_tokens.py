@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from stepgate_client import Client, ServerError
-from stepgate_client._embedded import embedded_server
+from stepgate_client.api.embedded import embedded_server
 from stepgate_common.errors import StepgateError
 from stepgate_common.transport.access import (
     AccessError,
@@ -21,9 +21,9 @@ from stepgate_common.transport.access import (
 from stepgate_common.transport.address import Address, parse_address
 from stepgate_common.transport.private_servers import find_offer
 from stepgate_protos.v1 import console_pb2, worker_pb2
-from stepgate_server.access import make_token_files
-from stepgate_server.doors import Doors
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.security.policy import AccessPolicy
+from stepgate_server.security.tokens import make_token_files
+from stepgate_server.server import DebugServer, ServerSettings
 from tests.support.processes import DEADLINE, ROOT, Console, eventually
 from tests.support.toy import ToyJob
 
@@ -43,7 +43,7 @@ STOCK = "/tensorflow.EventListener/SendSourceFiles"
 
 def guarded(token=TOKEN, **settings):
     return DebugServer(
-        Settings(Address("127.0.0.1", 0), credentials=Credentials(token), **settings)
+        ServerSettings(Address("127.0.0.1", 0), credentials=Credentials(token), **settings)
     )
 
 
@@ -136,9 +136,9 @@ def test_a_refused_worker_warns_once_trains_on_and_joins_once_its_file_is_right(
 
 def test_beyond_loopback_a_token_is_generated_and_kept_or_the_server_does_not_start():
     everywhere = Address("0.0.0.0", 0)
-    with pytest.raises(StepgateError, match="--insecure"), DebugServer(Settings(everywhere)):
+    with pytest.raises(StepgateError, match="--insecure"), DebugServer(ServerSettings(everywhere)):
         pass
-    first, second = (Doors.choose(None, (None,) * 3, needs_token=True) for _ in range(2))
+    first, second = (AccessPolicy.choose(None, (None,) * 3, needs_token=True) for _ in range(2))
     assert first.credentials.token == second.credentials.token is not None
     assert "not encrypted" in first.advice(everywhere)[-1]
     assert first.credentials.token not in repr(first)
@@ -151,7 +151,7 @@ def test_the_workers_token_is_made_from_a_token_of_ones_own(lab, tmp_path):
     by_openssl = "3b85cdfee70a25859c232ff393e052532d1f42d2d4435160c0fede7779356e44"
     assert (tmp_path / "worker.token").read_text() == f"sgworker_{by_openssl}\n"
     with pytest.raises(AccessError, match="worker's token"):
-        Doors.choose(str(tmp_path / "worker.token"), (None,) * 3, needs_token=False)
+        AccessPolicy.choose(str(tmp_path / "worker.token"), (None,) * 3, needs_token=False)
     with pytest.raises(AccessError, match="Cannot keep tokens"):
         make_token_files(str(tmp_path / "console.token" / "folder"))
 

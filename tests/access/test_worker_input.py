@@ -16,8 +16,9 @@ from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_server.core import hub
-from stepgate_server.duties import Duties
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.core.holds import Unattended
+from stepgate_server.operations.background import BackgroundSettings
+from stepgate_server.server import DebugServer, ServerSettings
 from stepgate_server.services import admission, worker_service
 from tests.support.processes import DEADLINE, Console, eventually
 from tests.support.raw_worker import RawWorker, hello
@@ -32,8 +33,12 @@ LOOKS = ["jobs", "workers", "findings", "wait --timeout 0", "plot loss", "breakp
 @pytest.fixture
 def address(caplog, tmp_path):
     """A recording server, which must log no error and serve a real job afterwards."""
-    duties = Duties(str(tmp_path / "deep" / "down" / "recording"))
-    with DebugServer(Settings(Address("127.0.0.1", 0), hold=False, duties=duties)) as server:
+    background = BackgroundSettings(str(tmp_path / "deep" / "down" / "recording"))
+    with DebugServer(
+        ServerSettings(
+            Address("127.0.0.1", 0), unattended=Unattended.NOTHING, background=background
+        )
+    ) as server:
         yield str(server.address)
         with Console(str(server.address)) as console:
             ToyJob(str(server.address), steps=3, name="sound").finish()

@@ -7,6 +7,7 @@ import pytest
 
 from stepgate.agent.gate import Gate
 from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_server.core.holds import Unattended
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State, Worker
 
@@ -86,7 +87,7 @@ class World:
         self.ranks = [
             Rank(n, self, {step for rank, step in breaks if rank == n}) for n in range(size)
         ]
-        self.job = job_type("job", self.ranks[0].worker.hello, hold=True, stops_on_faults=True)
+        self.job = job_type("job", self.ranks[0].worker.hello, Unattended.START_AND_FAULTS)
         for rank in self.ranks:
             self.job.attach(rank.worker, rank, pb.Directive())
         self.settle(random.Random(0))
@@ -126,7 +127,7 @@ class World:
         ]
         flat = [part for rank in ranks for part in rank]
         parts = [p.SerializeToString() if hasattr(p, "SerializeToString") else p for p in flat]
-        return (*parts, self.job.plan.hold_at, *(r.gate.stop is None for r in self.ranks))
+        return (*parts, self.job.hold_at, *(r.gate.stop is None for r in self.ranks))
 
 
 def random_pauses(seed, job_type=Job):
@@ -152,9 +153,9 @@ def test_a_pause_at_any_moment_holds_every_rank_at_one_gate():
 
 def test_the_model_catches_a_server_that_does_not_align_the_ranks():
     class Careless(Job):
-        def publish(self, **options):
-            self.plan.floor = min(self.plan.floor, 1)
-            return super().publish(**options)
+        def _publish(self, **options):
+            self._plan.floor = min(self._plan.floor, 1)
+            return super()._publish(**options)
 
     with pytest.raises(AssertionError):
         for seed in range(150):
@@ -167,8 +168,7 @@ def test_a_late_step_breakpoint_still_stops_every_rank_together():
         world = World(3)
         world.job.resume()
         world.wander(rng, rng.randint(0, 100))
-        world.job.plan.add_breakpoint(pb.Breakpoint(step=2))
-        world.job.publish()
+        world.job.add_breakpoint(pb.Breakpoint(step=2))
         world.settle(rng)
         assert world.held_at_one_gate() >= 2
 
@@ -178,7 +178,7 @@ def test_no_stop_inside_a_step_is_missed_and_its_peers_wait_for_it():
         rng = random.Random(seed)
         breaks = {(rng.randrange(3), rng.randrange(4)) for _ in range(3)}
         world, seen = World(3, breaks), set()
-        world.job.plan.add_breakpoint(pb.Breakpoint(step=5))
+        world.job.add_breakpoint(pb.Breakpoint(step=5))
         while world.job.step < 5:
             world.job.resume()
             world.settle(rng)

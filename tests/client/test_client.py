@@ -8,7 +8,8 @@ import grpc_testing
 import numpy as np
 import pytest
 
-from stepgate_client import Client, CommandError, ServerError, _connection
+from stepgate_client import Client, CommandError, ServerError
+from stepgate_client.api import connection
 from stepgate_common.tensors.codec import encode
 from stepgate_protos.v1 import console_pb2 as pb
 
@@ -48,7 +49,7 @@ class Wire:
 @pytest.fixture
 def wire(monkeypatch):
     channel = grpc_testing.channel([SERVICE], grpc_testing.strict_real_time())
-    monkeypatch.setattr(_connection, "open_channel", lambda address: channel)
+    monkeypatch.setattr(connection, "open_channel", lambda address: channel)
     with ThreadPoolExecutor(1) as pool:
         yield Wire(channel, pool)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepgate_client._lines import names_path, split_redirect
+from stepgate_client.api.lines import names_path, split_redirect
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_other_uses_of_the_sign_go_to_the_server(line):
         ("pt w --write_path=w.npy", "w.npy", True),
         ("pt w -ww.npy", "w.npy", True),
         ("save 'my step'", "my step", True),
-        (r"save my\ step", "my step", True),
+        (r"save my\step", r"my\step", True),
         ("pt w -w /tmp/w.npy", "w.npy", False),
         ("pt w -w w.npy", "../w.npy", False),
         ("save", "save", False),

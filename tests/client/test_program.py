@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from stepgate_client import Client
-from stepgate_client._embedded import embedded_server
+from stepgate_client.api.embedded import embedded_server
 from tests.client.programs import LINEAR, SECONDS, STEPGATE, run, serving, started, survivors
 
 

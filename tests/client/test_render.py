@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 from rich.cells import cell_len
 
-from stepgate_client._blocks import Block
+from stepgate_client.api.blocks import Block
 from stepgate_client.render.layouts import Screen
 from stepgate_client.render.notebook import render_html
 from stepgate_client.render.terminal import render

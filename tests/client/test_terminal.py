@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from stepgate_client import Client
-from stepgate_client._embedded import embedded_server
+from stepgate_client.api.embedded import embedded_server
 from tests.client.programs import ENDLESS, LINEAR, SECONDS, STEPGATE, Terminal, serving, started
 
 CTRL_C, CTRL_D, CTRL_R, CTRL_U = "\x03", "\x04", "\x12", "\x15"

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.transport.address import Address, parse_address
-from stepgate_server import logs
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.operations import logs
+from stepgate_server.server import DebugServer, ServerSettings
 from tests.support.processes import DEADLINE, eventually
 from tests.support.raw_worker import RawWorker, hello
 
@@ -70,7 +70,7 @@ def test_a_log_that_nobody_reads_drops_lines_and_says_how_many(tmp_path):
 
 def test_metrics_that_cannot_be_served_stop_the_start_with_advice(lab, monkeypatch):
     taken = lab.own(socket.create_server(("127.0.0.1", 0)))
-    settings = Settings(Address("127.0.0.1", 0), metrics=Address(*taken.getsockname()))
+    settings = ServerSettings(Address("127.0.0.1", 0), metrics=Address(*taken.getsockname()))
     with pytest.raises(StepgateError, match="another --metrics"), DebugServer(settings):
         pass
     monkeypatch.setitem(sys.modules, "prometheus_client", None)

@@ -12,7 +12,7 @@ import sys
 import numpy as np
 import pytest
 
-from stepgate_server.access import make_token_files
+from stepgate_server.security.tokens import make_token_files
 from tests.support.certificates import Authority
 from tests.support.processes import DEADLINE, ROOT, eventually
 

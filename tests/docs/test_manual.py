@@ -8,7 +8,8 @@ import pytest
 import typer
 
 from stepgate_client.cli import app
-from stepgate_server.commands.parsing import parse, split
+from stepgate_common.language.command_line import split
+from stepgate_server.commands.parsing import parse
 from stepgate_server.commands.table import find_command
 from tests.docs.pages import PAGES, blocks, exchanges, pointed_at
 from tests.support.processes import ROOT

@@ -9,7 +9,8 @@ import pytest
 from stepgate.agent import outbox
 from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import console_pb2, console_pb2_grpc
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.core.holds import Unattended
+from stepgate_server.server import DebugServer, ServerSettings
 from stepgate_server.services import console_service
 from tests.faults.proxy import Proxy
 from tests.support.processes import DEADLINE, ROOT, Console, eventually
@@ -19,7 +20,9 @@ from tests.support.toy import ToyJob
 
 @pytest.fixture
 def address():
-    with DebugServer(Settings(Address("127.0.0.1", 0), hold=False)) as server:
+    with DebugServer(
+        ServerSettings(Address("127.0.0.1", 0), unattended=Unattended.NOTHING)
+    ) as server:
         yield str(server.address)
 
 

@@ -1,14 +1,11 @@
 """Durations, and the findings to ignore."""
 
-import re
-
 import pytest
 import typer
 
 from stepgate_client.cli._quantities import duration
-from stepgate_client.launch.ignoring import KINDS, read_ignores
+from stepgate_client.launch.ignoring import check_kinds, read_ignores
 from stepgate_common.errors import StepgateError
-from tests.support.processes import ROOT
 
 FINDING = {
     "kind": "not_updated",
@@ -63,11 +60,5 @@ def test_the_nearest_pyproject_adds_to_the_flags(settings):
 def test_bad_settings(settings, text, words):
     settings.write_text(text)
     with pytest.raises(StepgateError, match=words) as caught:
-        read_ignores([])
+        check_kinds(read_ignores([]), ["hang", "straggler"])
     assert str(settings) in str(caught.value)
-
-
-def test_every_documented_kind_can_be_ignored():
-    table = (ROOT / "docs" / "findings.md").read_text().split("| kind |")[1].split("\n\n")[0]
-    documented = set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE))
-    assert "hang" in documented and documented <= set(KINDS)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stepgate_client.launch import family
+from stepgate_client.launch import process_facts
 from tests.client.programs import Terminal, survivors
 from tests.support.processes import STEPGATE, eventually
 
@@ -39,7 +39,7 @@ def own():
     """Kills processes that a test's job leaves behind."""
     left = []
     yield lambda process: left.append(process) or process
-    family.send(left, signal.SIGKILL)
+    process_facts.send(left, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_signal_to_every_process_is_not_passed_on_again(lab, own, tmp_path, na
     process = lab.start(STEPGATE, "check", "--", *SAVER, tmp_path)
     own(training(process))
     check = psutil.Process(process.popen.pid)
-    family.send([check, *check.children(recursive=True)], getattr(signal, name))
+    process_facts.send([check, *check.children(recursive=True)], getattr(signal, name))
     eventually(lambda: f"heard {name}" in process.stdout)
     process.popen.send_signal(signal.SIGUSR2)  # Signals are passed on in order.
     eventually(lambda: "heard SIGUSR2" in process.stdout)
@@ -123,7 +123,7 @@ def test_tasks_left_on_purpose_live_on(lab, own, program):
     process = lab.start(STEPGATE, program, "--", *bash(script), *JOB)
     tasks = [own(training(process, word)) for word in ("nohup", "setsid")]
     process.finish()
-    assert all(map(family.is_running, tasks))
+    assert all(map(process_facts.is_running, tasks))
 
 
 def test_a_rank_whose_launcher_is_killed_is_ended(lab, own):
@@ -141,4 +141,4 @@ def test_no_ruined_weight_is_written_when_a_nan_ends_the_job(lab, own, tmp_path)
     assert process.wait() == 1
     assert (tmp_path / "checkpoints").read_text() == "step True\n" * 3 + "finally True\n"
     assert "heard" not in process.stdout and "next" not in process.stdout
-    assert family.is_running(upload)
+    assert process_facts.is_running(upload)

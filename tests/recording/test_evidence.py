@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 
 from stepgate_client.cli._serve_options import _duration_or_off
-from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.reader import RecordingReader
 from stepgate_common.recording.writer import EVIDENCE, MIN_BYTES, RecordingWriter
 from stepgate_protos.v1.inspect_pb2 import Snapshot
 from stepgate_protos.v1.worker_pb2 import Status
-from stepgate_server.duties import Duties
+from stepgate_server.operations.background import BackgroundSettings
 from tests.recording.test_recording import recorded_stops, zero_at
 from tests.support.fixtures import FIXTURES
 from tests.support.processes import Console, eventually
@@ -30,7 +30,7 @@ def events(server):
 
 
 def test_the_limit_is_half_an_hour_unless_it_is_turned_off():
-    assert (Duties().max_hold, _duration_or_off("Off")) == (1800, float("inf"))
+    assert (BackgroundSettings().max_hold, _duration_or_off("Off")) == (1800, float("inf"))
 
 
 def test_nothing_is_written_until_a_hold_is_left_and_then_everyone_is_told_where(lab, folder):
@@ -82,5 +82,5 @@ def test_old_evidence_makes_way_for_new(folder):
             last = writer.add_stop(writer.add_job("j"), [(0, Status(), snapshot)], evidence=True)
     stops = recorded_stops(folder)
     assert stops[-1].id == last == 8 and (folder / "recording.db").stat().st_size <= MIN_BYTES
-    with closing(Recording(folder)) as recording:
+    with closing(RecordingReader(folder)) as recording:
         assert recording.dropped() == {EVIDENCE: 8 - len(stops)}

@@ -12,11 +12,11 @@ import pytest
 from stepgate import tf, tf_debug
 from stepgate_client import CommandError, DebugDumpDir
 from stepgate_common.errors import RecordingError
-from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.reader import RecordingReader
 from stepgate_common.recording.writer import STOPS, RecordingWriter
 from stepgate_protos.v1.inspect_pb2 import Snapshot
 from stepgate_protos.v1.worker_pb2 import Status
-from stepgate_server.store.scribe import Scribe, Task
+from stepgate_server.store.write_queue import Task, WriteQueue
 from tests.support.fixtures import FIXTURES, line_of
 from tests.support.processes import ROOT, Console, eventually
 from tests.support.toy import ToyJob
@@ -30,7 +30,7 @@ def zero_at(step):
 
 
 def recorded_stops(folder):
-    with closing(Recording(folder)) as recording:
+    with closing(RecordingReader(folder)) as recording:
         return [stop for job in recording.jobs() for stop in recording.stops(job)]
 
 
@@ -183,12 +183,12 @@ def test_failed_writes_are_logged_once_and_counted_when_the_disk_is_back(tmp_pat
     def fail(writer):
         raise RecordingError("disk full")
 
-    scribe = Scribe(lambda: RecordingWriter(tmp_path))
+    scribe = WriteQueue(lambda: RecordingWriter(tmp_path))
     for task in (Task(fail, STOPS), Task(fail, STOPS), Task(lambda writer: writer.add_job("j"))):
         scribe.submit(task)
     scribe.close()
     assert caplog.text.count("disk full") == 1
-    with closing(Recording(tmp_path)) as recording:
+    with closing(RecordingReader(tmp_path)) as recording:
         assert recording.dropped() == {STOPS: 2}
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.reader import RecordingReader
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import LinkRequest, Summary
 from stepgate_server.store.rejoining import Past
@@ -42,7 +42,7 @@ def test_a_restarted_server_carries_on_the_same_job(lab, tmp_path, how, held):
     second.popen.terminate()
     second.wait()
 
-    with closing(Recording(tmp_path)) as recording:
+    with closing(RecordingReader(tmp_path)) as recording:
         (job,) = recording.jobs()
         (finding,) = recording.findings(job)
         assert (finding.kind, finding.rank, finding.step) == ("non_finite", 1, 4)

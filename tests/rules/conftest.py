@@ -1,11 +1,15 @@
 import asyncio
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
+from stepgate.agent import progress
 from stepgate_common.transport.address import Address
-from stepgate_server.rules import breakdown, patience, sightings, stalls
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.core import worker
+from stepgate_server.rules.checks import breakdown
+from stepgate_server.rules.stalls import stacks, timing, tracking
+from stepgate_server.server import DebugServer, ServerSettings
 from tests.rules.scene import Scene
 from tests.support.processes import Console
 
@@ -13,20 +17,16 @@ from tests.support.processes import Console
 @pytest.fixture
 def scene(monkeypatch):
     """Makes a job of plain core objects, whose clock the test moves."""
-    with asyncio.Runner() as runner:
-
-        def make(size, **options):
-            made = Scene(runner, size, **options)
-            for module in (breakdown, patience, sightings, stalls):
-                monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: made.now))
-            return made
-
-        yield make
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    for module in (breakdown, progress, stacks, timing, tracking, worker):
+        monkeypatch.setattr(module, "time", clock)
+    with closing(asyncio.new_event_loop()) as loop:
+        yield lambda size, **options: Scene(loop, clock, size, **options)
 
 
 @pytest.fixture
 def address():
-    with DebugServer(Settings(listen=Address("127.0.0.1", 0), hang_seconds=1)) as server:
+    with DebugServer(ServerSettings(listen=Address("127.0.0.1", 0), hang_seconds=1)) as server:
         yield str(server.address)
 
 

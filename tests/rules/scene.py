@@ -1,16 +1,21 @@
-"""A job whose ranks say what a test tells them to, with no network and no waiting."""
+"""A job whose ranks do what a test tells them to, with no network and no waiting.
+
+The agent's own code turns what they do into the counts and idle times of their statuses.
+"""
 
 import asyncio
-from functools import partial
 
+from stepgate.agent.activity import Activity
+from stepgate.agent.progress import ProgressClock
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding, Location
 from stepgate_protos.v1.inspect_pb2 import Answer, Stacks
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
-from stepgate_server.rules import diagnose
+from stepgate_server.rules.diagnosis import Diagnoser
 
-PATIENCE = 10
+HANG_SECONDS = 10
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4410"
 TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 5000ms"
 
@@ -29,18 +34,26 @@ class Port:
 
 
 class Scene:
-    def __init__(self, runner, size, joined=None):
-        self.now, self.step, self._runner = 1000.0, 0, runner
+    def __init__(self, loop, clock, size, joined=None):
+        self.step, self._loop, self._clock = 0, loop, clock
+        self._diagnoser = Diagnoser(HANG_SECONDS)
         hellos = [
             pb.Hello(job="job", rank=rank, world_size=size, host=f"node{rank}", pid=100 + rank)
             for rank in (range(size) if joined is None else joined)
         ]
-        self.job = Job("job", hellos[0], hold=False, stops_on_faults=False)
+        self.job = Job("job", hellos[0])
         self.workers = self.job.workers
         self.frozen = set()
+        self.failures_expected = False
+        self.activities = {hello.rank: Activity() for hello in hellos}
+        self._progress = {r: ProgressClock(each, size) for r, each in self.activities.items()}
         for hello in hellos:
             self.job.attach(Worker(hello), Port(), pb.Directive())
         self._hear()
+
+    @property
+    def now(self):
+        return self._clock.now
 
     def train(self, steps, weights=None, batch=None, load=None, group=None, seconds=0.1, loss=1.0):
         """Each function takes the rank and the step. By default the job is healthy."""
@@ -59,21 +72,20 @@ class Scene:
                     losses=[loss],
                     samples=[sample],
                 )
-                status = pb.Status(seq=worker.status.seq)
-                status.position.step = status.position.run = step + 1
-                status.collective.name, status.collective.count = "all_reduce", step + 1
-                worker.receive(pb.LinkRequest(status=status, summary=summary))
+                self.activities[rank].run += 1
+                self.activities[rank].enter_collective("all_reduce")
+                self.activities[rank].in_collective = False
+                worker.status.position.step = step + 1
+                worker.receive(pb.LinkRequest(summary=summary))
             self.step = step + 1
             self._hear()
             self.findings()
 
     def enter(self, ranks, name="all_reduce", line=20, calling="torch.Tensor.backward"):
         for rank in ranks:
-            status = self.workers[rank].status
-            status.collective.name, status.collective.inside = name, True
-            status.collective.count += 1
+            self.activities[rank].enter_collective(name)
             self.stand(rank, line, calling)
-            status.idle_seconds = 0
+        self._hear()
 
     def stand(self, rank, line, calling=""):
         port = self.workers[rank].port
@@ -81,9 +93,7 @@ class Scene:
 
     def wait(self, seconds, each_second=lambda: None):
         for _ in range(seconds):
-            self.now += 1
-            for worker in self.job.live():
-                worker.status.idle_seconds += worker.rank not in self.frozen
+            self._clock.now += 1
             each_second()
             self._hear()
             self.findings()
@@ -97,12 +107,13 @@ class Scene:
 
     def fail(self, rank, message, **fields):
         self.report(rank, "exception", message=message, subject=message.split(":")[0], **fields)
-        self.workers[rank].status.collective.inside = False
+        self.activities[rank].in_collective = False
+        self._hear()
         self.leave([rank])
 
     def leave(self, ranks, done=True):
         for rank in ranks:
-            self.now += 0.01
+            self._clock.now += 0.01
             worker = self.workers[rank]
             worker.status.done, worker.port = done, None
             worker.heard_at = worker.left_at = self.now
@@ -110,11 +121,12 @@ class Scene:
     def findings(self):
         async def turn():
             for _ in range(2):
-                self.job.reconcile(partial(diagnose, hang_seconds=PATIENCE))
+                self.job.reconcile(self._diagnoser)
                 await asyncio.sleep(0)
+            assert self.failures_expected or not self.job.failed_kinds
             return self.job.findings
 
-        return self._runner.run(turn())
+        return self._loop.run_until_complete(turn())
 
     def verdict(self):
         """Each finding's kind, rank and step."""
@@ -123,4 +135,9 @@ class Scene:
     def _hear(self):
         for worker in self.job.live():
             if worker.rank not in self.frozen:
-                worker.heard_at = self.now
+                status, progress = copy_of(worker.status), self._progress[worker.rank]
+                status.ClearField("collective")
+                status.position.run = self.activities[worker.rank].run
+                progress.update(status.position.step, None, busy=bool(worker.stop), look=False)
+                progress.describe(status)
+                worker.receive(pb.LinkRequest(status=status))

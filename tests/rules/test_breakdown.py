@@ -3,7 +3,7 @@
 import pytest
 
 from stepgate_protos.v1 import worker_pb2 as pb
-from tests.rules.scene import CLOSED, PATIENCE, TIMED_OUT
+from tests.rules.scene import CLOSED, HANG_SECONDS, TIMED_OUT
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def three(scene):
 def test_a_rank_in_another_collective_is_named_with_its_line(three):
     three.enter([0, 1])
     three.enter([2], "barrier", line=30)
-    three.wait(PATIENCE - 1)
+    three.wait(HANG_SECONDS - 1)
     assert three.verdict() == [] and not three.job.hung
     three.wait(1)
     assert three.verdict() == [("hang", 2, 5)] and three.job.hung
@@ -35,7 +35,7 @@ def test_of_two_ranks_the_one_that_left_off_training_is_blamed(scene, odd, name)
     job.train(3)
     job.enter([1 - odd])
     job.enter([odd], name, line=31, calling=f"torch.distributed.{name}")
-    job.wait(PATIENCE)
+    job.wait(HANG_SECONDS)
     assert job.verdict() == [("hang", odd, 3)]
     assert job.findings()[0].location.line == 31
 
@@ -43,7 +43,7 @@ def test_of_two_ranks_the_one_that_left_off_training_is_blamed(scene, odd, name)
 def test_a_rank_outside_any_collective_gets_twice_the_time(three):
     three.enter([0, 2])
     three.stand(1, 12, "queue.Queue.get")
-    three.wait(2 * PATIENCE - 1)
+    three.wait(2 * HANG_SECONDS - 1)
     assert three.verdict() == []
     three.wait(1)
     assert three.verdict() == [("hang", 1, 5)]
@@ -52,7 +52,7 @@ def test_a_rank_outside_any_collective_gets_twice_the_time(three):
 
 def test_a_rank_that_keeps_moving_gets_four_times(three):
     three.enter([1, 2], "barrier")
-    three.wait(4 * PATIENCE - 1, lambda: three.stand(0, 40 + int(three.now) % 3))
+    three.wait(4 * HANG_SECONDS - 1, lambda: three.stand(0, 40 + int(three.now) % 3))
     assert three.verdict() == []
     three.wait(1)
     assert three.verdict() == [("hang", 0, 5)]
@@ -60,7 +60,7 @@ def test_a_rank_that_keeps_moving_gets_four_times(three):
 
 def test_a_hang_that_ends_leaves_no_finding(three):
     three.enter([1, 2], "barrier")
-    three.wait(5 * PATIENCE)
+    three.wait(5 * HANG_SECONDS)
     assert three.job.hung
     three.train(1)
     assert three.verdict() == [] and not three.job.hung and not three.job.stopped
@@ -68,18 +68,17 @@ def test_a_hang_that_ends_leaves_no_finding(three):
 
 def test_evaluation_on_one_rank_is_progress(three):
     def evaluate():
-        status = three.workers[0].status
-        status.position.run, status.idle_seconds = status.position.run + 1, 0
+        three.activities[0].run += 1
 
     three.enter([1, 2], "barrier")
-    three.wait(10 * PATIENCE, evaluate)
+    three.wait(10 * HANG_SECONDS, evaluate)
     assert three.verdict() == []
 
 
 @pytest.mark.parametrize("waiting", [[], [0, 1, 2]])
 def test_where_all_ranks_stand_alike_none_is_blamed_and_it_takes_four_times(three, waiting):
     three.enter(waiting)
-    three.wait(4 * PATIENCE - 1)
+    three.wait(4 * HANG_SECONDS - 1)
     assert three.verdict() == []
     three.wait(1)
     assert three.verdict() == [("hang", None, 5)]
@@ -88,9 +87,9 @@ def test_where_all_ranks_stand_alike_none_is_blamed_and_it_takes_four_times(thre
 @pytest.mark.parametrize(("rank", "is_warning"), [(0, True), (1, False)])
 def test_rank_0_may_keep_the_others_at_a_barrier_until_their_timeout(three, rank, is_warning):
     for worker in three.workers.values():
-        worker.status.timeout_seconds = 8 * PATIENCE
+        worker.status.timeout_seconds = 8 * HANG_SECONDS
     three.enter({0, 1, 2} - {rank}, "barrier")
-    three.wait(8 * PATIENCE - 1)
+    three.wait(8 * HANG_SECONDS - 1)
     assert (len(three.job.warnings), three.job.hung) == (is_warning, not is_warning)
     three.wait(1)
     assert three.verdict() == [("hang", rank, 5)] and not three.job.warnings
@@ -118,9 +117,9 @@ def test_a_dead_rank_is_named_though_the_launcher_ends_its_peers_at_once(three, 
 
 def test_a_job_of_long_steps_may_wait_longer(scene):
     job = scene(2)
-    job.train(3, seconds=3 * PATIENCE)
+    job.train(3, seconds=3 * HANG_SECONDS)
     job.enter([0])
-    job.wait(6 * PATIENCE - 1)
+    job.wait(6 * HANG_SECONDS - 1)
     assert job.verdict() == []
     job.wait(1)
     assert job.verdict() == [("hang", 1, 3)]
@@ -129,9 +128,9 @@ def test_a_job_of_long_steps_may_wait_longer(scene):
 def test_the_rule_sleeps_during_a_hold_and_starts_afresh_after_it(three):
     three.enter([0, 1])
     three.workers[2].status.stop.CopyFrom(pb.Stop(number=1, place=pb.PLACE_OP))
-    three.wait(10 * PATIENCE)
+    three.wait(10 * HANG_SECONDS)
     three.workers[2].status.ClearField("stop")
-    three.wait(2 * PATIENCE - 1)
+    three.wait(2 * HANG_SECONDS - 1)
     assert three.verdict() == []
 
 
@@ -140,14 +139,14 @@ def test_a_frozen_rank_is_not_believed(scene):
     job.train(3)
     job.enter([0, 1])
     job.frozen.add(0)
-    job.wait(4 * PATIENCE)
+    job.wait(4 * HANG_SECONDS)
     assert job.verdict() == [("hang", 0, 3)]
 
 
 def test_a_rank_that_never_began_is_named_late(scene):
     job = scene(2, joined=[0])
     job.enter([0])
-    job.wait(4 * PATIENCE - 1)
+    job.wait(4 * HANG_SECONDS - 1)
     assert job.verdict() == []
     job.wait(1)
     assert job.verdict() == [("hang", 1, 0)]
@@ -156,7 +155,7 @@ def test_a_rank_that_never_began_is_named_late(scene):
 def test_a_hang_outlives_the_end_of_the_job(three):
     three.enter([0, 1])
     three.enter([2], "barrier", line=30)
-    three.wait(PATIENCE)
+    three.wait(HANG_SECONDS)
     for rank in range(3):
         three.leave([rank], done=False)
         three.wait(1)
@@ -166,7 +165,7 @@ def test_a_hang_outlives_the_end_of_the_job(three):
 def test_a_rank_that_exited_early(three):
     three.leave([1])
     three.enter([0, 2])
-    three.wait(PATIENCE)
+    three.wait(HANG_SECONDS)
     assert three.verdict() == [("hang", 1, 5)]
     assert "exited after 5 steps" in three.findings()[0].message
 
@@ -244,13 +243,13 @@ def test_a_killed_rank_is_named_with_its_host(three):
 def test_a_lost_rank_that_peers_wait_for(three):
     three.leave([1], done=False)
     three.enter([0, 2])
-    three.wait(PATIENCE)
+    three.wait(HANG_SECONDS)
     assert three.verdict() == [("lost_worker", 1, 5)] and three.job.hung
 
 
 def test_ranks_that_leave_unneeded_or_together_are_no_finding(three):
     three.leave([1], done=False)
-    three.wait(10 * PATIENCE)
+    three.wait(10 * HANG_SECONDS)
     three.enter([0])
     three.leave([0, 2], done=False)
     assert three.verdict() == []

@@ -15,7 +15,7 @@ from stepgate_protos.v1.console_pb2 import ExecuteRequest
 from stepgate_protos.v1.inspect_pb2 import Answer, StatsList
 from stepgate_server.commands import execute
 from stepgate_server.core.hub import Hub
-from stepgate_server.rules import diagnose
+from stepgate_server.rules.diagnosis import Diagnoser
 from tests.rules.scene import Port
 from tests.support.processes import DEADLINE, eventually
 from tests.support.toy import ToyJob
@@ -114,7 +114,7 @@ class HeldPort(Port):
 )
 def test_a_thousand_ranks_fit_a_screen(line, value, words, most_rows):
     async def ask():
-        hub = Hub(diagnose)
+        hub = Hub(Diagnoser())
         for rank in range(1000):
             hello = pb.Hello(incarnation=str(rank), job="job", rank=rank, world_size=1000)
             hello.starting = True

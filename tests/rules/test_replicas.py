@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.rules.scene import PATIENCE
+from tests.rules.scene import HANG_SECONDS
 
 
 def drifts(who, since):
@@ -153,7 +153,7 @@ def test_what_ends_the_job_comes_before_what_wastes_effort(scene):
     job.train(12, batch=lambda rank, step: step)
     job.enter([0, 1])
     job.enter([2], "barrier")
-    job.wait(PATIENCE)
+    job.wait(HANG_SECONDS)
     assert job.verdict() == [("hang", 2, 12), ("duplicate_data", None, 0)]
 
 

@@ -1,14 +1,14 @@
 import pytest
 
 from stepgate_common.transport.address import Address
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.server import DebugServer, ServerSettings
 from tests.support.processes import Console
 from tests.support.toy import ToyJob
 
 
 @pytest.fixture
 def address():
-    with DebugServer(Settings(listen=Address("127.0.0.1", 0))) as server:
+    with DebugServer(ServerSettings(listen=Address("127.0.0.1", 0))) as server:
         yield str(server.address)
 
 

@@ -8,8 +8,10 @@ from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.console_pb2 import Context, ExecuteRequest
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.commands import execute
-from stepgate_server.core.hub import MAX_ENDED_JOBS, Hub
-from stepgate_server.rules import diagnose
+from stepgate_server.core.directory import MAX_ENDED_JOBS
+from stepgate_server.core.heartbeats import keep_time
+from stepgate_server.core.hub import Hub
+from stepgate_server.rules.diagnosis import Diagnoser
 
 AT_GATE = pb.Stop(number=1, place=pb.PLACE_GATE, reason=pb.REASON_GATE)
 
@@ -51,7 +53,7 @@ async def error_of(hub, line, **context):
 
 @on_a_loop
 async def test_an_abort_does_not_reach_the_next_launch_of_the_same_command():
-    hub = Hub(diagnose)
+    hub = Hub(Diagnoser())
     quick, slow = Rank(hub, 0, 2), Rank(hub, 1, 2)
     quick.job.abort()
     quick.leave()
@@ -63,7 +65,7 @@ async def test_an_abort_does_not_reach_the_next_launch_of_the_same_command():
 
 @on_a_loop
 async def test_an_abort_meant_for_a_job_that_has_ended_spares_the_one_after_it():
-    hub = Hub(diagnose)
+    hub = Hub(Diagnoser())
     Rank(hub).say(done=True)
     later = Rank(hub)
     assert "repeat `abort`" in await error_of(hub, "abort", job="job")
@@ -72,7 +74,7 @@ async def test_an_abort_meant_for_a_job_that_has_ended_spares_the_one_after_it()
 
 @on_a_loop
 async def test_a_forgotten_job_does_not_pass_its_name_on():
-    hub, names = Hub(diagnose), set()
+    hub, names = Hub(Diagnoser()), set()
     for _ in range(MAX_ENDED_JOBS + 5):
         rank = Rank(hub)
         rank.say(done=True)
@@ -83,10 +85,9 @@ async def test_a_forgotten_job_does_not_pass_its_name_on():
 
 @on_a_loop
 async def test_a_restarted_rank_inherits_no_skip_and_leaves_its_finding_behind():
-    hub = Hub(diagnose)
+    hub = Hub(Diagnoser())
     first, _ = Rank(hub, 0, 2), Rank(hub, 1, 2)
-    first.job.plan.skip_step = 7
-    first.job.publish()
+    first.job.set_skip(7)
     first.say(9, [Finding(id=1, kind="exception", step=9, message="KeyError")], done=True)
     first.leave()
     again = Rank(hub, 0, 2)
@@ -97,7 +98,7 @@ async def test_a_restarted_rank_inherits_no_skip_and_leaves_its_finding_behind()
 
 @on_a_loop
 async def test_a_skipped_nan_is_not_blamed_for_weights_that_are_spoiled_later():
-    rank = Rank(Hub(diagnose))
+    rank = Rank(Hub(Diagnoser()))
     rank.job.skipped.append(3)
     early = Finding(id=1, kind="non_finite", step=3, phase="forward")
     rank.say(501, [early, Finding(id=2, kind="non_finite", step=500, phase="update")])
@@ -106,7 +107,7 @@ async def test_a_skipped_nan_is_not_blamed_for_weights_that_are_spoiled_later():
 
 @on_a_loop
 async def test_a_step_breakpoint_can_be_deleted_after_a_server_restart():
-    hub = Hub(diagnose)
+    hub = Hub(Diagnoser())
     known = pb.Directive(seq=9, hold_at=100, breakpoints=[pb.Breakpoint(id=1, step=100)])
     rank = Rank(hub, directive=known)
     assert rank.directive.hold_at == 100
@@ -117,7 +118,7 @@ async def test_a_step_breakpoint_can_be_deleted_after_a_server_restart():
 @on_a_loop
 async def test_continue_on_a_running_job_does_not_release_a_stop_that_has_just_come_in(monkeypatch):
     monkeypatch.setattr("stepgate_server.commands.handlers.moving.SETTLE_SECONDS", 0)
-    hub = Hub(diagnose)
+    hub = Hub(Diagnoser())
     first, _ = Rank(hub, 0, 2), Rank(hub, 1, 2)
     first.say(stop=pb.Stop(number=1, place=pb.PLACE_OP, reason=pb.REASON_BREAKPOINT), update=False)
     await error_of(hub, "continue -b")
@@ -126,7 +127,7 @@ async def test_continue_on_a_running_job_does_not_release_a_stop_that_has_just_c
 
 @on_a_loop
 async def test_a_change_is_refused_where_it_could_come_too_late_for_one_rank():
-    hub = Hub(diagnose)
+    hub = Hub(Diagnoser())
     held, slow = Rank(hub, 0, 2), Rank(hub, 1, 2)
     for _ in range(3):  # The stop, the pause that follows it, and the common gate.
         held.say(stop=pb.Stop(number=1, place=pb.PLACE_UPDATE, reason=pb.REASON_FAULT), next_gate=1)
@@ -144,15 +145,39 @@ async def test_a_rule_that_fails_is_logged_once_and_the_job_still_stops(caplog):
     rank.say()
     rank.say(stop=AT_GATE)
     assert await waiting
-    assert caplog.text.count("a rule failed") == 1
+    assert caplog.text.count("the diagnosis failed") == 1
 
 
 @on_a_loop
 async def test_a_port_that_fails_does_not_stop_the_other_workers_heartbeats(monkeypatch):
-    monkeypatch.setattr("stepgate_server.core.hub.TICK_SECONDS", 0.01)
-    hub = Hub(diagnose)
+    monkeypatch.setattr("stepgate_server.core.heartbeats.TICK_SECONDS", 0.01)
+    hub = Hub(Diagnoser())
     broken, sound = Rank(hub), Rank(hub)
     broken.beat = lambda attended: 1 / 0
-    clock = asyncio.create_task(hub.keep_time())
+    clock = asyncio.create_task(keep_time(hub))
     assert await hub.until(lambda: sound.beats > 2, 10)
     clock.cancel()
+
+
+@on_a_loop
+async def test_a_command_is_refused_for_what_the_workers_do_not_offer():
+    hub = Hub(Diagnoser())
+    rank = Rank(hub, offers=["move", "something_later"])
+    refused = await execute(hub, ExecuteRequest(line="break step 5"))
+    assert refused.unsupported and "does not offer that (break)" in refused.error
+    assert not rank.directive.breakpoints
+    assert not await error_of(hub, "detach")
+    mistaken = await execute(hub, ExecuteRequest(line="step many"))
+    assert mistaken.error and not mistaken.unsupported
+
+
+@on_a_loop
+async def test_a_detached_job_that_outlives_a_signal_stays_detached():
+    rank = Rank(Hub(Diagnoser()))
+    assert rank.directive.stop_on_fault
+    rank.job.detach()
+    rank.job.suspend("a signal")
+    rank.job.end_suspension()
+    assert not rank.directive.stop_on_fault
+    rank.job.add_breakpoint(pb.Breakpoint(step=9))
+    assert rank.directive.stop_on_fault and rank.directive.hold_at == 9

@@ -8,7 +8,8 @@ import pytest
 
 from stepgate_client import CommandError
 from stepgate_common.transport.address import Address, parse_address
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.core.holds import Unattended
+from stepgate_server.server import DebugServer, ServerSettings
 from tests.support.processes import Console, eventually
 from tests.support.toy import ToyJob
 
@@ -140,7 +141,9 @@ def test_pauses_at_random_moments_always_end_at_one_step(toy, console):
 
 
 def test_with_no_hold_and_no_console_a_fault_is_recorded_and_stops_nothing(lab):
-    with DebugServer(Settings(Address("127.0.0.1", 0), hold=False)) as server:
+    with DebugServer(
+        ServerSettings(Address("127.0.0.1", 0), unattended=Unattended.NOTHING)
+    ) as server:
         lab.own(ToyJob(str(server.address), 2, 20, zero_at(1, 4))).finish()
         (finding,) = lab.own(Console(str(server.address)))("wait")["findings"]
     assert (finding["rank"], finding["step"]) == (1, 4)
@@ -155,7 +158,7 @@ def test_a_restarted_server_learns_the_hold_and_breakpoints_from_the_workers(lab
     eventually(lambda: all(agent._gate.directive.breakpoints for agent in job.agents))
     first.popen.kill()
     first.wait()
-    with DebugServer(Settings(parse_address(first.address))):
+    with DebugServer(ServerSettings(parse_address(first.address))):
         console = lab.console(first)
         assert console("wait")["stop"]["step"] == 2
         assert console("continue")["stop"]["step"] == 6

@@ -1,6 +1,7 @@
 import pytest
 
-from stepgate_server.commands.parsing import parse, split
+from stepgate_common.language.command_line import split
+from stepgate_server.commands.parsing import parse
 from stepgate_server.commands.reference import reference
 from stepgate_server.commands.table import COMMANDS, find_command
 from tests.support.processes import ROOT

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from stepgate_client import Client
-from stepgate_client._embedded import LISTENING
-from stepgate_client._processes import end_process_tree
+from stepgate_client.cli.serve import LISTENING
+from stepgate_client.launch.process_tree import end_process_tree
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent

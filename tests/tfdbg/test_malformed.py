@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from stepgate_common.transport.address import Address
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.core.holds import Unattended
+from stepgate_server.server import DebugServer, ServerSettings
 from stepgate_server.tfdbg.limits import Allowance
 from stepgate_server.tfdbg.messages import make
 from tests.support.processes import DEADLINE, Console
@@ -25,7 +26,9 @@ CYCLE = [("a", "Neg", ["b"], "float32", 0), ("b", "Neg", ["a"], "float32", 0)]
 @pytest.fixture
 def send(caplog):
     """Sends events to a server that holds nothing, and returns the call's status."""
-    with DebugServer(Settings(listen=Address("127.0.0.1", 0), hold=False)) as server:
+    with DebugServer(
+        ServerSettings(listen=Address("127.0.0.1", 0), unattended=Unattended.NOTHING)
+    ) as server:
         with grpc.insecure_channel(str(server.address), [("grpc.enable_http_proxy", 0)]) as channel:
 
             def send(events, method="SendEvents"):

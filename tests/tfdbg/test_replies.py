@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from stepgate_common.transport.address import Address
-from stepgate_server.server import DebugServer, Settings
+from stepgate_server.server import DebugServer, ServerSettings
 from stepgate_server.tfdbg import conversation
 from stepgate_server.tfdbg.messages import parse
 from stepgate_server.tfdbg.switches import READ_ONLY, READ_WRITE
@@ -60,7 +60,7 @@ def test_detach_switches_every_watch_off(fake, console, move):
 
 @pytest.mark.parametrize("move", ["wait", "until h", "step"])
 def test_a_clean_shutdown_switches_every_watch_off(lab, move):
-    with DebugServer(Settings(listen=Address("127.0.0.1", 0))) as server:
+    with DebugServer(ServerSettings(listen=Address("127.0.0.1", 0))) as server:
         worker = lab.own(FakeWorker(str(server.address), [1]))
         with Console(str(server.address)) as console:
             console("wait")

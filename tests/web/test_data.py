@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stepgate_client import CommandError
-from stepgate_client.web.link import Link
+from stepgate_client.web.link import PageConnection
 from stepgate_client.web.sampling import MAX_COLUMNS, MAX_ROWS, count_bins, sample
 from stepgate_common.language.expressions import evaluate
 from stepgate_server.commands.handlers.outline import MAX_CHILDREN, MAX_SUMMARISED
@@ -57,7 +57,7 @@ def test_spread_sums_up_every_rank(lab):
 def test_a_pages_files_go_to_the_browser_and_not_to_disk(lab, tmp_path):
     server, delivered = lab.server(), {}
     lab.own(ToyJob(server.address))
-    link = lab.own(Link(server.address, delivered.__setitem__))
+    link = lab.own(PageConnection(server.address, delivered.__setitem__))
     for line in ("wait", "step", f"pt x -w {tmp_path}/x.npy"):
         assert not link.finish(line, link.start(line)).error
     assert np.load(io.BytesIO(delivered["x.npy"])).tolist() == [2, 3]

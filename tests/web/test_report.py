@@ -3,7 +3,7 @@
 import sys
 from html.parser import HTMLParser
 
-from stepgate_client._report import Examined, Report
+from stepgate_client.api.report import Examined, Report
 from stepgate_client.render.findings_page import findings_page
 from tests.support.processes import STEPGATE
 

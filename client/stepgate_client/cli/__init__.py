@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from stepgate_client._signals import TERMINATING, handling
 from stepgate_client.cli import attach, check, demo, local, recording, replay, run, serve, web
+from stepgate_client.launch.signals import TERMINATING, handling
 from stepgate_common.errors import StepgateError
 
 app = typer.Typer(
@@ -59,7 +59,7 @@ def main() -> None:
         with handling(TERMINATING, lambda: sys.exit(128 + signal.SIGTERM)):
             app(prog_name="stepgate")
     except StepgateError as error:
-        from stepgate_client.console.output import Output
+        from stepgate_client.console.output import ConsoleOutput
 
-        Output().error(f"stepgate: {error}")
+        ConsoleOutput().error(f"stepgate: {error}")
         sys.exit(1)

@@ -15,6 +15,12 @@ def _duration_or_off(text: str) -> float:
 Listen = Annotated[
     str, typer.Option(metavar="HOST:PORT", help="Where to listen. Port 0 takes a free one.")
 ]
+PortFile = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", help="Keep the port's number in this file while the server is up."
+    ),
+]
 NoHold = Annotated[
     bool, typer.Option("--no-hold", help="Let new jobs train instead of holding them.")
 ]

@@ -46,10 +46,10 @@ def attach(
 
 def run_batch(address: str, commands: list[str] | None, as_json: bool) -> None:
     from stepgate_client.console.batch import attach_quietly, input_lines, run_commands
-    from stepgate_client.console.output import Output
+    from stepgate_client.console.output import ConsoleOutput
 
     with attach_quietly(address) as connection:
-        if not run_commands(connection, commands or input_lines(), Output(as_json=as_json)):
+        if not run_commands(connection, commands or input_lines(), ConsoleOutput(as_json=as_json)):
             raise typer.Exit(1)
 
 

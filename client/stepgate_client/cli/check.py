@@ -37,12 +37,12 @@ def check(
     job failed with none, or if no step was examined.
     """
     from stepgate_client.launch.ignoring import read_ignores
-    from stepgate_client.launch.remarks import remark
-    from stepgate_client.launch.unattended import FAILED, Settings, check_job
+    from stepgate_client.launch.messages import remark
+    from stepgate_client.launch.unattended import FAILED, CheckSettings, check_job
 
     try:
         flags = serve_flags(hang_after, folder, dir_size) + ["--every-op"] * every_op
-        settings = Settings(report, read_ignores(ignores or ()), strict, allow_unwatched)
+        settings = CheckSettings(report, read_ignores(ignores or ()), strict, allow_unwatched)
         status = check_job(command, settings, *flags)
     except StepgateError as error:  # The usual status for an error, 1, means findings here.
         remark(str(error))

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import typer
 
-from stepgate_client._blocks import Block
-from stepgate_client._embedded import embedded_server
-from stepgate_client._results import Notice
+from stepgate_client.api.blocks import Block
+from stepgate_client.api.embedded import embedded_server
+from stepgate_client.api.results import Notice
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_common.errors import StepgateError
 
@@ -68,7 +68,7 @@ def _job(
     command: list[str], address: str, on_line: Callable[[str], None], on_failure: Callable[[], None]
 ) -> Iterator[subprocess.Popen[str]]:
     """Runs the job away from the terminal, which is the console's, and hands on what it prints."""
-    from stepgate_client._processes import end_process_tree
+    from stepgate_client.launch.process_tree import end_process_tree
 
     # Settings meant for the user's own jobs must not steer this one.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("STEPGATE_")}
@@ -125,9 +125,9 @@ def _run_prompt(command: list[str], address: str) -> None:
 
 def _play(command: list[str], address: str) -> None:
     from stepgate_client.console.batch import attach_quietly, run_commands
-    from stepgate_client.console.output import Output
+    from stepgate_client.console.output import ConsoleOutput
 
-    output = Output()
+    output = ConsoleOutput()
     output.say(_INTRODUCTION)
     with (
         attach_quietly(address) as connection,

@@ -7,18 +7,17 @@ import select
 import signal
 import socket
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Annotated
 
 import typer
 
-from stepgate_client._client import Client
-from stepgate_client._embedded import embedded_server
-from stepgate_client._signals import handling
+from stepgate_client.api.connection import Connection
+from stepgate_client.api.embedded import embedded_server
 from stepgate_client.cli._terminal import has_terminal
+from stepgate_client.launch.signals import handling
 from stepgate_common.errors import StepgateError
 
-_DETACH_SECONDS = 10.0
 _POLL_SECONDS = 0.02
 
 
@@ -55,9 +54,9 @@ def _run_prompt(address: str, script: socket.socket) -> None:
 
 def _run_batch(address: str, script: socket.socket) -> None:
     from stepgate_client.console.batch import attach_quietly, input_lines, run_commands
-    from stepgate_client.console.output import Output
+    from stepgate_client.console.output import ConsoleOutput
 
-    output = Output()
+    output = ConsoleOutput()
     with attach_quietly(address) as connection:
         script.sendall(f"{address}\n".encode())
         joining = connection.start("wait")
@@ -76,5 +75,6 @@ def _run_batch(address: str, script: socket.socket) -> None:
 
 def _detach(address: str) -> None:
     # The job may have ended. If this fails otherwise, the server's exit releases the job.
-    with suppress(StepgateError), Client(address) as client:
-        client.execute("detach", timeout=_DETACH_SECONDS)
+    with suppress(StepgateError), closing(Connection(address)) as connection:
+        for job in connection.jobs.all():
+            connection.jobs.detach(job.name)

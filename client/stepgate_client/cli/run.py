@@ -59,8 +59,8 @@ def run(
     In a terminal, or with -c, the job is held before its first run. When the console's commands
     end, the job trains on and its findings are printed.
     """
+    from stepgate_client.launch.messages import remark
     from stepgate_client.launch.process import LaunchError, become, exit_as
-    from stepgate_client.launch.remarks import remark
 
     flags = serve_flags(hang_after, folder, dir_size)
     if flags and debugger is not None:

@@ -12,23 +12,25 @@ from typing import Annotated
 
 import typer
 
-from stepgate_client._embedded import LISTENING
-from stepgate_client._signals import PASSED_ON, TERMINATING, handling
+from stepgate_client.cli import _port_file
 from stepgate_client.cli import _serve_options as options
 from stepgate_client.cli._access import TlsCert, TlsClientCa, TlsKey, TokenFile
 from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
+from stepgate_client.launch.signals import PASSED_ON, TERMINATING, handling
 from stepgate_common.transport.access import Credentials
 from stepgate_common.transport.address import parse_address
 from stepgate_common.transport.channels import use_credentials
 
+LISTENING = "Stepgate is listening on "
 _POLL_SECONDS = 0.1
 
 
 def serve(
     listen: options.Listen = DEFAULT_ADDRESS,
+    port_file: options.PortFile = None,
     no_hold: options.NoHold = False,
     insecure: options.Insecure = False,
     require_token: options.RequireToken = False,
@@ -54,36 +56,38 @@ def serve(
     workers need one too, and it is generated if none is given.
     """
     address = parse_address(listen, listening=True)
-    from stepgate_server.doors import Doors, side_door
-    from stepgate_server.duties import Duties
-    from stepgate_server.logs import log_event, server_log
-    from stepgate_server.server import DebugServer, Settings
+    from stepgate_server.core.holds import Unattended
+    from stepgate_server.operations.background import BackgroundSettings
+    from stepgate_server.operations.logs import log_event, server_log
+    from stepgate_server.security.policy import AccessPolicy, private_socket
+    from stepgate_server.server import DebugServer, ServerSettings
+    from stepgate_server.services import standard
 
     needs_token = require_token or not (address.is_loopback or insecure)
     tls_files = tls_client_ca, tls_cert, tls_key
-    doors = (
-        Doors.private()
+    policy = (
+        AccessPolicy.private()
         if embedded
-        else Doors.choose(token_file, tls_files, needs_token=needs_token, insecure=insecure)
+        else AccessPolicy.choose(token_file, tls_files, needs_token=needs_token, insecure=insecure)
     )
-    token, prompt = doors.credentials.token, not embedded and has_terminal()
-    settings = Settings(
+    token, prompt = policy.credentials.token, not embedded and has_terminal()
+    by_default = Unattended.NOTHING if no_hold else Unattended.START_AND_FAULTS
+    settings = ServerSettings(
         listen=address,
-        hold=not no_hold,
         insecure=insecure,
-        hang_seconds=hang_after or Settings.hang_seconds,
-        unattended=unattended,
+        hang_seconds=hang_after or ServerSettings.hang_seconds,
+        unattended=Unattended.NAN if unattended else by_default,
         every_op=every_op,
-        duties=Duties(
+        background=BackgroundSettings(
             folder,
             dir_size,
             keeps_evidence=not unattended and playback is None,
-            max_hold=max_hold or Duties.max_hold,
+            max_hold=max_hold or BackgroundSettings.max_hold,
             on_finding=on_finding,
             playback=playback,
         ),
-        credentials=doors.credentials,
-        audience=doors.audience,
+        credentials=policy.credentials,
+        audience=policy.audience,
         metrics=None if metrics is None else parse_address(metrics, listening=True),
     )
     signals: list[None] = []
@@ -93,17 +97,21 @@ def serve(
         if embedded
         else handling([signal.SIGINT, *TERMINATING], lambda: signals.append(None)),
         server_log(log_file, to_stderr=not (embedded or prompt)),
-        side_door(prompt and doors.credentials.tls is not None) as side,
-        DebugServer(replace(settings, side_door=side)) as server,
+        private_socket(prompt and policy.credentials.tls is not None) as side,
+        DebugServer(replace(settings, private_socket=side)) as server,
+        _port_file.port_file(port_file, server.address.port),
     ):
-        print(f"{LISTENING}{server.address}", *doors.advice(server.address), sep="\n", flush=True)
-        gc.freeze()  # Or full collections walk every imported module, in mid-command.
-        log_event("listening", address=server.address, token=bool(token), tls=doors.encryption)
         if embedded:
-            # The parent reads that one line, so anything more would fill the pipe.
+            # The parent reads only the port, so anything more would fill the pipe.
             with suppress(OSError):
                 os.dup2(2, 1)
-        elif prompt and not signals:
+        else:
+            advice = policy.advice(server.address)
+            advice += [standard.MISSING] * (not prompt and not standard.are_installed())
+            print(f"{LISTENING}{server.address}", *advice, sep="\n", flush=True)
+        gc.freeze()  # Or full collections walk every imported module, in mid-command.
+        log_event("listening", address=server.address, token=bool(token), tls=policy.encryption)
+        if prompt and not signals:
             use_credentials(server.address, Credentials(token), via=side)
             _run_prompt(str(server.address))
             return
@@ -121,7 +129,7 @@ def make_tokens(
 
     A console.token that is already in the folder is kept, and worker.token is made from it.
     """
-    from stepgate_server.access import make_token_files
+    from stepgate_server.security.tokens import make_token_files
 
     print(make_token_files(folder))
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from stepgate_client._embedded import recording_server
+from stepgate_client.api.embedded import recording_server
 from stepgate_client.cli._access import TlsCa, TlsCert, TlsKey, TokenFile, dial_with
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
 from stepgate_common.errors import StepgateError
@@ -34,7 +34,7 @@ def web(
         raise StepgateError(
             "The browser view needs NiceGUI. In a clone of Stepgate: pip install '.[web]'"
         )
-    from stepgate_client._connection import Connection
+    from stepgate_client.api.connection import Connection
 
     server: AbstractContextManager[str] = nullcontext(target)
     if os.path.exists(target) or ("/" in target and ":" not in target):

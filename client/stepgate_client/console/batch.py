@@ -8,15 +8,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 
-from stepgate_client._connection import Connection
-from stepgate_client._errors import CommandError, ServerError
-from stepgate_client._lines import MAX_LINE_LENGTH, is_blank, is_exit, split_redirect
-from stepgate_client._results import Result
+from stepgate_client.api.connection import Connection
+from stepgate_client.api.errors import CommandError, ServerError
+from stepgate_client.api.lines import is_blank, is_exit, split_redirect
+from stepgate_client.api.results import Result
 from stepgate_client.console.listener import attached
-from stepgate_client.console.output import PROMPT, Output
+from stepgate_client.console.output import PROMPT, ConsoleOutput
+from stepgate_common.language.command_line import MAX_LINE
 
 _STDIN = 0
-_MAX_LINE_BYTES = 4 * MAX_LINE_LENGTH
+_MAX_LINE_BYTES = 4 * MAX_LINE
 
 
 def attach_quietly(address: str) -> AbstractContextManager[Connection]:
@@ -25,7 +26,7 @@ def attach_quietly(address: str) -> AbstractContextManager[Connection]:
 
 
 def run_commands(
-    connection: Connection, lines: Iterable[str], output: Output, *, echo: bool = False
+    connection: Connection, lines: Iterable[str], output: ConsoleOutput, *, echo: bool = False
 ) -> bool:
     """Runs each line, going on after one that fails. Returns whether all succeeded."""
     succeeded = True
@@ -61,7 +62,7 @@ def input_lines(until_readable: int | None = None) -> Iterator[str]:
         *whole, pending = (pending + data).replace(b"\r", b"\n").split(b"\n")
         yield from map(_decode, whole)
         if len(pending) > _MAX_LINE_BYTES:
-            raise CommandError(f"A line of input has over {MAX_LINE_LENGTH:,} characters.")
+            raise CommandError(f"A line of input has over {MAX_LINE:,} characters.")
     yield _decode(pending)
 
 

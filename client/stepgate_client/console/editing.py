@@ -16,9 +16,9 @@ from prompt_toolkit.search import accept_search
 from prompt_toolkit.shortcuts import CompleteStyle
 from prompt_toolkit.styles import Style
 
-from stepgate_client._connection import Connection
-from stepgate_client._errors import CommandError
-from stepgate_client._files import replacing
+from stepgate_client.api.connection import Connection
+from stepgate_client.api.errors import CommandError
+from stepgate_client.api.files import replacing
 from stepgate_client.console.output import PROMPT
 from stepgate_client.render.terminal import wants_color
 from stepgate_client.render.values import one_line

@@ -18,14 +18,14 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.patch_stdout import patch_stdout
 
-from stepgate_client._connection import Connection
-from stepgate_client._lines import is_blank, is_exit, split_redirect
-from stepgate_client._results import Result
-from stepgate_client._signals import TERMINATING, handling
+from stepgate_client.api.connection import Connection
+from stepgate_client.api.lines import is_blank, is_exit, split_redirect
+from stepgate_client.api.results import Result
 from stepgate_client.console.editing import line_editor
 from stepgate_client.console.listener import attached
 from stepgate_client.console.news import News
-from stepgate_client.console.output import Output
+from stepgate_client.console.output import ConsoleOutput
+from stepgate_client.launch.signals import TERMINATING, handling
 from stepgate_common.errors import StepgateError
 
 POLL_SECONDS = 0.05
@@ -49,7 +49,7 @@ class Console:
     """Only `close` and `news.post` may be called from another thread."""
 
     def __init__(self, connection: Connection, news: News, owns_server: bool) -> None:
-        self.output = Output()
+        self.output = ConsoleOutput()
         self.news = news
         self.closed = False
         self._connection = connection

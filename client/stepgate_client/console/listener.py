@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from stepgate_client._connection import Connection, Subscription
-from stepgate_client._results import Notice
+from stepgate_client.api.connection import Connection, Subscription
+from stepgate_client.api.results import Notice
 from stepgate_common.errors import StepgateError
 
 REDIAL_SECONDS = 0.25

@@ -6,12 +6,12 @@ import time
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
-from stepgate_client._blocks import Block
-from stepgate_client._connection import Connection
-from stepgate_client._results import Notice, Result
+from stepgate_client.api.blocks import Block
+from stepgate_client.api.connection import Connection
+from stepgate_client.api.results import Notice, Result
 from stepgate_client.console.listener import SERVER_BACK, SERVER_LOST
+from stepgate_common.findings import identity
 
 # The event of a line printed by a job that this console launched.
 JOB_OUTPUT = "output"
@@ -101,9 +101,12 @@ class News:
         for block in blocks:
             if block.kind != "findings" or not isinstance(block.data, list):
                 kept.append(block)
-            elif new := [finding for finding in block.data if self._is_new(_identity(finding))]:
+            elif new := [finding for finding in block.data if self._is_unseen(finding)]:
                 kept.append(replace(block, data=new))
         return kept
+
+    def _is_unseen(self, finding: object) -> bool:
+        return self._is_new(identity(finding) if isinstance(finding, dict) else repr(finding))
 
     def _is_new(self, key: Hashable) -> bool:
         now = time.monotonic()
@@ -111,13 +114,6 @@ class News:
         new = key not in self._shown
         self._shown[key] = now
         return new
-
-
-def _identity(finding: Any) -> str:
-    """What stays the same while a finding gathers consequences."""
-    if isinstance(finding, dict):
-        return repr([finding.get(key) for key in ("kind", "rank", "step", "subject", "warning")])
-    return repr(finding)
 
 
 def _text(message: str) -> Block:

@@ -7,16 +7,16 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from stepgate_client._blocks import Block
-from stepgate_client._errors import CommandError
-from stepgate_client._files import replacing
-from stepgate_client._results import Result
+from stepgate_client.api.blocks import Block
+from stepgate_client.api.errors import CommandError
+from stepgate_client.api.files import replacing
+from stepgate_client.api.results import Result
 from stepgate_client.render.terminal import render, render_message, screen_of
 
 PROMPT = "stepgate> "
 
 
-class Output:
+class ConsoleOutput:
     """Prints results as text, or with `as_json` as one object per line."""
 
     def __init__(self, *, as_json: bool = False) -> None:

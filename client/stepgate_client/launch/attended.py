@@ -11,17 +11,18 @@ import stat
 import sys
 import termios
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 
-from stepgate_client._embedded import embedded_server
-from stepgate_client._errors import CommandError, ServerError
-from stepgate_client._signals import ENDING, PASSED_ON, handling_each
+from stepgate_client.api.embedded import embedded_server
+from stepgate_client.api.errors import CommandError, ServerError
 from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.launch.ignoring import Ignore
+from stepgate_client.launch.messages import print_findings, remark
+from stepgate_client.launch.monitor import POLL_SECONDS, JobMonitor
 from stepgate_client.launch.process import JobProcess
-from stepgate_client.launch.remarks import print_findings, remark
-from stepgate_client.launch.watch import POLL_SECONDS, Watch, identity
+from stepgate_client.launch.signals import ENDING, PASSED_ON, handling_each
+from stepgate_common.findings import identity
 
 FROM_INPUT = "-"
 """As a command, this stands for the lines of standard input."""
@@ -41,9 +42,12 @@ def run_job(
     # A job in the background has a session of its own, and would take what is typed at the shell.
     is_free = _is_at_keyboard() or not os.isatty(0)
     keeps_input = is_free and not prompts and FROM_INPUT not in lines
-    with embedded_server(*serve_arguments) as address, closing(Watch(address, ignores)) as watch:
-        job = JobProcess(command, address, watch.local_workers, keeps_input=keeps_input)
-        run = _Run(address, job, watch)
+    with (
+        embedded_server(*serve_arguments) as address,
+        closing(JobMonitor(address, ignores)) as monitor,
+    ):
+        job = JobProcess(command, address, monitor.local_workers, keeps_input=keeps_input)
+        run = _Run(address, job, monitor)
         with run.passing_signals():
             try:
                 if prompts:
@@ -60,8 +64,8 @@ def run_job(
 
 
 class _Run:
-    def __init__(self, address: str, job: JobProcess, watch: Watch) -> None:
-        self._address, self._job, self._watch = address, job, watch
+    def __init__(self, address: str, job: JobProcess, monitor: JobMonitor) -> None:
+        self._address, self._job, self._monitor = address, job, monitor
         self._endings = 0
         """How many signals have told the job to end."""
 
@@ -71,7 +75,7 @@ class _Run:
         """Passes signals on to the job, and calls `leave` for those that end one."""
 
         def hear(number: signal.Signals) -> None:
-            self._watch.excuse(number)
+            self._monitor.excuse(number)
             self._job.pass_on(number)
             if number in ENDING:
                 self._endings += 1
@@ -83,7 +87,7 @@ class _Run:
         from stepgate_client.console.interactive import interactive_console
 
         with (
-            self._watch.refreshing(),
+            self._monitor.refreshing(),
             interactive_console(self._address) as console,
             self.passing_signals(console.close),
             suppress(KeyboardInterrupt),
@@ -103,7 +107,7 @@ class _Run:
 
     def commands(self, lines: Sequence[str]) -> None:
         from stepgate_client.console.batch import attach_quietly, input_lines, run_commands
-        from stepgate_client.console.output import Output
+        from stepgate_client.console.output import ConsoleOutput
 
         over, ending = socket.socketpair()
 
@@ -114,7 +118,7 @@ class _Run:
                     remark("the job is held. Type commands; Ctrl-D lets it train on.")
                 yield from input_lines(over.fileno()) if line == FROM_INPUT else [line]
 
-        with over, ending, self._watch.refreshing(), attach_quietly(self._address) as connection:
+        with over, ending, self._monitor.refreshing(), attach_quietly(self._address) as connection:
 
             def leave() -> None:
                 ending.close()
@@ -122,39 +126,40 @@ class _Run:
 
             self._job.on_exit(ending.close)
             with self.passing_signals(leave):
-                while not self._watch.jobs and not self._watch.broken:
+                while not self._monitor.jobs and not self._monitor.broken:
                     if select.select([over], [], [], POLL_SECONDS / 4)[0] or self._endings:
                         return
                 if not self._endings:
-                    run_commands(connection, expanded(), Output(), echo=True)
+                    run_commands(connection, expanded(), ConsoleOutput(), echo=True)
 
     def see_out(self) -> None:
         """Lets every job run, and prints each finding once its consequences have had time."""
-        job, watch = self._job, self._watch
-        first_seen: dict[str, float] = {}
-        shown: set[str] = set()
+        job, monitor = self._job, self._monitor
+        first_seen: dict[Hashable, float] = {}
+        shown: set[Hashable] = set()
 
         def show(older_than: float) -> None:
             now = time.monotonic()
-            for finding in (*watch.findings, *watch.warnings):
-                key = identity(finding)
-                if key not in shown and now - first_seen.setdefault(key, now) >= older_than:
-                    shown.add(key)
-                    print_findings([finding], sys.stderr)
+            for name in monitor.jobs:
+                for finding in (*monitor.findings_of(name), *monitor.warnings_of(name)):
+                    key = name, identity(finding)
+                    if key not in shown and now - first_seen.setdefault(key, now) >= older_than:
+                        shown.add(key)
+                        print_findings([finding], sys.stderr)
 
         endings = 0
         while not job.exited.is_set():
-            watch.refresh()
+            monitor.refresh()
             before, endings = endings, self._endings
-            watch.release(again=endings > before)
+            monitor.release(again=endings > before)
             show(_GATHER_SECONDS)
             job.exited.wait(POLL_SECONDS)
-        watch.hear_last_words()
-        watch.release(again=True)
+        monitor.wait_for_endings()
+        monitor.release(again=True)
         show(0)
-        if watch.ignored:
-            remark(f"{len(watch.ignored):,} ignored.")
-        for sentence in watch.unseen:
+        if monitor.ignored:
+            remark(f"{len(monitor.ignored):,} ignored.")
+        for sentence in monitor.unseen:
             remark(sentence)
 
 

@@ -14,18 +14,6 @@ import tomli
 from stepgate_common.errors import StepgateError, quoted
 from stepgate_common.language.patterns import near_names
 
-KINDS = (
-    "duplicate_data",
-    "exception",
-    "hang",
-    "lost_worker",
-    "non_finite",
-    "not_updated",
-    "replica_divergence",
-    "stale_gradients",
-    "straggler",
-    "workers_alike",
-)
 MAX_SETTINGS_BYTES = 1 << 20
 
 
@@ -35,6 +23,8 @@ class Ignore:
 
     kind: str
     glob: str
+    source: str
+    """Where it was given."""
 
     def matches(self, finding: Mapping[str, Any]) -> bool:
         """The glob is for the subject, the op, or the end of FILE or FILE:LINE."""
@@ -60,11 +50,17 @@ def read_ignores(flags: Iterable[str]) -> list[Ignore]:
 
 def _parse(text: str, source: str) -> Ignore:
     kind, _, glob = (part.strip() for part in text.partition(":"))
-    if kind not in KINDS:
-        near = near_names(kind, list(KINDS))
-        hint = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(KINDS)}."
-        raise StepgateError(f"{source} names {quoted(kind)}, which is no kind of finding. {hint}")
-    return Ignore(kind, glob)
+    return Ignore(kind, glob, source)
+
+
+def check_kinds(ignores: Iterable[Ignore], kinds: list[str]) -> None:
+    for ignore in ignores:
+        if ignore.kind not in kinds:
+            near = near_names(ignore.kind, kinds)
+            hint = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(kinds)}."
+            raise StepgateError(
+                f"{ignore.source} names {quoted(ignore.kind)}, which is no kind of finding. {hint}"
+            )
 
 
 def _nearest_settings() -> Path | None:

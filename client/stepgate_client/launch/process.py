@@ -19,11 +19,11 @@ from typing import NoReturn
 import psutil
 from psutil import Process
 
-from stepgate_client._signals import ENDING
-from stepgate_client.launch import family
+from stepgate_client.launch import process_facts
 from stepgate_client.launch.broadcast import BroadcastDetector
+from stepgate_client.launch.messages import remark
 from stepgate_client.launch.relay import Relay
-from stepgate_client.launch.remarks import remark
+from stepgate_client.launch.signals import ENDING
 from stepgate_common.errors import StepgateError, quoted
 
 GRACE_SECONDS = 10.0
@@ -172,18 +172,22 @@ class JobProcess:
         """
         self._take_census()
         ranks = [worker for worker in self._workers() if worker.pid in pids]
-        if family.is_shell(self._command) and not family.handles(self._command, signal.SIGTERM):
-            family.send([self._command], signal.SIGTERM)  # Or it would go on to its next command.
+        if process_facts.is_shell(self._command) and not process_facts.handles(
+            self._command, signal.SIGTERM
+        ):
+            process_facts.send(
+                [self._command], signal.SIGTERM
+            )  # Or it would go on to its next command.
         abort()
         self._wait_for(ranks, GRACE_SECONDS)
-        forked = [each for rank in ranks for each in family.children(rank, recursive=True)]
-        family.send(ranks + [p for p in forked if not self._is_spared(p)], signal.SIGKILL)
+        forked = [each for rank in ranks for each in process_facts.children(rank, recursive=True)]
+        process_facts.send(ranks + [p for p in forked if not self._is_spared(p)], signal.SIGKILL)
         self._wait_for([*ranks, self._command], _LAUNCHER_SECONDS)  # It has their last output.
         self.end()
 
     def _end(self, tops: list[Process], seconds: float) -> None:
         def below() -> set[Process]:
-            return {each for top in tops for each in family.children(top, recursive=True)}
+            return {each for top in tops for each in process_facts.children(top, recursive=True)}
 
         members, workers = {*tops, *below()}, self._workers()
         spared = set(filter(self._is_spared, members))
@@ -193,8 +197,10 @@ class JobProcess:
             awaited = (relay.told | members.intersection(workers)) - spared
             self._wait_for(awaited, seconds, relay.follow_up)
         doomed = (members - spared) | {p for p in below() - members if not self._is_spared(p)}
-        family.send(doomed, signal.SIGKILL)
-        family.wait_until(lambda: not any(map(family.is_running, doomed)), _LAUNCHER_SECONDS)
+        process_facts.send(doomed, signal.SIGKILL)
+        process_facts.wait_until(
+            lambda: not any(map(process_facts.is_running, doomed)), _LAUNCHER_SECONDS
+        )
 
     def _wait_for(
         self,
@@ -204,9 +210,9 @@ class JobProcess:
     ) -> None:
         def is_over() -> bool:
             tick()
-            return self.insisted or not any(map(family.is_running, processes))
+            return self.insisted or not any(map(process_facts.is_running, processes))
 
-        family.wait_until(is_over, seconds)
+        process_facts.wait_until(is_over, seconds)
 
     def _follow(self) -> None:
         relay, broadcasts = Relay(self._command), BroadcastDetector()
@@ -219,7 +225,7 @@ class JobProcess:
                 census_due = time.monotonic() + _CENSUS_SECONDS
             broadcasts.poll()
             with suppress(Empty):
-                number = self._signals.get(timeout=family.TICK_SECONDS)
+                number = self._signals.get(timeout=process_facts.TICK_SECONDS)
                 self._take_census()
                 has_it = broadcasts.reached_all(number)
                 relay.send(number, self._tops(), self._workers(), has_it=has_it)
@@ -243,21 +249,25 @@ class JobProcess:
     def _awaited(self, relay: Relay) -> list[Process]:
         """Those that may be writing a checkpoint, after a signal."""
         workers = self._workers()
-        told = (each for each in relay.told if each in workers or not family.is_under_nohup(each))
+        told = (
+            each for each in relay.told if each in workers or not process_facts.is_under_nohup(each)
+        )
         ranks = (worker for worker in workers if not self._is_left_on_purpose(worker))
-        return list(filter(family.is_running, {*told, *ranks}))
+        return list(filter(process_facts.is_running, {*told, *ranks}))
 
     def _take_census(self) -> None:
         """Notes descendants while their parents live: a launcher that is killed orphans them."""
-        self._family = {*filter(family.is_running, self._family), *self._workers()}
-        born = [each for top in self._tops() for each in family.children(top, recursive=True)]
+        self._family = {*filter(process_facts.is_running, self._family), *self._workers()}
+        born = [
+            each for top in self._tops() for each in process_facts.children(top, recursive=True)
+        ]
         self._family = {*self._family, *born}
 
     def _tops(self) -> list[Process]:
         """The job's live processes that have no parent in it."""
         members, tops = self._family, []
         pids = {member.pid for member in members}
-        for member in filter(family.is_running, members):
+        for member in filter(process_facts.is_running, members):
             with suppress(psutil.Error):
                 tops += [member] * (member.ppid() not in pids)
         return tops
@@ -270,21 +280,26 @@ class JobProcess:
                 one = Process(pid)
                 if one in self._family or one.environ().get("STEPGATE_ADDRESS") == self._address:
                     found.append(one)
-        return list(filter(family.is_running, found))
+        return list(filter(process_facts.is_running, found))
 
     def _is_left_on_purpose(self, process: Process) -> bool:
         """By nohup or setsid. A rank among several has its own session from its launcher."""
         is_rank = self._world_sizes().get(process.pid, 1) > 1
-        apart = family.is_under_setsid(process) and not is_rank
-        return process != self._command and (apart or family.is_under_nohup(process))
+        apart = process_facts.is_under_setsid(process) and not is_rank
+        return process != self._command and (apart or process_facts.is_under_nohup(process))
 
     def _is_spared(self, process: Process) -> bool:
         """Whether it belongs to a task that was left on purpose, and that has no worker in it."""
-        line = [process, *(each for each in family.ancestors(process) if each in self._family)]
+        line = [
+            process,
+            *(each for each in process_facts.ancestors(process) if each in self._family),
+        ]
         pids = self._world_sizes()
         return any(
             self._is_left_on_purpose(task)
-            and not any(each.pid in pids for each in [task, *family.children(task, recursive=True)])
+            and not any(
+                each.pid in pids for each in [task, *process_facts.children(task, recursive=True)]
+            )
             for task in line
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stepgate_client._report import Report
+from stepgate_client.api.report import Report
 
 MIN_LENGTH = 6
 """A shorter value is no secret, and would match ordinary text."""

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from psutil import Process
 
-from stepgate_client._signals import ENDING, FROM_KEYBOARD, PASSED_ON
-from stepgate_client.launch import family
+from stepgate_client.launch import process_facts
+from stepgate_client.launch.signals import ENDING, FROM_KEYBOARD, PASSED_ON
 
 TRAP_SECONDS = 0.5
 """How long a shell's trap has to pass a signal on, before we do."""
@@ -31,29 +31,29 @@ class _Recipients:
     trapping: list[Process] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        above = (each for worker in self.workers for each in family.ancestors(worker))
+        above = (each for worker in self.workers for each in process_facts.ancestors(worker))
         self._training = {self.command, *self.workers, *above}
 
     def add(self, process: Process, trap: Process | None = None) -> None:
-        below = family.children(process)
-        if not family.handles(process, self.number):
+        below = process_facts.children(process)
+        if not process_facts.handles(process, self.number):
             if process not in self._training:
-                if family.is_under_nohup(process) or family.is_under_setsid(process):
+                if process_facts.is_under_nohup(process) or process_facts.is_under_setsid(process):
                     return
                 # If `tee` went first, the handler would die of its next print.
-                if not family.reads_the_jobs_pipe(process):
+                if not process_facts.reads_the_jobs_pipe(process):
                     self.plain[process] = trap
             else:
                 self.plain[process] = trap
             if process in self.workers:  # Its loader workers and helpers are its own to end.
                 below = [child for child in below if child in self._training]
-        elif family.is_shell(process):
+        elif process_facts.is_shell(process):
             self.trapping.append(trap := process)
         else:
             self.handling[process] = trap
             # A terminal sends Ctrl-C to a whole process group, and programs count on that.
             keyboard = self.number in FROM_KEYBOARD
-            below = [c for c in below if keyboard and family.group_of(c) == self.command.pid]
+            below = [c for c in below if keyboard and process_facts.group_of(c) == self.command.pid]
         for child in below:
             self.add(child, trap)
 
@@ -85,7 +85,7 @@ class Relay:
         if number not in ENDING and (to.handling or to.trapping):
             to.plain.clear()  # SIGUSR1 asks for a checkpoint, and would kill a launcher.
         self.told |= {*to.handling, *to.trapping}
-        self.told |= {each for each in to.plain if not family.ignores(each, number)}
+        self.told |= {each for each in to.plain if not process_facts.ignores(each, number)}
         if has_it:
             return
         for process, trap in to.plain.items():
@@ -95,24 +95,26 @@ class Relay:
     def follow_up(self) -> None:
         for entry in list(self._postponed):
             process, number, first = entry
-            if not any(map(family.is_running, first)):
+            if not any(map(process_facts.is_running, first)):
                 self._postponed.remove(entry)
-                family.send([process], number)
+                process_facts.send([process], number)
 
     def _send_unhandled(self, process: Process, trap: Process | None, to: _Recipients) -> None:
         first: list[Process] = []
-        if trap and family.ignores(process, signal.SIGQUIT):
+        if trap and process_facts.ignores(process, signal.SIGQUIT):
             # It was started with &, so the trap may be ending it by other means.
-            if any(family.handles(process, other) for other in PASSED_ON - {signal.SIGINT}):
+            if any(process_facts.handles(process, other) for other in PASSED_ON - {signal.SIGINT}):
                 return
             first = [trap]
-        elif not family.is_shell(process) and process not in to.workers:
+        elif not process_facts.is_shell(process) and process not in to.workers:
             # The children of torch.multiprocessing.spawn are interrupted when their parent dies.
-            first = [w for w in to.workers if w in to.handling and process in family.ancestors(w)]
+            first = [
+                w for w in to.workers if w in to.handling and process in process_facts.ancestors(w)
+            ]
         if first:
             self._postponed.append((process, to.number, first))
         else:
-            family.send([process], to.number)
+            process_facts.send([process], to.number)
 
     def _send_handled(self, to: _Recipients) -> None:
         """Whether a trap passes the signal on cannot be known beforehand, so we look.
@@ -123,20 +125,24 @@ class Relay:
         watched = {
             process: trap
             for process, trap in to.handling.items()
-            if trap and family.group_of(process) == self._command.pid
+            if trap and process_facts.group_of(process) == self._command.pid
         }
 
         def is_pending(process: Process) -> bool:
-            return bool(family.pending_signals(process) & PASSED_ON)
+            return bool(process_facts.pending_signals(process) & PASSED_ON)
 
         try:
-            family.send(watched, signal.SIGSTOP)
-            family.wait_until(lambda: all(map(family.is_stopped, watched)), TRAP_SECONDS)
-            family.send(to.trapping, to.number)
-            family.wait_until(
-                lambda: all(is_pending(p) or not family.is_running(t) for p, t in watched.items()),
+            process_facts.send(watched, signal.SIGSTOP)
+            process_facts.wait_until(
+                lambda: all(map(process_facts.is_stopped, watched)), TRAP_SECONDS
+            )
+            process_facts.send(to.trapping, to.number)
+            process_facts.wait_until(
+                lambda: all(
+                    is_pending(p) or not process_facts.is_running(t) for p, t in watched.items()
+                ),
                 TRAP_SECONDS,
             )
-            family.send([each for each in to.handling if not is_pending(each)], to.number)
+            process_facts.send([each for each in to.handling if not is_pending(each)], to.number)
         finally:
-            family.send(watched, signal.SIGCONT)
+            process_facts.send(watched, signal.SIGCONT)

@@ -15,9 +15,9 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from stepgate_client.launch.family import SHELLS
+from stepgate_client.launch.messages import remark
 from stepgate_client.launch.process import job_environment
-from stepgate_client.launch.remarks import remark
+from stepgate_client.launch.process_facts import SHELLS
 from stepgate_common.transport.access import TOKEN, TOKEN_FILE
 
 MAX_FILE_BYTES = 1 << 20

@@ -6,8 +6,8 @@ import json
 import os
 from pathlib import Path
 
-from stepgate_client._files import replacing
-from stepgate_client._report import Report
+from stepgate_client.api.files import replacing
+from stepgate_client.api.report import Report
 from stepgate_client.render.findings_page import findings_page
 from stepgate_common.errors import StepgateError
 

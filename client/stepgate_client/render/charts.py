@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from stepgate_client._blocks import Block
+from stepgate_client.api.blocks import Block
 from stepgate_client.render.layouts import BAD, FAINT, NAME, Lines, Screen, labelled
 from stepgate_client.render.values import one_line
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from importlib.metadata import version
 
-from stepgate_client._report import Report
+from stepgate_client.api.report import Report
 from stepgate_client.render.markup import Html, join, tag
 from stepgate_client.render.notebook import finding_card, stylesheet
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from stepgate_client._blocks import Block
+from stepgate_client.api.blocks import Block
 from stepgate_client.render.values import cell, heading, lines, one_line, shown_keys
 
 BAD = "bold red"

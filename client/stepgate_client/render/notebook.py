@@ -8,7 +8,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from stepgate_client._blocks import Block
+from stepgate_client.api.blocks import Block
 from stepgate_client.render import svg
 from stepgate_client.render.markup import Content, Html, classes, join, tag
 from stepgate_client.render.reports import finding_headline, stack_headline

@@ -10,7 +10,7 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
-from stepgate_client._blocks import Block
+from stepgate_client.api.blocks import Block
 from stepgate_client.render.layouts import BAD, FAINT, NAME, Lines, Screen, labelled
 from stepgate_client.render.values import cell, lines, one_line
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stepgate_client._blocks import Block
+from stepgate_client.api.blocks import Block
 from stepgate_client.render.charts import finite_points, non_finite_note
 from stepgate_client.render.markup import Content, Html, join, tag
 

@@ -14,7 +14,7 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from stepgate_client._blocks import Block
+from stepgate_client.api.blocks import Block
 from stepgate_client.render import charts, layouts, reports
 from stepgate_client.render.layouts import Hanging, Lines, Screen
 from stepgate_client.render.values import MALFORMED, as_json, lines

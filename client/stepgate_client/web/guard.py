@@ -22,7 +22,7 @@ _HEADERS = {
 }
 
 
-class Guard:
+class PageGuard:
     """ASGI middleware. Every path begins with the token: a cookie would go to other ports too."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:

@@ -8,21 +8,21 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from typing import TYPE_CHECKING, BinaryIO
 
-from stepgate_client._blocks import Block
-from stepgate_client._connection import Connection
-from stepgate_client._errors import CommandError
-from stepgate_client._results import Result
+from stepgate_client.api.blocks import Block
+from stepgate_client.api.connection import Connection
+from stepgate_client.api.errors import CommandError
+from stepgate_client.api.results import Result
 from stepgate_protos.v1.console_pb2 import Context
 
 if TYPE_CHECKING:
-    from stepgate_client._connection import PendingCommand
+    from stepgate_client.api.connection import PendingCommand
 
 LOOK_SECONDS = 120.0
 MAX_DOWNLOAD_BYTES = 64 << 20
 _PAGE_ROWS = 1000
 
 
-class Link(Connection):
+class PageConnection(Connection):
     """A console that never writes to this machine's disk: its files go to `deliver`."""
 
     def __init__(self, address: str, deliver: Callable[[str, bytes], object]) -> None:

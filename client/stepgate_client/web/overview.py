@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepgate_client._errors import CommandError
-from stepgate_client.web.link import Link
+from stepgate_client.api.errors import CommandError
+from stepgate_client.web.link import PageConnection
 
 Row = dict[str, Any]
 
@@ -17,7 +17,8 @@ class Overview:
 
     trouble: str = ""
     """Why the server cannot be asked. The rest is then the last that was known."""
-    jobs: list[Row] = field(default_factory=list)
+    jobs: list[str] = field(default_factory=list)
+    """Their names, newest first."""
     stop: Row = field(default_factory=dict)
     stop_number: int = 0
     fault: Row | None = None
@@ -47,8 +48,8 @@ class Overview:
         return self.job, self.state, self.stop_number, self.stop.get("rank")
 
 
-def survey(link: Link, last: Overview) -> Overview:
-    jobs = link.look("jobs --all")["jobs"]
+def survey(link: PageConnection, last: Overview) -> Overview:
+    jobs = [job.name for job in reversed(link.jobs.all())]
     if not jobs:
         return Overview()
     try:
@@ -68,7 +69,7 @@ def survey(link: Link, last: Overview) -> Overview:
         stop_number=number,
         fault=fault,
         workers=link.look("workers --all")["workers"],
-        findings=link.look("findings --all")["findings"],
+        findings=[each for each in link.jobs.findings(stop["job"]) if not each["warning"]],
         breakpoints=link.look("breakpoints --all")["breakpoints"],
         stops=link.look("stops --all")["stops"] if stop["state"] == "recorded" else [],
     )

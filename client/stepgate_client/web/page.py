@@ -16,7 +16,7 @@ from stepgate_client.web.panels.header import Header
 from stepgate_client.web.panels.ranks import RanksPanel
 from stepgate_client.web.panels.source import SourcePanel
 from stepgate_client.web.panels.tensor import TensorPanel
-from stepgate_client.web.session import SeenStops, Session
+from stepgate_client.web.session import PageState, SeenStops
 from stepgate_client.web.widgets import box
 
 CONNECT_SECONDS = 60.0
@@ -25,7 +25,7 @@ CONNECT_SECONDS = 60.0
 async def open_page(address: str, seen: SeenStops) -> None:
     """Builds the page for one browser tab, and keeps it current while the tab is open."""
     client = ui.context.client
-    session = Session(address, seen, lambda name, content: client.download(content, name))
+    session = PageState(address, seen, lambda name, content: client.download(content, name))
     own_styles = Html((files(__package__) / "page.css").read_text(encoding="utf-8"))
     ui.add_head_html(tag("style", stylesheet(), own_styles))
     with box("stepgate app"):

@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 from nicegui import ui
 
-from stepgate_client.web.guard import Guard
+from stepgate_client.web.guard import PageGuard
 from stepgate_client.web.page import open_page
 from stepgate_client.web.session import SeenStops
 from stepgate_common.errors import StepgateError
@@ -54,7 +54,7 @@ def serve(address: str, port: int) -> None:
         show_welcome_message=False,
     )
     config = uvicorn.Config(
-        Guard(app, token),
+        PageGuard(app, token),
         log_level="error",
         access_log=False,  # It would print the token.
         proxy_headers=False,

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING
 
 from async_timeout import timeout
 
-from stepgate_client._connection import Subscription
-from stepgate_client._errors import CommandError, ServerError
-from stepgate_client._lines import split_redirect
-from stepgate_client._results import Result
+from stepgate_client.api.connection import Subscription
+from stepgate_client.api.errors import CommandError, ServerError
+from stepgate_client.api.lines import split_redirect
+from stepgate_client.api.results import Result
 from stepgate_client.render.terminal import render
-from stepgate_client.web.link import Link
+from stepgate_client.web.link import PageConnection
 from stepgate_client.web.overview import Overview, survey
 from stepgate_common.errors import StepgateError
 
 if TYPE_CHECKING:
-    from stepgate_client._connection import PendingCommand
+    from stepgate_client.api.connection import PendingCommand
 
 POLL_SECONDS, MAX_POLL_SECONDS = 1.0, 10.0
 MAX_SEEN_STOPS = 50
@@ -37,14 +37,14 @@ SeenStops = dict[str, deque[int]]
 
 
 @dataclass(frozen=True)
-class Selection:
+class ChosenTensor:
     """An op that the user picked, and its tensor if it has one."""
 
     op: str
     tensor: str | None
 
 
-class Session:
+class PageState:
     """Handlers change its state and `wake` it; only its loops draw, so none draws over another."""
 
     def __init__(
@@ -52,13 +52,13 @@ class Session:
     ) -> None:
         self.address, self.seen = address, seen
         self.overview = Overview()
-        self.selection: Selection | None = None
+        self.selection: ChosenTensor | None = None
         self.edits = 0
         """How many times this page has changed a value."""
         self.on_result: Callable[[str, Result], object] = lambda line, result: None
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
-        self._link: Link | None = None
+        self._link: PageConnection | None = None
         self._subscription: Subscription | None = None
         self._alarms: list[asyncio.Event] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -66,7 +66,7 @@ class Session:
         self._closed = False
 
     @property
-    def link(self) -> Link:
+    def link(self) -> PageConnection:
         if self._link is None:
             raise ServerError(self.overview.trouble or "The server has not answered yet.")
         return self._link
@@ -102,7 +102,7 @@ class Session:
             self.link.offer(file, f"{render(result.blocks)}\n".encode())
         return result
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: ChosenTensor) -> None:
         self.selection = selection
         self.wake()
 
@@ -160,7 +160,7 @@ class Session:
             if self._closed:
                 return
             if self._link is None:
-                self._link = Link(self.address, self._deliver_from_thread)
+                self._link = PageConnection(self.address, self._deliver_from_thread)
             if self._subscription is None:
                 self._subscription = self._link.subscribe()
                 threading.Thread(target=self._listen, daemon=True).start()

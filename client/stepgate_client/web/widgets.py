@@ -9,10 +9,10 @@ from typing import Any
 
 from nicegui import ui
 
-from stepgate_client._errors import CommandError, ServerError
+from stepgate_client.api.errors import CommandError, ServerError
 from stepgate_client.render.markup import Content, join, tag
 from stepgate_client.web.overview import Overview
-from stepgate_client.web.session import Session
+from stepgate_client.web.session import PageState
 
 PATIENCE_SECONDS = 1.0
 """After this long, a panel shows that it is waiting."""
@@ -107,7 +107,7 @@ class Chart(ui.echart):
 class Card:
     """A titled part of the page."""
 
-    def __init__(self, session: Session, title: str) -> None:
+    def __init__(self, session: PageState, title: str) -> None:
         self.session = session
         with ui.element("section").classes(f"card {title.lower()}") as self.card:
             with box("bar") as self.bar:
@@ -118,7 +118,7 @@ class Card:
 class Panel(Card, ABC):
     """A card that is drawn from the job's data, again whenever its `inputs` change."""
 
-    def __init__(self, session: Session, title: str) -> None:
+    def __init__(self, session: PageState, title: str) -> None:
         super().__init__(session, title)
         with self.card:
             self._message = Markup("empty")

@@ -1,10 +1,10 @@
 """The pieces of a result. Commands return these, and never format anything for a screen."""
 
 import json
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from stepgate_common.inspection.display import strict
 from stepgate_protos.v1 import console_pb2 as pb
 
 Block = pb.Block
@@ -40,21 +40,6 @@ def tree(key: str, rows: Sequence[Row], title: str = "") -> Block:
 def download(path: str, expression: str | None, rank: int) -> Block:
     data = {"path": path, "expression": expression, "rank": rank}
     return block(pb.BLOCK_KIND_DOWNLOAD, "download", data)
-
-
-def strict(data: object) -> object:
-    """Return data that strict JSON can hold: NaN, Inf, complex numbers and bytes become strings."""
-    if isinstance(data, str | int) or data is None:
-        return data
-    if isinstance(data, float):
-        return data if math.isfinite(data) else str(data)
-    if isinstance(data, bytes):
-        return data.decode(errors="backslashreplace")
-    if isinstance(data, Mapping):
-        return {key: strict(value) for key, value in data.items()}
-    if isinstance(data, Sequence):
-        return [strict(value) for value in data]
-    return str(data)
 
 
 def plural(count: int, noun: str) -> str:

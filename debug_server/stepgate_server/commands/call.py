@@ -71,7 +71,7 @@ class Call:
         )
 
     def live_job(self) -> Job:
-        """Return the job, if it has not ended and its workers can obey this command."""
+        """Return the job, if it has not ended."""
         job = self.job()
         if isinstance(job, RecordedJob) and not job.stops:
             raise StepgateError(
@@ -80,9 +80,6 @@ class Call:
             )
         if job.ended:
             raise StepgateError(f"The job {job.name} has ended. `findings` shows what it left.")
-        for worker in job.live():
-            if refusal := worker.reach().refusals.get(self.name):
-                raise StepgateError(refusal)
         return job
 
     def stopped_job(self) -> Job:

@@ -10,9 +10,9 @@ from async_timeout import timeout
 
 from stepgate_common.control.checks import CHECKS
 from stepgate_common.errors import StepgateError
+from stepgate_common.language.command_line import MAX_LINE
 from stepgate_protos.v1.console_pb2 import CompleteRequest, CompleteResponse
 from stepgate_server.commands.call import SETTINGS, Call
-from stepgate_server.commands.parsing import MAX_LINE
 from stepgate_server.commands.table import COMMANDS, find_command
 from stepgate_server.core.hub import Hub
 

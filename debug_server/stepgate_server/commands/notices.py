@@ -3,10 +3,11 @@
 from stepgate_protos.v1.console_pb2 import SubscribeResponse
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, plural, text
-from stepgate_server.core.hub import Event
+from stepgate_server.core.events import JobEvent
+from stepgate_server.core.holds import Mode
 
 
-def notice(event: Event) -> SubscribeResponse:
+def notice(event: JobEvent) -> SubscribeResponse:
     job = event.job
     return SubscribeResponse(
         job=job.name,
@@ -17,7 +18,7 @@ def notice(event: Event) -> SubscribeResponse:
     )
 
 
-def _blocks(event: Event) -> list[Block]:
+def _blocks(event: JobEvent) -> list[Block]:
     job = event.job
     if event.finding is not None:
         return [views.findings_block([event.finding], key=f"{event.kind}s")]
@@ -29,5 +30,5 @@ def _blocks(event: Event) -> list[Block]:
     if event.kind == "restarted":
         return [text(f"Job {job.name} was restarted. This is attempt {job.attempt + 1}.")]
     if event.kind == "resumed":
-        return [text(f"Job {job.name}: {job.note}.")] if job.plan.suspended else []
+        return [text(f"Job {job.name}: {job.note}.")] if job.mode is Mode.SUSPENDED else []
     return [views.stop_block(job, job.workers[job.focus])]

@@ -1,8 +1,4 @@
-"""Split a command line into words and options.
-
-This is not a shell: a backslash is an ordinary character, because patterns are full of them, and
-brackets and backticks keep their contents together, because slices hold blanks.
-"""
+"""Sort the words of a command line into arguments and options."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -11,33 +7,7 @@ from stepgate_common.errors import StepgateError
 from stepgate_common.language.patterns import near_names
 from stepgate_server.commands.table import Command, Option
 
-MAX_LINE = 8192
 _Value = TypeVar("_Value")
-
-
-def split(line: str) -> list[str]:
-    if len(line) > MAX_LINE:
-        raise StepgateError(f"A command may have {MAX_LINE:,} characters. Shorten it.")
-    words: list[str] = []
-    word: list[str] | None = None
-    quote, depth = "", 0
-    for char in line.lstrip("\ufeff"):
-        if char.isspace() and not quote and not depth:
-            if word is not None:
-                words.append("".join(word))
-            word = None
-            continue
-        word = [] if word is None else word
-        if char == quote or (not quote and char in "'\"`"):
-            quote = "" if quote else char
-            if char != "`":
-                continue
-        elif not quote and char in "[]":
-            depth = max(0, depth + (1 if char == "[" else -1))
-        word.append(char)
-    if quote:
-        raise StepgateError(f"A {quote} is never closed. Close it, or remove it.")
-    return words if word is None else [*words, "".join(word)]
 
 
 def parse(command: Command, tokens: list[str]) -> tuple[list[str], dict[str, Any]]:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError
 from stepgate_common.language.patterns import near_names
 from stepgate_server.commands.blocks import Block
@@ -70,6 +71,10 @@ class Command:
     completes: str
     """What its words are: "tensor", "op", "file", "job", "command" or nothing."""
     handler: Handler
+    needs: Sequence[Capability]
+    """What the job's workers must offer. Without it the command is refused, and never called."""
+    attends: bool
+    """False if a program may repeat it to follow a job, without counting as a console there."""
 
     @property
     def usage(self) -> str:
@@ -93,14 +98,19 @@ def command(
     examples: Sequence[str] = (),
     words: tuple[int, int | None] = (0, 0),
     completes: str = "",
+    needs: Sequence[Capability] = (),
+    attends: bool = True,
 ) -> Callable[[Handler], Handler]:
     """Declare a command: its name, then its aliases. The handler's docstring is its help."""
 
     def declare(handler: Handler) -> Handler:
         name, *aliases = names.split()
-        COMMANDS[name] = Command(
-            name, aliases, group, arguments, options, examples, words, completes, handler
-        )
+        if group not in GROUPS:
+            raise ValueError(f"The group of `{name}` must be one of {GROUPS}.")
+        if taken := _spellings().keys() & {name, *aliases}:
+            raise ValueError(f"Another command is spelled {min(taken)}.")
+        syntax = arguments, options, examples, words, completes
+        COMMANDS[name] = Command(name, aliases, group, *syntax, handler, needs, attends)
         return handler
 
     return declare
@@ -110,8 +120,12 @@ def by_group() -> list[Command]:
     return sorted(COMMANDS.values(), key=lambda each: GROUPS.index(each.group))
 
 
+def _spellings() -> dict[str, Command]:
+    return {name: each for each in COMMANDS.values() for name in (each.name, *each.aliases)}
+
+
 def find_command(word: str) -> Command:
-    spellings = {name: each for each in COMMANDS.values() for name in (each.name, *each.aliases)}
+    spellings = _spellings()
     if found := spellings.get(word.lower()):
         return found
     near = dict.fromkeys(spellings[name].name for name in near_names(word, list(spellings)))

@@ -1,25 +1,23 @@
-"""Summaries, findings and stops as the data that consoles get. These keys are public."""
+"""Stops and findings as the blocks that consoles get. These keys are public."""
 
 import posixpath
 from collections.abc import Sequence
 
 from stepgate_common.frame import Location
-from stepgate_common.inspection.explain import count_bad
-from stepgate_common.inspection.trace import is_bad
-from stepgate_common.tensors.stats import COUNTS
+from stepgate_common.inspection.display import finding_row
+from stepgate_common.wording import name_ranks
 from stepgate_protos.v1 import console_pb2, finding_pb2
 from stepgate_protos.v1 import worker_pb2 as pb
-from stepgate_protos.v1.finding_pb2 import Finding, RankStack
-from stepgate_protos.v1.tensor_pb2 import TensorStats
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.jobs_pb2 import JobState
 from stepgate_server.commands.blocks import Block, Row, block, plural, text
+from stepgate_server.core.holds import Mode
 from stepgate_server.core.job import Job
+from stepgate_server.core.overview import state_of
 from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
-from stepgate_server.rules.exception import is_of_peer
-from stepgate_server.rules.reports import name_ranks
-
-MOMENTS = ("min", "max", "mean", "std", "norm")
-_BREAKDOWNS = ("exception", "hang", "lost_worker")
+from stepgate_server.rules.errors import is_of_peer
+from stepgate_server.rules.registry import kind_of
 
 
 def short_place(file: str, line: int) -> str:
@@ -29,88 +27,6 @@ def short_place(file: str, line: int) -> str:
 
 def made_where(stack: Sequence[Location]) -> str | None:
     return short_place(stack[0].file, stack[0].line) if stack else None
-
-
-def value_words(stats: TensorStats) -> str:
-    """Say in a few words what a tensor holds."""
-    if stats.unavailable:
-        return stats.unavailable
-    if not stats.count:
-        return "empty"
-    if stats.count == 1 and is_bad(stats):
-        return count_bad(stats).removeprefix("1 ")
-    words = [count_bad(stats)] if is_bad(stats) else []
-    if stats.HasField("min") and stats.min == stats.max:
-        lead = "the rest " if words else "all " * (stats.count > 1)
-        words.append(f"{lead}{stats.min + 0:.6g}")  # Adding 0 turns -0 into 0.
-    elif stats.HasField("min"):
-        words.append(f"{stats.min + 0:.4g} to {stats.max + 0:.4g}, mean {stats.mean:.4g}")
-    return ", ".join(words)
-
-
-def value_and_place(stats: TensorStats) -> str:
-    """The same, and how it is spread over ranks if it is."""
-    shard = stats.shard
-    if not stats.HasField("shard"):
-        return value_words(stats)
-    if not shard.joined:
-        place = f"this rank's {'term' if shard.terms else 'shard'} of {list(shard.shape)}"
-        return f"{value_words(stats)} · {place}, {shard.placement}"
-    lacking = f", leaving out {shard.unseen:,} on ranks that are not held" * bool(shard.unseen)
-    return f"{value_words(stats)} · {shard.placement} on {name_ranks(shard.ranks)}{lacking}"
-
-
-def summary_line(stats: TensorStats) -> str:
-    if stats.unavailable:
-        return stats.unavailable
-    return f"{stats.dtype}{list(stats.shape)} {value_and_place(stats)}".strip()
-
-
-def stats_row(stats: TensorStats) -> Row:
-    return {
-        "name": stats.name,
-        "dtype": stats.dtype or None,
-        "shape": None if stats.unavailable else list(stats.shape),
-        **{name: getattr(stats, name) for name in COUNTS},
-        **{name: getattr(stats, name) if stats.HasField("min") else None for name in MOMENTS},
-        "unavailable": stats.unavailable or None,
-        "placement": stats.shard.placement or None,
-        "summary": summary_line(stats),
-    }
-
-
-def finding_row(finding: Finding) -> Row:
-    return {
-        "kind": finding.kind,
-        "rank": finding.rank if finding.HasField("rank") else None,
-        "step": finding.step if finding.HasField("step") else None,
-        "micro_batch": finding.micro_batch if finding.HasField("micro_batch") else None,
-        "micro_batches": finding.micro_batches or None,
-        "phase": finding.phase or None,
-        "subject": finding.subject or None,
-        "op": finding.op or None,
-        "file": finding.location.file or None,
-        "line": finding.location.line or None,
-        "source": finding.location.text or None,
-        "message": finding.message,
-        "evidence": finding.evidence,
-        "fix": finding.fix or None,
-        "inputs": [stats_row(stats) for stats in finding.inputs],
-        "path": list(finding.path),
-        "consequences": list(finding.consequences),
-        "warning": finding.warning,
-        "attempt": finding.attempt,
-        "stacks": [_stack_row(stack) for stack in finding.stacks],
-    }
-
-
-def _stack_row(stack: RankStack) -> Row:
-    frames = [
-        {"file": at.file, "line": at.line, "function": at.function, "text": at.text}
-        for at in stack.frames
-    ]
-    ranks = list(stack.ranks)
-    return {"ranks": ranks, "process": stack.process, "calling": stack.calling, "frames": frames}
 
 
 def frame_rows(frames: Sequence[finding_pb2.Location]) -> list[Row]:
@@ -147,18 +63,14 @@ def fault_of(job: Job, worker: Worker) -> Finding | None:
         hang = (f for f in job.findings if f.kind == "hang" and f.attempt == job.attempt)
         return next(hang, None) if job.hung else None
     if report.kind == "exception" and is_of_peer(job, report):  # Its cause may be yet to come.
-        causes = (f for f in job.findings if f.kind in _BREAKDOWNS and f.attempt == job.attempt)
+        causes = (f for f in job.findings if kind_of(f).breakdown and f.attempt == job.attempt)
         return next(causes, None)
     earlier = (f for f in reversed(job.findings) if f.kind == report.kind and f.step <= report.step)
     return next(earlier, report)
 
 
 def job_state(job: Job) -> str:
-    if job.ended:
-        return "ended"
-    if isinstance(job, RecordedJob):
-        return "recorded"
-    return ("hung" if job.hung else "held") if job.stopped else "running"
+    return JobState.Name(state_of(job)).removeprefix("JOB_STATE_").lower()
 
 
 def where(worker: Worker) -> str:
@@ -215,10 +127,10 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
         return _ending(job)
     if isinstance(job, RecordedJob) and worker.state is State.HELD:
         return "recorded", f"stop {job.stop_number} of the recording; `stops` lists them all"
-    if not job.complete and not job.commanded:
+    if job.joining:
         return "joining", f"{len(job.workers)} of {job.world_size} ranks have joined"
     if not job.stopped:
-        return None, "detached" if job.plan.detached else job.note * job.plan.suspended
+        return None, {Mode.DETACHED: "detached", Mode.SUSPENDED: job.note}.get(job.mode, "")
     if worker.state is not State.HELD:
         if job.hung:
             return "hang", "the job hangs"
@@ -238,11 +150,11 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
         return "non_finite", "a NaN or an Inf" + intact * (fault.phase != "update")
     if _at_start(worker):
         return "start", "before its first run"
-    step, due = worker.status.position.step, job.plan.step_breakpoint
+    step, due = worker.status.position.step, job.step_breakpoint
     if due and due.step <= step:
         return "breakpoint", f"breakpoint {due.id}: " + _asked(due.step, step)
-    if job.plan.target:
-        return "move", job.note or _asked(job.plan.target, step) * (job.plan.target != step)
+    if job.target:
+        return "move", job.note or _asked(job.target, step) * (job.target != step)
     if worker.rank != job.focus and job.workers[job.focus].own_stop:
         return "peer", f"held for rank {job.focus}"
     return "pause", job.note
@@ -253,7 +165,7 @@ def _asked(wanted: int, step: int) -> str:
 
 
 def _ending(job: Job) -> tuple[str, str]:
-    if job.plan.aborted:
+    if job.aborted:
         return "aborted", "the job was aborted"
     if lost := [worker.rank for worker in job.workers.values() if worker.state is State.LOST]:
         if all(job.workers[rank].status.death.signal for rank in lost):

@@ -7,18 +7,21 @@ number, and the server then raises the hold to the largest. No rank is left in a
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from stepgate_common.control.gate import CUT_OFF_SECONDS, DEATH_SECONDS
+from stepgate_common.control.capabilities import Capability
+from stepgate_common.errors import UnsupportedError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.history import History
+from stepgate_server.core.holds import EVERY_STOP, HoldPolicy, Mode, Unattended
 from stepgate_server.core.plan import Plan
-from stepgate_server.core.replays import STALLED_SECONDS, ReplayRounds
+from stepgate_server.core.replays import ReplayRounds
+from stepgate_server.core.states import awaits_death, judge_states, may_be_held
+from stepgate_server.core.verdict import JobVerdict
 from stepgate_server.core.worker import Port, State, Worker
 
-EVERY_STOP = 2**63
 MAX_SKIPS_KNOWN = 100
 MAX_INHERITED_FINDINGS = 100
 MAX_ATTEMPTS_KEPT = 4
@@ -26,9 +29,18 @@ _WORKERS_PER_BATCH_SECOND = 500
 
 
 class Job:
-    """Changes take effect through `publish`; what workers report, through `reconcile`."""
+    """Its methods send the workers what they change. `reconcile` acts on what workers report."""
 
-    def __init__(self, name: str, hello: pb.Hello, *, hold: bool, stops_on_faults: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        hello: pb.Hello,
+        unattended: Unattended = Unattended.NOTHING,
+        *,
+        attended: bool = False,
+        evidence_bytes: int = 0,
+        every_op: bool = False,
+    ) -> None:
         self.name = name
         self.key = (hello.job, hello.launch, hello.world_size)
         self.world_size = hello.world_size
@@ -41,20 +53,19 @@ class Job:
         self._earlier_steps = 0
         self._first_step = 0
         self._ranks_disagree = False
-        self.plan = Plan()
+        self._plan = Plan()
+        self._holds = HoldPolicy(unattended, attended=attended)
         self.findings: list[Finding] = []
         """The rules' verdict, root cause first."""
         self.warnings: list[Finding] = []
+        self.failed_kinds: Sequence[str] = ()
+        """The kinds of finding that may have been missed, since their rule failed."""
         self.hung = False
-        """Set by the hang rule while the ranks wait for one that is not coming."""
-        self.stops_on_faults = stops_on_faults
-        self.stops_on_nan = False
-        """Whether a NaN or an Inf holds the job even where an error does not."""
-        self.held = False
+        """Whether the ranks wait for one that is not coming."""
+        self.risks_timeout = False
         """Whether some rank may be held, in a job whose collectives can time out."""
         self.signalled_at = 0.0
-        self.evidence_bytes = 0
-        self.every_op = False
+        self._evidence_bytes, self._every_op = evidence_bytes, every_op
         self._replays = ReplayRounds()
         self.saving = 0
         """How many snapshots are on their way from the workers to a recording."""
@@ -75,18 +86,55 @@ class Job:
         self.started_at = time.monotonic()
         self.ended_at: float | None = None
         self._seq = self._hold_seq = self._move_seq = 1
-        self.commanded = False
-        """Whether a console has moved or paused this job yet."""
-        self._pausing = False
+        self._commanded = False
         self._adopted_seq = 0
-        if hold and hello.starting:
-            self.plan.target = 0
+        if unattended is Unattended.START_AND_FAULTS and hello.starting:
+            self._plan.target = 0
         self._published = self._common()
 
     @property
     def complete(self) -> bool:
         """Whether every rank has joined."""
         return len(self.workers) == self.world_size
+
+    @property
+    def joining(self) -> bool:
+        """Whether ranks are still to come, and no console has gone on without them."""
+        return not self.complete and not self._commanded
+
+    @property
+    def mode(self) -> Mode:
+        return self._holds.mode
+
+    @property
+    def aborted(self) -> bool:
+        return self.mode is Mode.ABORTED
+
+    @property
+    def breakpoints(self) -> Mapping[int, pb.Breakpoint]:
+        return self._plan.breakpoints
+
+    @property
+    def watches(self) -> Mapping[int, str]:
+        return self._plan.watches
+
+    @property
+    def step_breakpoint(self) -> pb.Breakpoint | None:
+        return self._plan.step_breakpoint
+
+    @property
+    def hold_at(self) -> int | None:
+        """The gate at which the directive in force holds the ranks."""
+        return _hold_of(self._published)[0]
+
+    @property
+    def target(self) -> int | None:
+        """The gate that the present move asks for; 0 for the nearest, as in a pause."""
+        return self._plan.target
+
+    @property
+    def skip_step(self) -> int | None:
+        return self._plan.skip_step
 
     @property
     def ended(self) -> bool:
@@ -125,6 +173,12 @@ class Job:
     def states(self) -> Mapping[str, int]:
         return Counter(worker.state.value for worker in self.workers.values())
 
+    def require(self, capability: Capability) -> None:
+        """Raise UnsupportedError unless every live worker offers it."""
+        for worker in self.live():
+            if capability not in worker.offers:
+                raise UnsupportedError(worker.refusal(capability))
+
     def attach(self, worker: Worker, port: Port, known: pb.Directive) -> None:
         """Take a worker in, or back. `known` is the directive that it holds already."""
         seated = self.workers.get(worker.rank)
@@ -135,49 +189,83 @@ class Job:
         worker.port, worker.state = port, State.RUNNING
         self.stopped, self.ended_at = False, None
         # Only a job that is gathering again may have its orders from a worker.
-        if seated is None and not self.commanded and known.seq > self._adopted_seq:
+        if seated is None and not self._commanded and known.seq > self._adopted_seq:
             self._adopted_seq = known.seq
-            self.plan.adopt(known, worker.status.position.step)
-            self.plan.detached = known.released == EVERY_STOP
+            self._plan.adopt(known, worker.status.position.step)
+            self._holds.enter(Mode.DETACHED if known.released == EVERY_STOP else Mode.ATTACHED)
         if known.released != EVERY_STOP:
             worker.released = max(worker.released, known.released)
         # An earlier server's numbers must not pass for answers to ours.
         self._seq = max(self._seq, known.seq)
         worker.status.seq = 0
-        if not self.publish():
+        if not self._publish():
             self.direct(worker)
 
     def resume(self, *, steps: int | None = None, goal: pb.Goal | None = None) -> None:
         """Release every rank, until it has done `steps` more or reached `goal`."""
-        step = self.step
-        for worker in self.workers.values():
-            worker.released = max(worker.released, worker.status.stop.number)
-            worker.forget_index()
-        if goal is not None:
-            goal.id = self._seq + 1
-        self.plan.move(step, None if steps is None else step + steps, goal)
-        self._pausing, self.commanded, self.note = False, True, ""
-        self.publish(release=True)
-        self._move_seq = self._seq
+        self._release(Mode.ATTACHED, "", steps, goal)
+
+    def move_on(self, steps: int, note: str) -> None:
+        """Move a hold that cannot stay where it is."""
+        self._release(Mode.ATTACHED, note, steps)
+
+    def release_error(self) -> None:
+        """Let go of an error that nobody is there to see. Only a NaN then waits for a console."""
+        self._holds.unattended = Unattended.NAN
+        self.resume()
 
     def pause(self, note: str = "paused") -> None:
         """Hold every rank at the first gate that all can still reach."""
         if not self.stopped or self.hung:
-            self.plan.goal, self.commanded = None, True
+            self._plan.goal, self._commanded = None, True
             self._begin_pause(note)
 
     def detach(self) -> None:
         """Clear everything and let the job run. Faults are still recorded."""
-        self.plan.clear()
-        self.resume()
-        self.plan.detached = True
-        self.publish(release=True)
+        self._plan.clear()
+        self._release(Mode.DETACHED)
 
     def suspend(self, note: str) -> None:
         """Let a job that has been told to end run freely. Its breakpoints are kept for later."""
-        self._run_on()
-        self.plan.suspended, self.signalled_at, self.note = True, time.monotonic(), note
-        self.publish(release=True)
+        self.signalled_at = time.monotonic()
+        self._release(Mode.SUSPENDED, note)
+
+    def end_suspension(self) -> None:
+        self._release(self._holds.running_mode)
+
+    def abort(self) -> None:
+        self._holds.enter(Mode.ABORTED)
+        self._plan.move(self.step, 0, None)
+        self._publish(release=True)
+
+    def set_attended(self, attended: bool) -> None:
+        self._holds.attended = attended
+        self._publish()
+
+    def add_breakpoint(self, breakpoint: pb.Breakpoint) -> None:
+        """Give it a number and set it. A job that was let go can be held again."""
+        self._plan.add_breakpoint(breakpoint)
+        if self._holds.is_free:
+            self._holds.enter(Mode.ATTACHED)
+        self._publish()
+
+    def add_watch(self, glob: str) -> int:
+        number = self._plan.add_watch(glob)
+        self._publish()
+        return number
+
+    def delete(self, numbers: Collection[int]) -> None:
+        """Delete breakpoints and watches. A job that one of them holds stays held."""
+        if self.stopped and not self.hung and self._plan.target != 0:
+            self._plan.target = self.hold_at
+        for number in numbers:
+            self._plan.delete(number)
+        self._publish()
+
+    def set_skip(self, step: int | None) -> None:
+        """Have every rank drop that step's update, or none."""
+        self._plan.skip_step = step
+        self._publish()
 
     def restart(self, hello: pb.Hello, kept: list[Worker]) -> None:
         """Begin the next attempt, with `hello` to come. Only the `kept` workers stay."""
@@ -185,26 +273,31 @@ class Job:
         self._inherited = [*self.findings, *self.warnings][:MAX_INHERITED_FINDINGS]
         self.earlier.append({worker.rank: worker.history for worker in old})
         self._earlier_steps, self.attempt = self.steps_seen, self.attempt + 1
-        self._run_on()
+        if not self.aborted:
+            self._release(self._holds.running_mode)
         self.workers = {worker.rank: worker for worker in kept}
         self.key, self.world_size = (hello.job, hello.launch, hello.world_size), hello.world_size
-        self.focus, self.hung, self.held = hello.rank, False, False
+        self.focus, self.hung, self.risks_timeout = hello.rank, False, False
         self._first_step, self._ranks_disagree, self._replays = 0, False, ReplayRounds()
-        self.plan.skip_step = None
+        self._plan.skip_step = None
         self.skipped.clear()
 
-    def _run_on(self) -> None:
-        detached = self.plan.detached
-        if not self.plan.aborted:
-            self.resume()
-        self.plan.detached = detached
+    def _release(
+        self, mode: Mode, note: str = "", steps: int | None = None, goal: pb.Goal | None = None
+    ) -> None:
+        step = self.step
+        for worker in self.workers.values():
+            worker.released = max(worker.released, worker.status.stop.number)
+            worker.forget_index()
+        if goal is not None:
+            goal.id = self._seq + 1
+        self._plan.move(step, None if steps is None else step + steps, goal)
+        self._holds.enter(mode)
+        self._commanded, self.note = True, note
+        self._publish(release=True)
+        self._move_seq = self._seq
 
-    def abort(self) -> None:
-        self.plan.aborted = True
-        self.plan.move(self.step, 0, None)
-        self.publish(release=True)
-
-    def publish(self, *, release: bool = False) -> bool:
+    def _publish(self, *, release: bool = False) -> bool:
         """Send the workers a new directive if anything has changed, and return whether it had."""
         before, now = self._published, self._common()
         if not release and now == before:
@@ -217,41 +310,47 @@ class Job:
             self.direct(worker)
         return True
 
-    def reconcile(self, diagnose: Callable[["Job"], list[Finding]]) -> None:
-        """Act on the workers' latest statuses: pause, align, judge states, and run the rules."""
+    def reconcile(self, diagnose: Callable[["Job"], JobVerdict | None]) -> None:
+        """Pause, align, judge states and run the rules. With no verdict the last one stands."""
         live = self.live()
         self._follow_first_step(live)
         timed = any(worker.status.timeout_seconds for worker in live)
-        self.held = timed and any(map(_may_be_held, self.workers.values()))
-        self.publish()
-        if not self._pausing and not self.plan.aborted:
+        self.risks_timeout = timed and any(map(may_be_held, self.workers.values()))
+        self._publish()
+        if self.mode not in (Mode.PAUSING, Mode.ABORTED):
             self._follow_own_stops(live)
-        hold_at = self.plan.hold_at
+        hold_at = self.hold_at
         if hold_at is not None and live and all(map(self.is_current, live)):
             gates = {max(worker.status.next_gate, hold_at) for worker in live}
             if len(gates) > 1:  # Where all are heading for one gate, the hold is right as it is.
-                self.plan.floor = max(gates)
-                self.publish()
-        self._judge_states(live)
+                self._plan.floor = max(gates)
+                self._publish()
+        judge_states(self.workers.values(), list(filter(self.is_current, live)), hung=self.hung)
         was_stopped = self.stopped
         self.stopped = bool(live) and all(worker.state is not State.RUNNING for worker in live)
         if not live and not self.ended and not any(map(awaits_death, self.workers.values())):
             self.ended_at = time.monotonic()
         self._replays.follow(live)
-        verdict = diagnose(self)
-        for finding in verdict:
-            finding.attempt = self.attempt
-        self.take_verdict([*self._inherited, *verdict])
+        if verdict := diagnose(self):
+            self._act_on(verdict)
         if self.stopped and not was_stopped:
             self.focus = max(live, key=self._claim_to_focus).rank
 
-    def take_verdict(self, verdict: list[Finding]) -> None:
+    def _act_on(self, verdict: JobVerdict) -> None:
+        for finding in verdict.findings:
+            finding.attempt = self.attempt
+        self._set_findings([*self._inherited, *verdict.findings])
+        self.hung, self.failed_kinds = verdict.hung, verdict.failed_kinds
+        for worker in verdict.stacks_wanted:
+            worker.request_stacks()
+
+    def _set_findings(self, verdict: list[Finding]) -> None:
         self.findings = [finding for finding in verdict if not finding.warning]
         self.warnings = [finding for finding in verdict if finding.warning]
 
     def _vacate(self, rank: int) -> None:
         """Make way for a restarted rank. It counts its steps afresh, and knows of no old fault."""
-        self.plan.skip_step = None
+        self._plan.skip_step = None
         for finding in self.findings:
             of_process = finding.id or finding.kind == "lost_worker"
             blamed = finding.HasField("rank") and finding.rank == rank
@@ -265,9 +364,9 @@ class Job:
         if not places:
             return
         first = max((at.step_told, at.first_step) for at in places)[1]
-        if first != self._first_step and self.plan.target:  # `step 10` still means ten more.
-            self.plan.target = max(1, self.plan.target + first - self._first_step)
-            self.plan.floor = 0
+        if first != self._first_step and self._plan.target:  # `step 10` still means ten more.
+            self._plan.target = max(1, self._plan.target + first - self._first_step)
+            self._plan.floor = 0
         self._first_step = first
         if any(at.first_step != first for at in places):
             coupled = (w.status.collective.count or w.status.timeout_seconds for w in live)
@@ -280,30 +379,15 @@ class Job:
         for worker in live:
             if self.is_current(worker) and (stop := worker.own_stop):
                 if stop.place == pb.PLACE_GATE:
-                    self.plan.goal = None  # The common gate is now every rank's goal.
+                    self._plan.goal = None  # The common gate is now every rank's goal.
                 self._begin_pause(stop.detail)
                 return
 
     def _begin_pause(self, note: str) -> None:
-        if not self._pausing:
-            self.plan.target, self.plan.floor, self.note = 0, 0, note
-        self._pausing, self.plan.detached, self.plan.suspended = True, False, False
-        self.publish()
-
-    def _judge_states(self, live: list[Worker]) -> None:
-        current = [worker for worker in live if self.is_current(worker)]
-        held = [worker for worker in current if worker.stop]
-        fewest = min((worker.status.collective.count for worker in held), default=0)
-        inside_step = any(worker.status.stop.place != pb.PLACE_GATE for worker in held)
-        trained = any(worker.steps_done for worker in held)
-        for worker in self.workers.values():
-            gone = State.DONE if worker.status.done else State.LOST
-            worker.state = State.RUNNING if worker.live else gone
-        for worker in current:
-            if worker.stop:
-                worker.state = State.HELD
-            elif self.hung or (held and _waits(worker.status, fewest, inside_step, trained)):
-                worker.state = State.BLOCKED
+        if self.mode is not Mode.PAUSING:
+            self._plan.target, self._plan.floor, self.note = 0, 0, note
+        self._holds.enter(Mode.PAUSING)
+        self._publish()
 
     def _claim_to_focus(self, worker: Worker) -> tuple[bool, int, bool, bool, int]:
         stop = worker.own_stop
@@ -314,20 +398,17 @@ class Job:
             worker.state is State.HELD,
             stop.reason if stop else 0,
             at_fault and blamed,
-            worker.rank == self.focus and self.commanded,
+            worker.rank == self.focus and self._commanded,
             -worker.rank,
         )
 
     def _common(self) -> pb.Directive:
-        directive = self.plan.directive()
-        hunting = bool(self.plan.goal and self.plan.goal.filter)
-        free = self.plan.detached or self.plan.suspended
-        directive.stop_on_fault = not free and (self.stops_on_faults or hunting)
-        directive.stop_on_nan, directive.held = not free and self.stops_on_nan, self.held
+        directive = self._plan.directive()
+        self._holds.apply_to(directive)
+        directive.held = self.risks_timeout
         if self._ranks_disagree:
             directive.first_step = self._first_step
-        directive.evidence_bytes, directive.every_op = self.evidence_bytes, self.every_op
-        directive.released = EVERY_STOP if free else 0
+        directive.evidence_bytes, directive.every_op = self._evidence_bytes, self._every_op
         directive.batch_seconds = min(5.0, max(0.25, self.world_size / _WORKERS_PER_BATCH_SECOND))
         return directive
 
@@ -337,33 +418,6 @@ class Job:
         directive.CopyFrom(self._published)
         directive.seq, directive.released = self._seq, directive.released or worker.released
         worker.reach().direct(directive)
-
-
-def awaits_death(worker: Worker) -> bool:
-    """Whether a lost worker's monitor may be about to say how it died."""
-    unexplained = worker.lost and worker.hello.monitored and not worker.status.HasField("death")
-    return unexplained and time.monotonic() - worker.left_at < DEATH_SECONDS
-
-
-def _may_be_held(worker: Worker) -> bool:
-    if worker.stop is None or worker.live:
-        return worker.stop is not None
-    lease = min(worker.hello.lease_seconds, CUT_OFF_SECONDS)
-    alive = worker.lost and not worker.status.HasField("death")
-    return alive and time.monotonic() - worker.heard_at < lease + STALLED_SECONDS
-
-
-def _waits(status: pb.Status, held_count: int, held_inside_step: bool, any_trained: bool) -> bool:
-    """Whether a rank waits for held peers, which have entered at least `held_count` collectives."""
-    collective = status.collective
-    if collective.inside and collective.count > held_count:
-        return True
-    if held_inside_step:
-        return status.idle_seconds >= STALLED_SECONDS
-    # Peers at the gate have left this collective, so it is far more likely slow than stuck.
-    # A rank that has yet to run a model may never do so.
-    unlikely = collective.inside or (not status.position.run and any_trained)
-    return unlikely and status.idle_seconds >= 4 * STALLED_SECONDS
 
 
 def _hold_of(directive: pb.Directive) -> tuple[int | None, int]:

@@ -46,7 +46,7 @@ def _has_seat(job: Job, hello: pb.Hello) -> bool:
     if not job.launchers.isdisjoint(hello.restarts):  # Such a launcher restarts every rank.
         return False
     # After an abort, the same rank again is the next launch, which was not aborted.
-    return not seated.live and not job.plan.aborted and bool(job.live())
+    return not seated.live and not job.aborted and bool(job.live())
 
 
 def _awaits_peers(job: Job) -> bool:
@@ -54,7 +54,7 @@ def _awaits_peers(job: Job) -> bool:
     now = time.monotonic()
     return any(
         (worker.reports and now - worker.heard_at < LATECOMER_SECONDS)
-        or (not worker.status.done and not job.plan.aborted and now - worker.left_at < LOST_SECONDS)
+        or (not worker.status.done and not job.aborted and now - worker.left_at < LOST_SECONDS)
         for worker in job.workers.values()
     )
 

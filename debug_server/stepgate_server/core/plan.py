@@ -19,10 +19,6 @@ class Plan:
         """The furthest gate that any rank was found to be heading for. No hold is before it."""
         self.goal: pb.Goal | None = None
         self.skip_step: int | None = None
-        self.detached = False
-        self.aborted = False
-        self.suspended = False
-        """True while the job has been told to end, so that nothing may stop it."""
         self._due: set[int] = set()
         self._last_id = 0
 
@@ -37,14 +33,13 @@ class Plan:
         wanted = [] if self.target is None else [self.target]
         if breakpoint := self.step_breakpoint:
             wanted.append(breakpoint.step)
-        return max(min(wanted), self.floor) if wanted and not self.suspended else None
+        return max(min(wanted), self.floor) if wanted else None
 
     def add_breakpoint(self, breakpoint: pb.Breakpoint) -> None:
         breakpoint.id = self._next_id()
         self.breakpoints[breakpoint.id] = breakpoint
         if breakpoint.HasField("step"):
             self._due.add(breakpoint.id)
-        self.detached = self.suspended = False
 
     def add_watch(self, glob: str) -> int:
         number = self._next_id()
@@ -63,16 +58,14 @@ class Plan:
     def move(self, from_step: int, target: int | None, goal: pb.Goal | None) -> None:
         self._due = {number for number in self._due if self.breakpoints[number].step > from_step}
         self.target, self.floor, self.goal = target, 0, goal
-        self.detached = self.suspended = False
 
     def directive(self) -> pb.Directive:
         return pb.Directive(
             hold_at=self.hold_at,
-            breakpoints=() if self.suspended else self.breakpoints.values(),
+            breakpoints=self.breakpoints.values(),
             watches=self.watches.values(),
             goal=self.goal,
             skip_step=self.skip_step,
-            abort=self.aborted,
         )
 
     def adopt(self, directive: pb.Directive, step: int) -> None:

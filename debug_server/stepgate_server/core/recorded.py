@@ -3,35 +3,28 @@
 import math
 from collections.abc import AsyncGenerator, Callable, Mapping
 
-from stepgate_common.errors import StepgateError
+from stepgate_common.control.capabilities import Capability
+from stepgate_common.errors import StepgateError, UnsupportedError
 from stepgate_common.inspection.inspector import Inspector
-from stepgate_common.recording.reader import RecordedRun, RecordedStop, Recording
+from stepgate_common.recording.reader import RecordedRun, RecordedStop, RecordingReader
 from stepgate_common.tensors.codec import encode
 from stepgate_protos.v1 import worker_pb2 as pb
-from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 from stepgate_protos.v1.tensor_pb2 import TensorChunk
 from stepgate_server.core.history import History
 from stepgate_server.core.job import Job
+from stepgate_server.core.verdict import JobVerdict
 from stepgate_server.core.worker import State, Worker
 
 STEPS_PER_JOB = 200_000
-_MOVES = ("run", "step", "epoch", "stepi", "until", "continue", "pause", "detach", "abort")
-_REFUSALS = {
-    **dict.fromkeys(_MOVES, "A recording cannot run. `stops` lists its stops; `goto` goes to one."),
-    **dict.fromkeys(
-        ("break", "delete", "watch", "set", "skip", "save"),
-        "That needs a live job, and this is a recording.",
-    ),
-}
+_CANNOT_RUN = "A recording cannot run. `stops` lists its stops; `goto` goes to one."
 
 
 class RecordedPort:
     """Answers for a worker, from the run that it recorded at the present stop."""
 
-    refusals: Mapping[str, str] = _REFUSALS
-
-    def __init__(self, recording: Recording, run: RecordedRun) -> None:
+    def __init__(self, recording: RecordingReader, run: RecordedRun) -> None:
+        self.refusals: Mapping[Capability, str] = {}
         self._recording, self._run = recording, run
         self._opened: Inspector | None = None
 
@@ -64,13 +57,13 @@ class RecordedPort:
 class RecordedJob(Job):
     """It opens at the stop of its first finding, or else at its last stop."""
 
-    def __init__(self, name: str, recording: Recording, job: int) -> None:
+    def __init__(self, name: str, recording: RecordingReader, job: int) -> None:
         self._last = {hello.rank: (hello, status) for hello, status in recording.workers(job)}
         first = next(iter(self._last.values()))[0]
-        super().__init__(name, first, hold=False, stops_on_faults=False)
+        super().__init__(name, first)
         self.recording = recording
-        self.take_verdict(recording.findings(job))
-        self.commanded = True
+        self._set_findings(recording.findings(job))
+        self._commanded = True
         self.stops = [
             stop for stop in recording.stops(job) if stop.runs.keys() <= self._last.keys()
         ]
@@ -92,7 +85,14 @@ class RecordedJob(Job):
     def stop_number(self) -> int:
         return self._number
 
-    def reconcile(self, diagnose: Callable[[Job], list[Finding]]) -> None:
+    def require(self, capability: Capability) -> None:
+        """It offers only the stacks that its findings kept."""
+        if capability in (Capability.MOVE, Capability.ABORT):
+            raise UnsupportedError(_CANNOT_RUN)
+        if capability is not Capability.STACKS:
+            raise UnsupportedError("That needs a live job, and this is a recording.")
+
+    def reconcile(self, diagnose: Callable[[Job], JobVerdict | None]) -> None:
         """Nothing happens to a recording."""
 
     def go_to(self, stop: RecordedStop) -> None:

@@ -6,6 +6,7 @@ import time
 
 from stepgate_common.control.gate import CUT_OFF_SECONDS, USABLE_SHARE
 from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_server.core.holds import Mode
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
 
@@ -19,17 +20,15 @@ _log = logging.getLogger("stepgate.server")
 
 def release_if_due(job: Job, unattended_since: float | None) -> None:
     """`unattended_since` is when the last console left; None while one is attached."""
-    if job.plan.aborted:
+    if job.aborted:
         return
     now, live = time.monotonic(), job.live()
     if signalled := [worker for worker in live if worker.status.signals > worker.signals_seen]:
         for worker in signalled:
             worker.signals_seen = worker.status.signals
         job.suspend(_said(job, f"rank {signalled[0].rank} got a signal, so nothing holds the job"))
-    elif job.plan.suspended and now - job.signalled_at > ENDING_SECONDS:
-        job.plan.suspended = False
-        job.plan.move(job.step, None, None)
-        job.publish()
+    elif job.mode is Mode.SUSPENDED and now - job.signalled_at > ENDING_SECONDS:
+        job.end_suspension()
     held = [worker for worker in live if worker.stop and job.is_current(worker)]
     if not held or job.changing:
         return
@@ -37,13 +36,12 @@ def release_if_due(job: Job, unattended_since: float | None) -> None:
     alone = unattended_since is not None and now - unattended_since >= CONSOLE_SECONDS
     if alone and not shown and any(_crashed(worker, now) for worker in held):
         _said(job, "an error came with no console attached, so it is not held")
-        job.stops_on_faults, job.stops_on_nan = False, True
-        job.resume()
+        job.release_error()
     elif late := next((worker for worker in live if _times_out(job, worker, held)), None):
-        job.resume(steps=max(worker.status.position.step for worker in held) + 1 - job.step)
         waited = late.status.collective.name.removeprefix("a ") or "collective"
-        job.note = _said(job, f"moved on, as rank {late.rank}'s {waited} was about to time out")
-    elif job.held and _undebugged_rank_waits(job, held, now):
+        note = _said(job, f"moved on, as rank {late.rank}'s {waited} was about to time out")
+        job.move_on(max(worker.status.position.step for worker in held) + 1 - job.step, note)
+    elif job.risks_timeout and _undebugged_rank_waits(job, held, now):
         _said(job, "a rank that is not debugged would time out waiting, so the hold ends")
         job.resume()
     elif cut := next((w for w in job.workers.values() if _is_cut_off(w, now)), None):

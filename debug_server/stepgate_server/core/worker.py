@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from async_timeout import timeout
 
-from stepgate_common.errors import StepgateError
+from stepgate_common.control.capabilities import Capability
+from stepgate_common.errors import StepgateError, UnsupportedError
 from stepgate_common.frame import Word
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.transport.messages import copy_of
@@ -19,6 +20,7 @@ from stepgate_server.core.history import History
 
 MAX_REPORTS = 100
 STACKS_SECONDS = 5.0
+_IF_UNSAID = ("move", "break", "health_checks", "epochs", "stacks", "set", "skip", "save", "abort")
 
 
 class State(Word):
@@ -33,8 +35,8 @@ class Port(Protocol):
     """The way to a worker: its stream, or something that stands in for one."""
 
     @property
-    def refusals(self) -> Mapping[str, str]:
-        """The commands that this kind of worker cannot obey, each with words for the user."""
+    def refusals(self) -> Mapping[Capability, str]:
+        """For what this kind of worker does not offer, why not and what to do instead."""
 
     def direct(self, directive: pb.Directive) -> None:
         """Send a directive, replacing any that is not yet sent. Never waits."""
@@ -52,6 +54,12 @@ class Port(Protocol):
         """End the connection."""
 
 
+class StackAnswer(NamedTuple):
+    at: float
+    stacks: Stacks | None
+    """None if the worker did not answer."""
+
+
 class Worker:
     """One incarnation of a rank."""
 
@@ -59,9 +67,13 @@ class Worker:
         # A part of a message keeps the whole of it alive, so only a bare copy is kept.
         bare = copy_of(hello)
         bare.ClearField("directive")
+        bare.ClearField("offers")
         bare.DiscardUnknownFields()
         self.hello = copy_of(bare)
         self.rank = hello.rank
+        self.offers = frozenset(
+            each for each in Capability if each.value in (hello.offers or _IF_UNSAID)
+        )
         self.port: Port | None = None
         self.status = pb.Status()
         self.state = State.RUNNING
@@ -76,6 +88,9 @@ class Worker:
         """When its last connection ended."""
         self.joined_at = self.stopped_at = self.heard_at
         self.signals_seen = 0
+        self.stack_answer: StackAnswer | None = None
+        """The outcome of the last `request_stacks`; None until there is one."""
+        self._stack_request: asyncio.Task[None] | None = None
         self._index: tuple[int, asyncio.Task[NodeIndex]] | None = None
 
     @property
@@ -118,6 +133,12 @@ class Worker:
             report = self.reports[finding.id] = copy_of(finding)
             report.rank = self.rank
 
+    def refusal(self, capability: Capability) -> str:
+        return self.reach().refusals.get(capability) or (
+            f"Rank {self.rank} does not offer that ({capability}). "
+            "Upgrade Stepgate where the job runs."
+        )
+
     def reach(self) -> Port:
         if self.port is None or self.status.done:
             gone = "has finished" if self.status.done else "is lost"
@@ -129,7 +150,7 @@ class Worker:
         query.stop = self.status.stop.number
         answer = await self.reach().ask(query)
         if answer.HasField("error"):
-            raise StepgateError(answer.error)
+            raise (UnsupportedError if answer.unsupported else StepgateError)(answer.error)
         return answer
 
     async def stacks(self, locals_of: int | None = None, *, work: bool = False) -> Stacks:
@@ -143,6 +164,20 @@ class Worker:
                 f"No answer in {STACKS_SECONDS:g} s: the process is frozen, or in a call that "
                 "holds Python's lock."
             ) from None
+
+    def request_stacks(self) -> None:
+        """Ask for the stacks and the signs of work, and do not wait."""
+
+        async def fetch() -> None:
+            try:
+                stacks = await self.stacks(work=True)
+            except StepgateError:
+                stacks = None
+            self.stack_answer = StackAnswer(time.monotonic(), stacks)
+
+        if self._stack_request:
+            self._stack_request.cancel()
+        self.stack_answer, self._stack_request = None, asyncio.create_task(fetch())
 
     async def index(self) -> NodeIndex:
         """Return the ops of the run that this worker shows, fetched once for each stop."""

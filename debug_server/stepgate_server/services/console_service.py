@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from typing import Any
 
 import grpc
@@ -15,12 +15,11 @@ from stepgate_server.commands import execute
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.completion import complete
 from stepgate_server.commands.notices import notice
-from stepgate_server.core.hub import Event, Hub
+from stepgate_server.core.events import JobEvent
+from stepgate_server.core.hub import Hub
 
 MAX_NOTICES = 256
 MAX_SUBSCRIBERS = 256
-_POLLS = ("jobs", "workers", "findings", "focus")
-"""A program that only follows the jobs with these is not attending to a hold."""
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -30,12 +29,7 @@ class ConsoleService:
         self._subscribers = 0
 
     async def Execute(self, request: pb.ExecuteRequest, context: Context) -> pb.ExecuteResponse:
-        is_poll = request.line.strip().partition(" ")[0] in _POLLS
-        with nullcontext() if is_poll else self._hub.console():
-            response = await execute(self._hub, request)
-        if not is_poll:
-            self._shown(response.context.job, response.context.stop)
-        return response
+        return await execute(self._hub, request)
 
     def _shown(self, name: str, stop: int) -> None:
         if stop and (job := self._hub.jobs.get(name)):
@@ -53,7 +47,7 @@ class ConsoleService:
         waiting: deque[pb.SubscribeResponse] = deque(maxlen=MAX_NOTICES)
         ready, dropped = asyncio.Event(), 0
 
-        def listen(event: Event) -> None:
+        def listen(event: JobEvent) -> None:
             nonlocal dropped
             dropped += len(waiting) == MAX_NOTICES
             waiting.append(notice(event))

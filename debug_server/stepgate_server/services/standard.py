@@ -14,7 +14,7 @@ MISSING = (
     "gRPC's health check and reflection are off. For them, in a clone of Stepgate: "
     "pip install '.[server]'"
 )
-_OURS = ("stepgate.v1.WorkerService", "stepgate.v1.ConsoleService")
+_OURS = ("stepgate.v1.WorkerService", "stepgate.v1.ConsoleService", "stepgate.v1.JobService")
 
 
 def are_installed() -> bool:

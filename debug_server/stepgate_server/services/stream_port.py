@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from async_timeout import timeout
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 from stepgate_protos.v1.tensor_pb2 import TensorChunk
@@ -23,7 +24,7 @@ class StreamPort:
     """Only the newest directive is kept, so a slow worker grows no queue."""
 
     def __init__(self, rank: int, query_ids: Iterator[int]) -> None:
-        self.refusals: Mapping[str, str] = {}
+        self.refusals: Mapping[Capability, str] = {}
         self._rank = rank
         self._query_ids = query_ids
         self._directive: Directive | None = None

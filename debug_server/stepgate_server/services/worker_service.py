@@ -13,13 +13,13 @@ from stepgate_common.errors import StepgateError
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_server.core.hub import Hub
+from stepgate_server.security.interceptor import TokenInterceptor
 from stepgate_server.services.admission import (
     parse,
     parse_death_report,
     parse_link_request,
     parse_upload_request,
 )
-from stepgate_server.services.guard import Guard
 from stepgate_server.services.stream_port import StreamPort
 
 HELLO_SECONDS = 10.0
@@ -32,7 +32,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class WorkerService:
-    def __init__(self, hub: Hub, guard: Guard | None = None) -> None:
+    def __init__(self, hub: Hub, guard: TokenInterceptor | None = None) -> None:
         self._hub = hub
         self._guard = guard
         self._ports: dict[str, StreamPort] = {}

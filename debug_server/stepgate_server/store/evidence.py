@@ -7,15 +7,16 @@ from stepgate_common.files import evidence_folder
 from stepgate_common.recording.writer import RecordingWriter
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import Summary
-from stepgate_server.core.hub import Event, Hub
+from stepgate_server.core.events import JobEvent
+from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
+from stepgate_server.rules.registry import kind_of
 from stepgate_server.store.recorder import Recorder, is_at_fault
-from stepgate_server.store.scribe import Task
 from stepgate_server.store.snapshots import Run, held_workers
+from stepgate_server.store.write_queue import Task
 
 EVIDENCE_BYTES = 2**29
-_ENDINGS = ("exception", "lost_worker", "hang")
 
 
 class EvidenceRecorder(Recorder):
@@ -39,12 +40,12 @@ class EvidenceRecorder(Recorder):
         """The job may be ended from outside long before its hold is."""
         return not self._hub.consoles and is_at_fault(held_workers(job))
 
-    def _hear(self, event: Event) -> None:
+    def _hear(self, event: JobEvent) -> None:
         job, finding = event.job, event.finding
         if finding is not None and finding.kept:
             self._entry(job)
             self._write_steps(job)
-        elif finding is not None and finding.kind in _ENDINGS and not self._hub.consoles:
+        elif finding is not None and kind_of(finding).breakdown and not self._hub.consoles:
             self._write_steps(job)
             self._write_job(job, with_workers=True)
             self._fetch(job, self._tell_when_written(job))
@@ -65,9 +66,9 @@ class EvidenceRecorder(Recorder):
 
     async def _tell_when_written(self, job: Job) -> None:
         self._flush(everything=False)
-        failures = self._scribe.failures
-        await asyncio.wrap_future(self._scribe.submit(Task(lambda writer: None)))
-        if failures == self._scribe.failures and not job.saved_in:
+        failures = self._writes.failures
+        await asyncio.wrap_future(self._writes.submit(Task(lambda writer: None)))
+        if failures == self._writes.failures and not job.saved_in:
             self._tell(job)
 
     def _write_steps(self, job: Job) -> None:

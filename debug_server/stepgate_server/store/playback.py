@@ -3,7 +3,7 @@
 import logging
 
 from stepgate_common.errors import RecordingError
-from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.reader import RecordingReader
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.recorded import RecordedJob
 
@@ -13,10 +13,10 @@ _log = logging.getLogger("stepgate.server")
 
 def load(hub: Hub, folder: str) -> None:
     """Load the latest jobs. Raises RecordingError if there are none, or the file is damaged."""
-    recording = Recording(folder)
+    recording = RecordingReader(folder)
     jobs = [(number, name) for number, name in recording.jobs().items() if recording.has(number)]
     for number, name in jobs[-MAX_JOBS:]:
-        unique = hub.claim_name(name)
+        unique = hub.directory.claim_name(name)
         hub.jobs[unique] = RecordedJob(unique, recording, number)
     if not hub.jobs:
         raise RecordingError(f"No job has been recorded in {folder} yet.")

@@ -13,12 +13,12 @@ from stepgate_common.recording.writer import EVIDENCE, STEPS, STOPS, RecordingWr
 from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
-from stepgate_server.core.hub import Event, Hub
+from stepgate_server.core.events import JobEvent
+from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
-from stepgate_server.logs import log_warning
+from stepgate_server.operations.logs import log_warning
 from stepgate_server.store.rejoining import Past
-from stepgate_server.store.scribe import Scribe, Task
 from stepgate_server.store.snapshots import (
     KeptRuns,
     ReportKey,
@@ -27,6 +27,7 @@ from stepgate_server.store.snapshots import (
     held_workers,
     report_key,
 )
+from stepgate_server.store.write_queue import Task, WriteQueue
 
 FLUSH_SECONDS = 0.5
 WORKERS_SECONDS = 10.0
@@ -37,7 +38,7 @@ _STOP_SHARE = 8
 
 
 @dataclass
-class _Entry:
+class _RecordedJob:
     """One job's place in the recording."""
 
     name: str
@@ -72,11 +73,11 @@ class Recorder:
     ) -> None:
         self._hub = hub
         self._folder = folder
-        self._scribe = Scribe(open_writer)
+        self._writes = WriteQueue(open_writer)
         self._stop_bytes = hub.evidence_bytes = min(MAX_STOP_BYTES, max_bytes // _STOP_SHARE)
-        self._entries: WeakKeyDictionary[Job, _Entry] = WeakKeyDictionary()
+        self._entries: WeakKeyDictionary[Job, _RecordedJob] = WeakKeyDictionary()
         self._kept = KeptRuns()
-        self._summaries: list[tuple[_Entry, int, int, pb.Summary]] = []
+        self._summaries: list[tuple[_RecordedJob, int, int, pb.Summary]] = []
         self._summary_bytes = self._unheard_steps = 0
         self._fetches: set[asyncio.Task[None]] = set()
         self._clock = asyncio.create_task(self._keep_time())
@@ -86,7 +87,7 @@ class Recorder:
     def close(self) -> None:
         self._clock.cancel()
         self._flush(everything=True)
-        self._scribe.close()
+        self._writes.close()
 
     def save_stop(self, job: Job) -> None:
         """Begin to save where a job is held, unless that is done. `job.saving` tells the end."""
@@ -116,9 +117,11 @@ class Recorder:
     def _wants_stop(self, job: Job) -> bool:
         return True
 
-    def _entry(self, job: Job) -> _Entry:
+    def _entry(self, job: Job) -> _RecordedJob:
         if job not in self._entries:
-            self._entries[job] = _Entry(job.name, [each.hello for each in job.workers.values()])
+            self._entries[job] = _RecordedJob(
+                job.name, [each.hello for each in job.workers.values()]
+            )
         return self._entries[job]
 
     def _hear_summary(self, job: Job, worker: Worker, summary: pb.Summary) -> None:
@@ -130,7 +133,7 @@ class Recorder:
             self._summary_bytes += kept.ByteSize()
             self._summaries.append((self._entry(job), job.attempt, worker.rank, kept))
 
-    def _hear(self, event: Event) -> None:
+    def _hear(self, event: JobEvent) -> None:
         job = event.job
         if event.kind == "stopped" and self._wants_stop(job):
             self.save_stop(job)
@@ -147,7 +150,7 @@ class Recorder:
     def _flush(self, *, everything: bool) -> None:
         for job in filter(self._wants, self._hub.jobs.values()):
             entry = self._entry(job)
-            if not job.ended or entry.failures != self._scribe.failures:
+            if not job.ended or entry.failures != self._writes.failures:
                 due = time.monotonic() - entry.workers_at > WORKERS_SECONDS
                 self._write_job(job, with_workers=everything or due)
         summaries, size, unheard = self._summaries, self._summary_bytes, self._unheard_steps
@@ -165,23 +168,23 @@ class Recorder:
 
         if summaries or unheard:
             steps = sum(len(summary.steps) for *_, summary in summaries)
-            self._scribe.submit(Task(write, STEPS, steps + unheard, size))
+            self._writes.submit(Task(write, STEPS, steps + unheard, size))
 
     def _write_job(self, job: Job, *, with_workers: bool) -> None:
         entry, hellos = self._entry(job), [worker.hello for worker in job.workers.values()]
-        again, entry.failures = entry.failures != self._scribe.failures, self._scribe.failures
+        again, entry.failures = entry.failures != self._writes.failures, self._writes.failures
         # A later server knows the job by its processes, so a new one is written at once.
         if with_workers or again or hellos != entry.hellos:
             entry.workers_at, entry.hellos = time.monotonic(), hellos
             workers = [(worker.hello, worker.status) for worker in job.workers.values()]
             attempt = job.attempt
-            self._scribe.submit(
+            self._writes.submit(
                 Task(lambda w: w.set_workers(entry.id_in(w), workers, entry.attempt_in(w, attempt)))
             )
         packed = [finding.SerializeToString() for finding in (*job.findings, *job.warnings)]
         if again or packed != entry.findings:
             entry.findings, verdict = packed, [Finding.FromString(data) for data in packed]
-            self._scribe.submit(
+            self._writes.submit(
                 Task(lambda w: w.set_findings(entry.id_in(w), entry.past_in(w).merged(verdict)))
             )
             for finding in verdict:
@@ -236,7 +239,7 @@ class Recorder:
             return writer.add_stop(past.job, runs, evidence=evidence, attempt=number) is not None
 
         task = Task(write, what, 1, sum(run[2].ByteSize() for run in runs))
-        entry.has_stop |= bool(await asyncio.wrap_future(self._scribe.submit(task)))
+        entry.has_stop |= bool(await asyncio.wrap_future(self._writes.submit(task)))
 
 
 def _has_kept_run(worker: Worker) -> bool:

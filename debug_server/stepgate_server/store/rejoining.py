@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.reader import RecordingReader
 from stepgate_common.recording.writer import RecordingWriter
 from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -30,7 +30,7 @@ class Past:
         if (resumed := writer.resume_job(hellos)) is None:
             return cls(writer.add_job(name))
         job, attempt = resumed
-        with closing(Recording(writer.file)) as recording:
+        with closing(RecordingReader(writer.file)) as recording:
             runs = {
                 _run_key(stop.attempt, rank, run.status)
                 for stop in recording.stops(job)

@@ -9,9 +9,9 @@ from stepgate_server.tfdbg.events import Arrival, GraphChunks, Metadata, TensorC
 from stepgate_server.tfdbg.limits import weighing
 from stepgate_server.tfdbg.messages import ProtocolError, parse
 from stepgate_server.tfdbg.partitions import Partitions, read_partitions
-from stepgate_server.tfdbg.program import Program
+from stepgate_server.tfdbg.program import StockProgram
 from stepgate_server.tfdbg.roster import ALIKE, NAME_THEM, Roster, Seat
-from stepgate_server.tfdbg.run import Run
+from stepgate_server.tfdbg.run import StockRun
 from stepgate_server.tfdbg.switches import Switches
 
 RESCUE_SECONDS = 2.0
@@ -39,7 +39,7 @@ class Conversation:
         self._graphs = GraphChunks(roster.code_room)
         self._tensors = TensorChunks(roster.tensor_room)
         self._seat: Seat | None = None
-        self._run: Run | None = None
+        self._run: StockRun | None = None
         self._steps = 0
         self._rescue: asyncio.TimerHandle | None = None
 
@@ -68,7 +68,7 @@ class Conversation:
         self._switches.close()
         if self._seat and self._run:
             self._run.program.run_count += 1
-            await self._seat.stand_in.end(self._run, self._steps)
+            await self._seat.agent.end(self._run, self._steps)
             self._seat.busy, self._seat = False, None
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class Conversation:
             return
         known = None if fresh else self._roster.program(seat, metadata.request)
         program = known or await self._learn(seat, metadata, partitions or Partitions())
-        run = Run(program, seat.code, seat.port.gate.step, self._roster.tensor_room)
+        run = StockRun(program, seat.code, seat.port.gate.step, self._roster.tensor_room)
         first = self._run is None
         seat.threaded |= not first
         run.obstacle = _THREADS if seat.threaded else _PATH if metadata.path else ""
@@ -106,19 +106,19 @@ class Conversation:
             self._run = run
         self._run.obstacle = run.obstacle
         self._steps += program.info.training
-        await seat.stand_in.begin(self._run)
+        await seat.agent.begin(self._run)
         await self._release(seat, self._run, ask=True, first=first)
 
-    async def _learn(self, seat: Seat, metadata: Metadata, partitions: Partitions) -> Program:
+    async def _learn(self, seat: Seat, metadata: Metadata, partitions: Partitions) -> StockProgram:
         request, roster = metadata.request, self._roster
         if partitions.nodes and not metadata.path:  # An address with a path carries no tracebacks.
             sent = roster.deliveries.claim(self._peer.host, seat.process, [*partitions.nodes])
             seat.code = sent or seat.code
-        program = await asyncio.to_thread(Program, request, partitions, seat.code)
+        program = await asyncio.to_thread(StockProgram, request, partitions, seat.code)
         names = sum(len(name) + 64 for names in request for name in names)
         if not roster.code_room.take(program, program.size + names):
             seat.programs.pop(request, None)
-            return Program(request, Partitions(), Code())
+            return StockProgram(request, Partitions(), Code())
         seat.remember(request, program)
         return program
 
@@ -131,14 +131,14 @@ class Conversation:
             switches.note_stray(arrival.watch)
         if seat and run and tensor and tensor in run.program.carried:
             waiting = waits and switches.exact
-            held = await seat.stand_in.saw(run, tensor, arrival.value, waiting=waiting)
+            held = await seat.agent.saw(run, tensor, arrival.value, waiting=waiting)
         if waits and seat and run:
             await self._release(seat, run, ask=held)
 
-    async def _release(self, seat: Seat, run: Run, *, ask: bool, first: bool = False) -> None:
+    async def _release(self, seat: Seat, run: StockRun, *, ask: bool, first: bool = False) -> None:
         """Send the one reply that the worker is waiting for."""
-        wanted = await seat.stand_in.needs(run) if ask and self._switches.exact else {}
-        if seat.stand_in.free:
+        wanted = await seat.agent.needs(run) if ask and self._switches.exact else {}
+        if seat.agent.free:
             self._switches.reply_all_off()
             return
         run.ask_for(wanted)

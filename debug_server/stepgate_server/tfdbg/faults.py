@@ -4,10 +4,10 @@ from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.inspection.trace import Origin
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.tfdbg.program import forward_op, is_float
-from stepgate_server.tfdbg.run import Run
+from stepgate_server.tfdbg.run import StockRun
 
 
-def non_finite(run: Run, inspector: Inspector) -> Finding | None:
+def non_finite(run: StockRun, inspector: Inspector) -> Finding | None:
     """Explain the run's tripped sentinels. A mask that is merely fetched is no fault."""
     origin = inspector.origin(run.bad)
     matters = run.program.gradients | {run.info.loss}
@@ -22,7 +22,7 @@ def non_finite(run: Run, inspector: Inspector) -> Finding | None:
     return finding
 
 
-def qualify(finding: Finding, run: Run) -> None:
+def qualify(finding: Finding, run: StockRun) -> None:
     """Amend a finding that rests on tensors which the worker has not sent."""
     program = run.program
     node = program.nodes.get(finding.op)

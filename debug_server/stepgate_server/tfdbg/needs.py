@@ -6,11 +6,11 @@ from stepgate_common.control.triggers import OpTriggers, Progress
 from stepgate_common.frame import Node
 from stepgate_protos.v1.worker_pb2 import Directive
 from stepgate_server.tfdbg.partitions import op_of
-from stepgate_server.tfdbg.program import Program, is_float
+from stepgate_server.tfdbg.program import StockProgram, is_float
 
 
 def needs(
-    program: Program,
+    program: StockProgram,
     step: int,
     directive: Directive,
     triggers: OpTriggers,

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.control.gate import GateState
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Array
@@ -16,15 +17,17 @@ from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
 
-_NO_STACKS = "Stock TensorFlow does not send its Python stacks. `ps` shows the lines that made ops."
-REFUSALS: Mapping[str, str] = {
-    "set": "Stock TensorFlow ignores values sent by a debugger. Change it in the script instead.",
-    "skip": "Stock TensorFlow cannot drop an update. Stop the worker to keep its last checkpoint.",
-    "save": "Stock TensorFlow cannot replay a run. `pt NAME -w FILE` saves one tensor.",
-    "abort": "Stock TensorFlow cannot be ended from here. End its process, or `detach`.",
-    "epoch": "Stock TensorFlow does not tell its epochs. Use `step N`.",
-    "break CHECK": "Stock TensorFlow runs no health checks. Try `break GLOB if norm > 1000`.",
-    "stacks": _NO_STACKS,
+_REFUSALS = {
+    capability: f"Stock TensorFlow {why}"
+    for capability, why in {
+        Capability.SET: "ignores values sent by a debugger. Change it in the script instead.",
+        Capability.SKIP: "cannot drop an update. Stop the worker to keep its last checkpoint.",
+        Capability.SAVE: "cannot replay a run. `pt NAME -w FILE` saves one tensor.",
+        Capability.ABORT: "cannot be ended from here. End its process, or `detach`.",
+        Capability.EPOCHS: "does not tell its epochs. Use `step N`.",
+        Capability.HEALTH_CHECKS: "runs no health checks. Try `break GLOB if norm > 1000`.",
+        Capability.STACKS: "does not send its Python stacks. `ps` shows the lines that made ops.",
+    }.items()
 }
 _log = logging.getLogger("stepgate.server")
 
@@ -35,8 +38,9 @@ class StockPort:
     """Implements `core.worker.Port`. Holding a stock worker is awaiting `hold` before a reply."""
 
     def __init__(self, hub: Hub, hello: pb.Hello, on_beat: Callable[[], None]) -> None:
-        self.refusals = REFUSALS
+        self.refusals = _REFUSALS
         self.hello = hello
+        hello.offers[:] = (Capability.MOVE.value, Capability.BREAK.value)
         self.gate = GateState()
         self.position = pb.Position()
         self.moved_at = time.monotonic()
@@ -70,9 +74,9 @@ class StockPort:
             message.status.done = done
             self._hub.receive(self.job, self._worker, message)
 
-    async def hold(self, stop: pb.Stop, goal: int, answering: Answering) -> None:
+    async def hold(self, stop: pb.Stop, answering: Answering) -> None:
         """Return when a directive releases this stop."""
-        self.gate.enter(stop, goal)
+        self.gate.enter(stop)
         self._answering = answering
         try:
             self.report()
@@ -99,7 +103,7 @@ class StockPort:
 
     async def ask(self, query: Query) -> Answer:
         if query.HasField("stacks"):
-            raise StepgateError(_NO_STACKS)
+            raise StepgateError(_REFUSALS[Capability.STACKS])
         answer = await self._answer(query)
         if not isinstance(answer, Answer):
             raise StepgateError("A tensor must be read, and not asked for.")

@@ -36,7 +36,7 @@ def forward_op(name: str) -> str:
     return found[1] if found else ""
 
 
-class Program:
+class StockProgram:
     """With no partitions, a run whose graph is unknown."""
 
     def __init__(self, request: Request, partitions: Partitions, code: Code) -> None:

@@ -17,14 +17,15 @@ from stepgate_common.errors import StepgateError
 from stepgate_common.transport.address import Address
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import Hello
-from stepgate_server.core.hub import MAX_NAME, Hub
+from stepgate_server.core.directory import MAX_NAME
+from stepgate_server.core.hub import Hub
+from stepgate_server.tfdbg.agent import StockAgent
 from stepgate_server.tfdbg.code import Code, Deliveries
 from stepgate_server.tfdbg.events import Metadata, Request
 from stepgate_server.tfdbg.limits import MAX_CODE_BYTES, MAX_TENSORS_BYTES, Allowance
 from stepgate_server.tfdbg.port import StockPort
 from stepgate_server.tfdbg.process import LocalProcess, process_at
-from stepgate_server.tfdbg.program import Program
-from stepgate_server.tfdbg.stand_in import StandIn
+from stepgate_server.tfdbg.program import StockProgram
 
 MAX_WORKERS = 256
 MAX_DORMANT = 32
@@ -69,7 +70,7 @@ class Seat:
         self.label = read_label(path)
         self.process = process
         self.code = Code()
-        self.programs: OrderedDict[Request, Program] = OrderedDict()
+        self.programs: OrderedDict[Request, StockProgram] = OrderedDict()
         self.run_index = -1
         self.busy = False
         self.has_twin = False
@@ -87,9 +88,9 @@ class Seat:
             program=process.program[:MAX_NAME] if process else "",
         )
         self.port = StockPort(hub, hello, self._check_life)
-        self.stand_in = StandIn(self.port)
+        self.agent = StockAgent(self.port)
 
-    def remember(self, request: Request, program: Program) -> None:
+    def remember(self, request: Request, program: StockProgram) -> None:
         self.programs[request] = program
         self.programs.move_to_end(request)
         if len(self.programs) > MAX_PROGRAMS:
@@ -143,7 +144,7 @@ class Roster:
         if seat in self._seats:
             self._seats.remove(seat)
 
-    def program(self, seat: Seat, request: Request) -> Program | None:
+    def program(self, seat: Seat, request: Request) -> StockProgram | None:
         """Return the graph of a run that came without one. A twin may have been sent it."""
         for holder in (seat, *(self._named(seat.name) if seat.has_twin else ())):
             if program := holder.programs.get(request):
@@ -205,7 +206,7 @@ class Roster:
                 message = ALIKE.format(hello.host)
                 finding = Finding(kind="workers_alike", message=message, fix=NAME_THEM)
                 finding.subject, finding.evidence = hello.host, "observed"
-                seat.stand_in.record(finding)
+                seat.agent.record(finding)
             for twin in (seat, *twins):
                 twin.has_twin = True
         return True

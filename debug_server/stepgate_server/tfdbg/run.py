@@ -11,15 +11,15 @@ from stepgate_server.tfdbg.code import Code
 from stepgate_server.tfdbg.events import NO_ROOM
 from stepgate_server.tfdbg.limits import MAX_RUN_BYTES, Allowance
 from stepgate_server.tfdbg.partitions import op_of
-from stepgate_server.tfdbg.program import Program, forward_op
+from stepgate_server.tfdbg.program import StockProgram, forward_op
 
 _ELSEWHERE = "not part of this run: no fetch needs it, or TensorFlow folded it into another op"
 _NOT_ASKED = "not fetched from the worker: `run` or `step` fetches every tensor"
 _TEXT = "a string, which is fetched only for a breakpoint or a watch on its op"
 
 
-class Run(Frame):
-    def __init__(self, program: Program, code: Code, step: int, allowance: Allowance) -> None:
+class StockRun(Frame):
+    def __init__(self, program: StockProgram, code: Code, step: int, allowance: Allowance) -> None:
         self.info = program.info
         self.program = program
         self.code = code

@@ -37,7 +37,6 @@ class GateState:
         self._hold_at: float = math.inf
         self._at_gate = True
         self._stops = 0
-        self._stop_goal = 0
 
     def apply(self, directive: Directive) -> None:
         with self.lock:
@@ -69,12 +68,12 @@ class GateState:
             self._at_gate = stopping or self.step >= self._hold_at
             return not self._at_gate
 
-    def enter(self, stop: Stop, goal: int = 0) -> None:
+    def enter(self, stop: Stop) -> None:
         """Begin a stop. One that a goal caused lasts only as long as that goal does."""
         with self.lock:
             self._stops += 1
             stop.number = self._stops
-            self.stop, self._stop_goal = stop, goal
+            self.stop = stop
 
     def try_leave(self) -> bool:
         """End the stop, if nothing holds it any more."""
@@ -92,4 +91,4 @@ class GateState:
             return True
         if stop.reason == REASON_GATE or stop.number <= directive.released:
             return False
-        return stop.reason != REASON_GOAL or self._stop_goal == directive.goal.id
+        return stop.reason != REASON_GOAL or stop.goal == directive.goal.id

@@ -95,7 +95,7 @@ class Inspector:
         except UnavailableError as error:
             answer = pb.Answer(error=f"That tensor has no value here: {error}")
         except StepgateError as error:
-            answer = pb.Answer(error=str(error))
+            answer = pb.Answer(error=str(error), unsupported=isinstance(error, UnsupportedError))
         answer.id = query.id
         return answer
 

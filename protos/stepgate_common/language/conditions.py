@@ -97,7 +97,7 @@ class Condition:
 
 def parse_condition(text: str) -> Condition:
     """Read a condition, or raise ExpressionError."""
-    parser = _Parser(text.lower())
+    parser = _ConditionParser(text.lower())
     test = parser.parse()
     return Condition(text.strip(), parser.needs_previous, test)
 
@@ -191,7 +191,7 @@ def _joined(deciding: bool, tests: list[_Test], subject: _Subject) -> _Verdict |
     return _Verdict(not deciding, tuple(facts)) if applies else None
 
 
-class _Parser:
+class _ConditionParser:
     def __init__(self, text: str) -> None:
         self._tokens = Tokens(text, _ADVICE)
         self.needs_previous = False

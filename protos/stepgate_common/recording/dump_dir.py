@@ -11,7 +11,7 @@ from typing import Any
 from stepgate_common.errors import RecordingError
 from stepgate_common.frame import Array, Node
 from stepgate_common.inspection.datum import DEBUG_OP, DEVICE, Datum
-from stepgate_common.recording.reader import Recording
+from stepgate_common.recording.reader import RecordingReader
 
 RUN_FOLDER = re.compile(r"run_\d+_(\d+)")
 """A dumping session marks run n with an empty folder of this name. The data is in the recording."""
@@ -28,7 +28,7 @@ class DebugDumpDir:
     ) -> None:
         folder = Path(os.path.abspath(os.path.expanduser(dump_root)))
         marked = RUN_FOLDER.fullmatch(folder.name)
-        recording = Recording(folder.parent if marked else folder)
+        recording = RecordingReader(folder.parent if marked else folder)
         stops = [stop for job in recording.jobs() for stop in recording.stops(job)]
         stops.sort(key=lambda stop: stop.id)
         if marked:

@@ -36,7 +36,7 @@ class RecordedStop(NamedTuple):
     attempt: int
 
 
-class Recording:
+class RecordingReader:
     """The recording in a folder. Every method raises RecordingError if it is damaged."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -124,7 +124,7 @@ class Recording:
 
 
 class StoredFrame(Frame):
-    def __init__(self, recording: Recording, run: int, snapshot: Snapshot) -> None:
+    def __init__(self, recording: RecordingReader, run: int, snapshot: Snapshot) -> None:
         self._recording, self._run = recording, run
         self._index = NodeIndex.from_proto(snapshot.graph)
         self.info, self.replayed = self._index.info, snapshot.replayed

@@ -69,18 +69,20 @@ class ExecuteRequest(_message.Message):
     def __init__(self, line: _Optional[str] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rows: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
 
 class ExecuteResponse(_message.Message):
-    __slots__ = ("command", "blocks", "error", "context", "status")
+    __slots__ = ("command", "blocks", "error", "context", "status", "unsupported")
     COMMAND_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     command: str
     blocks: _containers.RepeatedCompositeFieldContainer[Block]
     error: str
     context: Context
     status: str
-    def __init__(self, command: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., error: _Optional[str] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., status: _Optional[str] = ...) -> None: ...
+    unsupported: bool
+    def __init__(self, command: _Optional[str] = ..., blocks: _Optional[_Iterable[_Union[Block, _Mapping]]] = ..., error: _Optional[str] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., status: _Optional[str] = ..., unsupported: bool = ...) -> None: ...
 
 class Block(_message.Message):
     __slots__ = ("key", "kind", "json", "title", "columns")

@@ -42,7 +42,7 @@ class Query(_message.Message):
     def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ..., invitation: _Optional[_Union[ReplayInvitation, _Mapping]] = ..., roster: _Optional[_Union[ReplayRoster, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot")
+    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot", "unsupported")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,7 @@ class Answer(_message.Message):
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: str
     graph: Graph
@@ -65,7 +66,8 @@ class Answer(_message.Message):
     profile: Profile
     stacks: Stacks
     snapshot: Snapshot
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
+    unsupported: bool
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., unsupported: bool = ...) -> None: ...
 
 class GraphQuery(_message.Message):
     __slots__ = ()

@@ -62,7 +62,7 @@ class LinkResponse(_message.Message):
     def __init__(self, directive: _Optional[_Union[Directive, _Mapping]] = ..., query: _Optional[_Union[_inspect_pb2.Query, _Mapping]] = ..., attended: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("incarnation", "job", "launch", "rank", "world_size", "host", "pid", "framework", "program", "starting", "directive", "master", "master_aliases", "launchers", "restarts", "monitored", "lease_seconds")
+    __slots__ = ("incarnation", "job", "launch", "rank", "world_size", "host", "pid", "framework", "program", "starting", "directive", "master", "master_aliases", "launchers", "restarts", "monitored", "lease_seconds", "offers")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Hello(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     MONITORED_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     job: str
     launch: str
@@ -97,7 +98,8 @@ class Hello(_message.Message):
     restarts: _containers.RepeatedScalarFieldContainer[str]
     monitored: bool
     lease_seconds: float
-    def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ..., master: _Optional[_Iterable[str]] = ..., master_aliases: _Optional[_Iterable[str]] = ..., launchers: _Optional[_Iterable[str]] = ..., restarts: _Optional[_Iterable[str]] = ..., monitored: bool = ..., lease_seconds: _Optional[float] = ...) -> None: ...
+    offers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ..., master: _Optional[_Iterable[str]] = ..., master_aliases: _Optional[_Iterable[str]] = ..., launchers: _Optional[_Iterable[str]] = ..., restarts: _Optional[_Iterable[str]] = ..., monitored: bool = ..., lease_seconds: _Optional[float] = ..., offers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes", "every_op", "stop_on_nan", "held", "first_step")
@@ -296,7 +298,7 @@ class Collective(_message.Message):
     def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., inside: bool = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stop(_message.Message):
-    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating", "loss")
+    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating", "loss", "goal")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -308,6 +310,7 @@ class Stop(_message.Message):
     FILTERS_FIELD_NUMBER: _ClassVar[int]
     UPDATING_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
     number: int
     place: Place
     reason: Reason
@@ -319,7 +322,8 @@ class Stop(_message.Message):
     filters: _containers.RepeatedScalarFieldContainer[str]
     updating: bool
     loss: float
-    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ..., loss: _Optional[float] = ...) -> None: ...
+    goal: int
+    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ..., loss: _Optional[float] = ..., goal: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples")

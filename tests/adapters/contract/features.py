@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from stepgate_client import CommandError
 from tests.adapters.contract.programs import common
 from tests.support.fixtures import line_of
 from tests.support.processes import Console, Lab, Process, eventually
@@ -221,13 +220,11 @@ def skip_nan(job):
 @trial("a stop at an exception")
 def exception(job):
     for _ in range(common.ERROR_STEP):  # A NaN that was not skipped may stop it again first.
-        try:
-            result = job("continue")
-        except CommandError:
-            break
-        if result["stop"]["reason"] == "ended":
-            break
+        result = job("continue")
         if faults := [f for f in result.get("findings", ()) if f["kind"] == "exception"]:
             assert faults[0]["step"] == common.ERROR_STEP and faults[0]["file"] == str(job.program)
             return
-    raise Absent
+        if result["stop"]["state"] == "ended":
+            assert job.process.wait() != 0, "the program's error never came"
+            raise Absent
+    raise AssertionError("the job neither stopped at its error nor ended")

@@ -1,6 +1,5 @@
 """Every adapter does what docs/frameworks.md says of it, and nothing that it says it does not."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -11,10 +10,6 @@ from tests.support.processes import ROOT, eventually
 
 PROGRAMS = Path(__file__).parent / "programs"
 COLUMNS = ["graph", "PyTorch", "JAX", "Keras", "stock TensorFlow"]
-# A crash, or a mistake in the trial itself.
-NO_REFUSAL = re.compile(
-    "Traceback|Error|Stepgate failed|could not answer|is named|no op|Usage|no command|has ended"
-)
 
 
 def case(column, program, variant, weight="w", log="log", default=False):
@@ -51,14 +46,19 @@ def test_the_table_has_a_row_for_each_trial_and_a_verdict_in_each_cell():
 
 
 def verdict(job, trial):
-    """Return "yes", "no" for a plain refusal, or else what went wrong."""
+    """Return "yes", "no" if the server marks its error as a refusal, or else what went wrong."""
     try:
         trial(job)
     except Absent:
         return "no"
     except CommandError as error:
-        return f"error: {error}" if NO_REFUSAL.search(str(error)) else "no"
+        return "no" if error.result is not None and error.result.unsupported else f"error: {error}"
     return "yes"
+
+
+def test_an_error_that_is_no_refusal_fails_a_trial(lab, tmp_path):
+    job = Job(lab, lab.console(lab.server()), None, PROGRAMS, "w", "log", tmp_path)
+    assert verdict(job, TRIALS["`stacks`"]).startswith("error: ")
 
 
 @pytest.mark.parametrize(("column", "program", "variant", "weight", "log"), CASES)

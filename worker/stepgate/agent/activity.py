@@ -42,6 +42,11 @@ class Activity:
     def in_step(self) -> bool:
         return self.training and self.run > self.run_at_gate
 
+    def enter_collective(self, name: str, count: int = 1, peers: Iterable[int] = ()) -> None:
+        self.collective, self.peers, self.in_collective = name, peers, True
+        self.collectives += count
+        self.waits += 1
+
     def note_loop(self) -> None:
         loop = {}
         frame: FrameType | None = sys._getframe(2)

@@ -1,14 +1,13 @@
 """The agent: the one object that an adapter reports to."""
 
-import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
 
 import grpc
 
 from stepgate.agent import faults
+from stepgate.agent.containment import Containment, contained
 from stepgate.agent.health import Health
 from stepgate.agent.identity import Identity
 from stepgate.agent.interface import (
@@ -27,11 +26,10 @@ from stepgate.agent.sampler import Sampler
 from stepgate.agent.signals import signals
 from stepgate.agent.usercode import user_stack, with_text
 from stepgate_common.control.gate import MAX_STEP
-from stepgate_common.control.triggers import OpTriggers, Progress, summaries_of
+from stepgate_common.control.stops import StopDecider
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node
 from stepgate_common.inspection.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
-from stepgate_common.inspection.nodes import CANNOT_STOP
 from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import RankStack
@@ -39,25 +37,6 @@ from stepgate_protos.v1.finding_pb2 import RankStack
 LEASE_SECONDS = 30.0
 RELEASE_SECONDS = 1.0
 """How long a released rank waits to hear that all are, so that it has its own timeouts back."""
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def _contained(
-    method: Callable[Concatenate["Agent", _Arguments], _Result],
-) -> Callable[Concatenate["Agent", _Arguments], _Result | None]:
-    """Make a fault of ours switch the agent off, and never reach the training loop."""
-
-    @functools.wraps(method)
-    def call(agent: "Agent", /, *args: _Arguments.args, **kw: _Arguments.kwargs) -> _Result | None:
-        if agent.active:
-            try:
-                return method(agent, *args, **kw)
-            except Exception as error:
-                agent.fail(error)
-        return None
-
-    return call
 
 
 class Agent:
@@ -90,6 +69,8 @@ class Agent:
         """The tensor filters that `run -f` and `lt -f` can name."""
         self.held_seconds = 0.0
         """The time spent in holds so far, for an adapter to leave out of its own timings."""
+        self.containment = Containment(self.fail)
+        """An adapter does its own work inside `with agent.containment`."""
         self._protocol = WorkerProtocol(
             addresses, identity, framework, lease_seconds, dial, self._rearm, self.fail
         )
@@ -97,8 +78,7 @@ class Agent:
         self._activity = self._protocol.activity
         self.replays = self._protocol.replays
         self._turn = threading.RLock()  # Held through a hold, so other threads wait their turn.
-        self._triggers = OpTriggers(pb.Directive())
-        self._progress: Progress | None = None
+        self._stops = StopDecider(self.filters, lambda frame, at: with_text(at))
         self._sampler = Sampler()
         self._health = Health()
         self._reporter = FaultReporter(self._protocol, identity.rank, self.filters)
@@ -111,7 +91,6 @@ class Agent:
         self._skip_step: int | None = None
         self._updating = False
         self._epoch_told = False
-        self._ops_unchecked = False
 
     @property
     def step(self) -> int:
@@ -136,7 +115,7 @@ class Agent:
     @property
     def may_hold_at_gate(self) -> bool:
         """Whether a stop is likely just after this step, when the old weights will be wanted."""
-        directive, progress = self._gate.directive, self._progress
+        directive, progress = self._gate.directive, self._stops.progress
         if directive.HasField("hold_at") and self._gate.step + 1 >= directive.hold_at:
             return True
         return progress is not None and bool(progress.goal.runs or progress.wants_ops)
@@ -144,24 +123,24 @@ class Agent:
     @property
     def trip_is_news(self) -> bool:
         """Once a NaN is loose every step trips, so only the first of a streak is explained."""
-        return not self._reporter.nan_is_loose or self.hunting
+        return not self._reporter.streak.goes_on(self.step) or self.hunting
 
     @property
     def has_met_nan(self) -> bool:
         """Whether a NaN or an Inf has been reported, and its update not dropped."""
-        return self._reporter.has_met_nan
+        return self._reporter.streak.begun
 
     @property
     def hunting(self) -> bool:
         """Whether a console has asked for the next NaN, even one that the job would drop."""
-        return bool(self._progress and self._progress.hunting)
+        return self._stops.hunting
 
     @property
     def skipping(self) -> bool:
         """Whether a console has asked for this step's update to be dropped."""
         return self._skip_step == self._gate.step
 
-    @_contained
+    @contained
     def join(
         self,
         groups: ProcessGroups | None = None,
@@ -186,7 +165,7 @@ class Agent:
         else:
             self._run_in_turn(frame)
 
-    @_contained
+    @contained
     def _run_in_turn(self, frame: LiveFrame) -> None:
         with self._turn:
             activity = self._activity
@@ -210,37 +189,28 @@ class Agent:
                     self._hold(frame, pb.Stop(place=pb.PLACE_GATE, reason=pb.REASON_GATE))
                 self._step_began = time.perf_counter()
 
-    @_contained
+    @contained
     def op(self, frame: LiveFrame, node: Node) -> None:
         """Report an op that has just run. `frame.read` of its tensors must need no replay."""
         with self._turn:  # A thread that waited its turn must not act on a deleted breakpoint.
-            triggers, progress = self._triggers, self._progress
-            if triggers.watches(node):
-                for stats in summaries_of(frame, node):
-                    self._outbox.add_watched(pb.Watched(step=self.step, stats=stats))
-            reached = progress.after_op(frame, node) if progress else None
-            if hit := triggers.hit(frame, node, self.step):
-                stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=hit[0], detail=hit[1])
-            elif reached is not None:
-                stop = pb.Stop(reason=pb.REASON_GOAL, detail=reached)
-            else:
-                return
-            stop.place = pb.PLACE_OP
-            self._hold(frame, _at_op(stop, node), progress)
+            for watched in self._stops.watched(frame, node, self.step):
+                self._outbox.add_watched(watched)
+            if stop := self._stops.after_op(frame, node, self.step):
+                self._hold(frame, stop)
 
     def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
         """Report the sentinels, after every all-reduce and before any weight changes."""
         self._loss, self._activity.training = sentinels.loss, True
-        wanted = self._progress or self._health.checks or self._ops_unchecked
+        wanted = self._stops.progress or self._health.checks or self._stops.unchecked
         if sentinels.bad or wanted or self._sampler.awaited or self._gate.stop is not None:
             self._judge(frame, sentinels)
         self._updating = True
         if self._skip_step == self._gate.step and self.active:
-            self._reporter.update_dropped()
+            self._reporter.streak.end()  # No NaN is let loose, so the next is a new fault.
             return Verdict.SKIP
         return Verdict.APPLY
 
-    @_contained
+    @contained
     def _judge(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         with self._turn:
             self._updating |= sentinels.applied
@@ -250,18 +220,18 @@ class Agent:
             elif sentinels.bad:
                 stop = self._reporter.tripped(frame, sentinels, news=self.trip_is_news)
             stop = self._collect(frame) or stop
-            if self._ops_unchecked and not stop:
-                stop = self._blind_stop(frame)
+            if self._stops.unchecked and not stop:
+                stop = self._stops.blind(frame.with_compiled_ops() if self.wants_ops else ())
             if self._health.checks and not stop:
-                stop = _check_stop(self._health.before_update(frame, sentinels.loss))
-            progress = self._progress
-            if stop := stop or (_filter_stop(progress) if progress else None):
+                stop = self._check_stop(frame, self._health.before_update(frame, sentinels.loss))
+            # A filter's stop waits until the collectives are over, so that no peer is left in one.
+            if stop := stop or self._stops.after_filter(frame):
                 stop.place = pb.PLACE_UPDATE
                 if sentinels.loss is not UNKNOWN:
                     stop.loss = sentinels.loss
-                self._hold(frame, stop, progress)
+                self._hold(frame, stop)
 
-    @_contained
+    @contained
     def step_done(
         self, frame: LiveFrame, *, ends_run: bool = True, load_seconds: float = UNKNOWN
     ) -> None:
@@ -281,34 +251,33 @@ class Agent:
                 self._sampler.request(frame, step, self.steps_done)
                 stop = self._collect(frame)
             if self._health.checks and not stop:
-                stop = _check_stop(self._health.after_update(frame))
-            if progress := self._progress:
-                progress.after_step()
-                stop = stop or self._goal_stop(progress, ends_run)
+                stop = self._check_stop(frame, self._health.after_update(frame))
+            if self._stops.progress:
+                reached = self._stops.after_run(
+                    frame, activity.epoch, stepped=True, ends_run=ends_run
+                )
+                stop = stop or reached
             if not self._gate.reach(1, stop is not None):
                 stop = stop or pb.Stop(reason=pb.REASON_GATE)
                 stop.place = pb.PLACE_GATE
-                self._hold(frame, stop, progress)
+                self._hold(frame, stop)
 
-    @_contained
+    @contained
     def run_done(self, frame: LiveFrame) -> None:
         """End a run that completed no step."""
-        if progress := self._progress:
-            hunting = progress.hunting and not frame.info.training
+        if self._stops.progress:
+            hunting = self.hunting and not frame.info.training
             stop = self._reporter.hunt(frame) if hunting else None
-            if stop := stop or self._goal_stop(progress, ends_run=True):
+            if stop := stop or self._stops.after_run(frame, self._activity.epoch, stepped=False):
                 stop.place = pb.PLACE_RUN
-                self._hold(frame, stop, progress)
+                self._hold(frame, stop)
 
     def collective(self, name: str, count: int = 1, peers: Iterable[int] = ()) -> None:
         """Report entering a collective. All ranks are taken to enter the same ones, in order.
 
         One that only some `peers` enter, or a wait for one begun earlier, has a `count` of 0.
         """
-        activity = self._activity
-        activity.collective, activity.peers, activity.in_collective = name, peers, True
-        activity.collectives += count
-        activity.waits += 1
+        self._activity.enter_collective(name, count, peers)
 
     def collective_done(self) -> None:
         self._activity.in_collective = False
@@ -341,7 +310,7 @@ class Agent:
             self._gate.count_from(step - self.steps_done)
         self._monitor.note(step, self._activity.thread)
 
-    @_contained
+    @contained
     def weights_are_bad(
         self, frame: LiveFrame, names: Sequence[str], seen: Observation | None = None
     ) -> None:
@@ -359,17 +328,17 @@ class Agent:
         """Report that a checkpoint is being written. What follows may be its upload."""
         self._activity.saved_after_run = self._activity.run
 
-    @_contained
+    @contained
     def dropped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         """Report a bad batch that the script has left before any update."""
         self._reporter.dropped(frame, sentinels)
 
-    @_contained
+    @contained
     def report(self, frame: LiveFrame, observation: Observation) -> None:
         """Record a fault that the adapter saw. It never holds the job."""
         self._reporter.record(faults.observed(observation, self.step))
 
-    @_contained
+    @contained
     def failed(self, frame: LiveFrame, error: BaseException, node: Node | None = None) -> None:
         """Report an error that the adapter is about to let through to the script."""
         with self._turn:
@@ -379,7 +348,7 @@ class Agent:
                 stop.place = pb.PLACE_ERROR
                 self._hold(frame, stop, inspector=inspector)
 
-    @_contained
+    @contained
     def crashed(self, error: BaseException) -> None:
         """Report an error that the script did not catch."""
         self._activity.crash = error
@@ -401,7 +370,7 @@ class Agent:
         self._activity.interrupted = True
 
     def fail(self, error: Exception) -> None:
-        """Switch off after a fault of ours. An adapter calls this for faults in its own hooks.
+        """Switch off after a fault of ours. `containment` calls this for an adapter's.
 
         A device's error that surfaces where we wait for it is the job's, and is reported as such.
         """
@@ -420,7 +389,7 @@ class Agent:
         self.active = self.wants_ops = self.every_op = False
         self._monitor.leave_to_parent()
 
-    @_contained
+    @contained
     def last_samples(self, frame: LiveFrame) -> None:
         """Report the samples that were still on a device when training ended."""
         self._collect(frame)
@@ -438,32 +407,17 @@ class Agent:
             return
         self._health.follow(directive)
         self.every_op = directive.every_op
-        if not self._triggers.serves(directive):
-            self._triggers = OpTriggers(directive)
-            self._ops_unchecked = self._triggers.wants_ops
-        if not directive.HasField("goal"):
-            self._progress = None
-        elif self._progress is None or self._progress.goal.id != directive.goal.id:
-            self._progress = Progress(directive.goal, self.filters)
-            self._ops_unchecked |= bool(directive.goal.until)
-        wanted = self._triggers.wants_ops or bool(self._progress and self._progress.wants_ops)
-        self.wants_ops = self.active and wanted
+        self._stops.follow(directive)
+        self.wants_ops = self.active and self._stops.wants_ops
 
-    def _hold(
-        self,
-        frame: LiveFrame,
-        stop: pb.Stop,
-        progress: Progress | None = None,
-        inspector: Inspector | None = None,
-    ) -> None:
+    def _hold(self, frame: LiveFrame, stop: pb.Stop, inspector: Inspector | None = None) -> None:
         with self._turn:
             began = time.perf_counter()
             if not stop.HasField("location") and (stack := user_stack()):
                 stop.location.CopyFrom(with_text(stack[0]))
             stop.filters.extend(self.filters)
             stop.updating = self._updating
-            goal = progress.goal.id if progress else 0
-            self._protocol.hold(stop, goal, inspector or self._reporter.inspect(frame))
+            self._protocol.hold(stop, inspector or self._reporter.inspect(frame))
             if self._timeouts.groups is not None:
                 self._after_hold()
             held = time.perf_counter() - began
@@ -490,43 +444,10 @@ class Agent:
             self._outbox.add_sample(sample)
         return self._reporter.spoiled(frame, spoiled, awaited[0]) if awaited and spoiled else None
 
-    def _blind_stop(self, frame: LiveFrame) -> pb.Stop | None:
-        """Stop once for a breakpoint or a move that could never stop the job, and say so."""
-        self._ops_unchecked = False
-        nodes = frame.with_compiled_ops() if self.wants_ops else ()
-        if (number := self._triggers.blind(nodes)) is not None:
-            detail = f"it can never fire. What it matches {CANNOT_STOP}"
-            return pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=number, detail=detail)
-        if self._progress and self._progress.is_blind(nodes):
-            return pb.Stop(reason=pb.REASON_GOAL, detail=f"that op {CANNOT_STOP}")
-        return None
-
-    def _goal_stop(self, progress: Progress, ends_run: bool) -> pb.Stop | None:
-        reached = progress.after_run() if ends_run else None
-        if reached is None:
-            reached = progress.at_epoch(self._activity.epoch)
-        if reached is not None:
-            return pb.Stop(reason=pb.REASON_GOAL, detail=reached)
-        return _filter_stop(progress)
-
-
-def _at_op(stop: pb.Stop, node: Node) -> pb.Stop:
-    stop.op = node.name
-    if node.stack:
-        stop.location.CopyFrom(with_text(node.stack[0]))
-    return stop
-
-
-def _check_stop(hit: tuple[pb.Stop, Node | None] | None) -> pb.Stop | None:
-    if hit is None:
-        return None
-    stop, node = hit
-    return _at_op(stop, node) if node else stop
-
-
-def _filter_stop(progress: Progress) -> pb.Stop | None:
-    """A filter's stop waits until the collectives are over, so that no peer is left in one."""
-    if progress.matched is None:
-        return None
-    (node, detail), progress.matched = progress.matched, None
-    return _at_op(pb.Stop(reason=pb.REASON_GOAL, detail=detail), node)
+    def _check_stop(
+        self, frame: LiveFrame, hit: tuple[pb.Stop, Node | None] | None
+    ) -> pb.Stop | None:
+        if hit is None:
+            return None
+        stop, node = hit
+        return self._stops.at_op(stop, frame, node) if node else stop

@@ -28,28 +28,28 @@ def dial_as_worker(address: Address) -> grpc.Channel:
     return open_channel(address, as_worker=True)
 
 
-class Speaker(Protocol):
+class LinkProtocol(Protocol):
     """The worker's side of the conversation. The link calls it from its own threads."""
 
     def greeting(self) -> LinkRequest: ...
     def news(self) -> LinkRequest: ...
-    def patience(self) -> float: ...
+    def report_seconds(self) -> float: ...
     def hear(self, response: LinkResponse) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
 
 class Link:
-    """Keeps a Speaker connected to the first of some addresses that answers."""
+    """Keeps a LinkProtocol connected to the first of some addresses that answers."""
 
     def __init__(
         self,
         addresses: Sequence[Address],
-        speaker: Speaker,
+        protocol: LinkProtocol,
         dial: Callable[[Address], grpc.Channel] = dial_as_worker,
     ) -> None:
         self.address = addresses[0]
         self._addresses = addresses
-        self._speaker = speaker
+        self._protocol = protocol
         self._dial = dial
         self._stub: Any = None
         self._channels: dict[Address, grpc.Channel] = {}
@@ -120,7 +120,7 @@ class Link:
             for channel in self._channels.values():
                 channel.close()
         except Exception as error:
-            self._speaker.fail(error)
+            self._protocol.fail(error)
             self._answered = True  # The failure was the one warning.
             self._tried.set()
 
@@ -145,7 +145,7 @@ class Link:
                 self.address, self._stub, self._answered = address, stub, True
                 accepted.set()
                 self._refusal = ""
-                self._speaker.hear(response)
+                self._protocol.hear(response)
                 self._tried.set()
         except grpc.RpcError as error:
             self._note_refusal(address, error.code(), error.details() or "")
@@ -170,18 +170,18 @@ class Link:
         self, wake: threading.Event, accepted: threading.Event, ended: threading.Event
     ) -> Iterator[LinkRequest]:
         try:
-            yield self._speaker.greeting()
+            yield self._protocol.greeting()
             while True:
                 if not self._closing.is_set():
-                    wake.wait(self._speaker.patience())
+                    wake.wait(self._protocol.report_seconds())
                 wake.clear()
                 last = self._closing.is_set()
                 if ended.is_set():
                     return
                 # News is drained only into a stream that a server is known to be reading.
                 if accepted.is_set():
-                    yield self._speaker.news()
+                    yield self._protocol.news()
                 if last:
                     return
         except Exception as error:
-            self._speaker.fail(error)
+            self._protocol.fail(error)

@@ -25,7 +25,8 @@ from stepgate.agent.signals import signals
 from stepgate.agent.stacks import describe_stack
 from stepgate.agent.timeouts import Timeouts
 from stepgate.agent.usercode import user_stack
-from stepgate_common.errors import StepgateError
+from stepgate_common.control.capabilities import Capability
+from stepgate_common.errors import StepgateError, UnsupportedError
 from stepgate_common.frame import Array
 from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.tensors.codec import encode
@@ -99,6 +100,7 @@ class WorkerProtocol:
             restarts=who.restarts,
             monitored=self._monitored,
             lease_seconds=self._lease.seconds,
+            offers=[each.value for each in Capability],
         )
         self._check_lease()
         hello.directive.CopyFrom(self.gate.directive)
@@ -111,7 +113,7 @@ class WorkerProtocol:
         self.outbox.drain(message)
         return message
 
-    def patience(self) -> float:
+    def report_seconds(self) -> float:
         """How long news can wait. Near a stop the server needs to know who is blocked."""
         directive = self.gate.directive
         near = directive.HasField("hold_at") and self.gate.step + 1 >= directive.hold_at
@@ -143,12 +145,12 @@ class WorkerProtocol:
         )
         self.link.start()
 
-    def hold(self, stop: pb.Stop, goal: int, inspector: Inspector) -> None:
+    def hold(self, stop: pb.Stop, inspector: Inspector) -> None:
         """Wait at a stop until the server, or the end of the lease, releases it."""
         self._check_lease()
         if user_stack():  # A backward pass may be held on a device's thread, which shows nothing.
             self.activity.thread = threading.get_ident()
-        self.gate.enter(stop, goal)
+        self.gate.enter(stop)
         self.link.wake()
         with signals.listening():
             self.gate.wait(
@@ -299,7 +301,8 @@ class WorkerProtocol:
                 self.link.upload(self._answer_pieces(answer))
                 return
         except StepgateError as error:
-            answer = Answer(id=query.id, error=str(error))
+            refused = isinstance(error, UnsupportedError)
+            answer = Answer(id=query.id, error=str(error), unsupported=refused)
         except Exception as error:
             signals.let_through(error)
             answer = Answer(id=query.id, error=f"The worker could not answer: {error!r:.500}")

@@ -6,14 +6,13 @@ from stepgate.agent import faults
 from stepgate.agent.interface import LiveFrame, Observation, Sentinels
 from stepgate.agent.protocol import WorkerProtocol
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack
+from stepgate_common.control.stops import NanStreak, fault_stop, holds_for
 from stepgate_common.frame import Node
 from stepgate_common.inspection.inspector import Inspector, TensorFilter
 from stepgate_common.tensors.stats import has_non_finite
 from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
-
-_LONG_AGO = -2
 
 
 class FaultReporter:
@@ -27,22 +26,9 @@ class FaultReporter:
         self._protocol, self._gate = protocol, protocol.gate
         self._rank = rank
         self._filters = filters
-        self._last_bad_step = _LONG_AGO
+        self.streak = NanStreak()
         self._warning: Finding | None = None
         self._drops = 0
-
-    @property
-    def nan_is_loose(self) -> bool:
-        """Whether this step or the one before has met a NaN or an Inf."""
-        return self._gate.step - self._last_bad_step <= 1
-
-    @property
-    def has_met_nan(self) -> bool:
-        return self._last_bad_step != _LONG_AGO
-
-    def update_dropped(self) -> None:
-        """A dropped update lets no NaN loose, so one in the next step is a new fault."""
-        self._last_bad_step = _LONG_AGO
 
     def inspect(self, frame: LiveFrame, error: BaseException | None = None) -> Inspector:
         stack = user_stack() + (raise_stack(error) if error else ())
@@ -55,7 +41,7 @@ class FaultReporter:
         self._protocol.link.wake()
 
     def tripped(self, frame: LiveFrame, sentinels: Sentinels, *, news: bool) -> pb.Stop | None:
-        step = self._last_bad_step = self._gate.step
+        self.streak.note(step := self._gate.step)
         if not news:
             return None
         inspector = self.inspect(frame)
@@ -75,15 +61,15 @@ class FaultReporter:
 
     def spoiled(self, frame: LiveFrame, weights: Sequence[str], step: int) -> pb.Stop | None:
         """Explain weights that were sampled after that step's update, and are not finite."""
-        if self.nan_is_loose:
+        if self.streak.goes_on(self._gate.step):
             return None
-        self._last_bad_step = self._gate.step
+        self.streak.note(self._gate.step)
         inspector = Inspector(frame, step + 1, source_lines)
         return self._stop(faults.non_finite(inspector, Sentinels(bad=weights), step), inspector)
 
     def saw(self, frame: LiveFrame, nan: Observation) -> pb.Stop | None:
         """Stop for a NaN that there is nothing to trace in."""
-        self._last_bad_step = self._gate.step
+        self.streak.note(self._gate.step)
         return self._stop(faults.observed(nan, self._gate.step), self.inspect(frame))
 
     def hunt(self, frame: LiveFrame) -> pb.Stop | None:
@@ -110,14 +96,10 @@ class FaultReporter:
 
     def _stop(self, finding: Finding, inspector: Inspector) -> pb.Stop | None:
         directive = self._gate.directive
-        is_nan = finding.kind == "non_finite"
-        stops = directive.stop_on_fault or (directive.stop_on_nan and is_nan)
         # With no console there, the server lets an error go on at once.
-        stays = stops and (is_nan or self._protocol.attended)
+        awaited = finding.kind == "non_finite" or self._protocol.attended
+        stays = awaited and holds_for(finding, directive)
         if directive.evidence_bytes and not stays and not finding.secondary:
             self._protocol.keep_evidence(finding, inspector, directive.evidence_bytes)
         self.record(finding)
-        if not stops:
-            return None
-        at = finding.location if finding.HasField("location") else None
-        return pb.Stop(reason=pb.REASON_FAULT, finding=finding.id, op=finding.op, location=at)
+        return fault_stop(finding, directive)

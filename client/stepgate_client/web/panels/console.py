@@ -9,20 +9,21 @@ from contextlib import suppress
 
 from nicegui import ui
 
-from stepgate_client._lines import MAX_LINE_LENGTH, is_blank, is_exit
-from stepgate_client._results import Result
+from stepgate_client.api.lines import is_blank, is_exit
+from stepgate_client.api.results import Result
 from stepgate_client.render.markup import Content, tag
 from stepgate_client.render.notebook import blocks_html
-from stepgate_client.web.session import Session
+from stepgate_client.web.session import PageState
 from stepgate_client.web.widgets import Card, Markup, box
 from stepgate_common.errors import StepgateError
+from stepgate_common.language.command_line import MAX_LINE
 
 MAX_ENTRIES = 100
 MAX_SUGGESTIONS = 12
 
 
 class ConsolePanel(Card):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PageState) -> None:
         super().__init__(session, "Console")
         session.on_result = self._log
         self._history: deque[str] = deque(maxlen=MAX_ENTRIES)
@@ -33,7 +34,7 @@ class ConsolePanel(Card):
                 Markup("faint").show("Any console command works here. Start with help.")
             self._status = Markup("suggestions")
             self._input = ui.input(prefix="stepgate>").classes("prompt")
-        self._input.props(f"dense borderless spellcheck=false maxlength={MAX_LINE_LENGTH}")
+        self._input.props(f"dense borderless spellcheck=false maxlength={MAX_LINE}")
         self._input.props("aria-label=Command autocomplete=off")
         self._input.on("keydown.enter", self._submit)
         # An empty line lets Tab move on, so that the keyboard is not trapped here.

@@ -5,14 +5,14 @@ from __future__ import annotations
 from shlex import quote
 from typing import Any
 
-from stepgate_client._errors import CommandError
-from stepgate_client._results import Result
+from stepgate_client.api.errors import CommandError
+from stepgate_client.api.results import Result
 from stepgate_client.render.charts import non_finite_note
 from stepgate_client.render.markup import tag
 from stepgate_client.render.svg import COLORS
 from stepgate_client.render.values import heading, one_line
 from stepgate_client.web.overview import Overview, Row
-from stepgate_client.web.session import Session
+from stepgate_client.web.session import PageState
 from stepgate_client.web.widgets import (
     AXIS,
     BAD,
@@ -34,7 +34,7 @@ _SHORT_NUMBER = "v => v && (Math.abs(v) >= 1e5 || Math.abs(v) < 1e-3) ? v.toExpo
 
 
 class CurvesPanel(Panel):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PageState) -> None:
         super().__init__(session, "Curves")
         self._name, self._statistic = "loss", "mean"
         with self.bar:

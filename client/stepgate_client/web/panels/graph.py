@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import pairwise
 from shlex import quote
 
-from stepgate_client._errors import CommandError
+from stepgate_client.api.errors import CommandError
 from stepgate_client.render.markup import Content, Html, classes, tag
 from stepgate_client.web.overview import Overview, Row
-from stepgate_client.web.session import Selection, Session
+from stepgate_client.web.session import ChosenTensor, PageState
 from stepgate_client.web.widgets import Markup, Panel
 
 MAX_ARCS = 1500
@@ -16,7 +16,7 @@ _ROW_HEIGHT, _GUTTER, _INDENT = 24, 52, 14
 
 
 class GraphPanel(Panel):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PageState) -> None:
         super().__init__(session, "Graph")
         self._open: frozenset[str] | None = None
         """The scopes that the user has open; None while the server chooses."""
@@ -33,7 +33,7 @@ class GraphPanel(Panel):
     def _pick(self, name: str) -> None:
         row = next((row for row in self._rows if row["name"] == name), None)
         if row and row["kind"] == "op":
-            self.session.select(Selection(name, row["tensor"]))
+            self.session.select(ChosenTensor(name, row["tensor"]))
         elif row and row["kind"] == "scope":
             scopes = {each["name"] for each in self._rows if each["open"]}
             inside = (name, name[:-1] + ".")

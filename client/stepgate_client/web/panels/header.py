@@ -12,7 +12,7 @@ from stepgate_client.render.notebook import finding_card
 from stepgate_client.render.reports import finding_headline
 from stepgate_client.render.values import heading, one_line
 from stepgate_client.web.overview import Overview
-from stepgate_client.web.session import Session
+from stepgate_client.web.session import PageState
 from stepgate_client.web.widgets import Choice, Markup, box
 
 MAX_FINDINGS = 8
@@ -32,7 +32,7 @@ _HINTS = {
 
 
 class Header:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PageState) -> None:
         self._session = session
         self._finding: str | None = None
         with ui.element("header"):
@@ -58,7 +58,7 @@ class Header:
         self.show(self._session.overview)
 
     def show(self, now: Overview) -> None:
-        self._jobs.offer({job["job"]: one_line(job["job"]) for job in now.jobs}, now.job, least=1)
+        self._jobs.offer({job: one_line(job) for job in now.jobs}, now.job, least=1)
         self._position.show(
             tag(f"span.state{classes(fault=now.fault)}", now.state, data_state=now.state),
             tag("span.where", now.stop.get("where")),

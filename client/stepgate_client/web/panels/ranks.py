@@ -7,7 +7,7 @@ from collections import Counter
 from stepgate_client.render.markup import Html, classes, tag
 from stepgate_client.render.values import cell
 from stepgate_client.web.overview import Overview, Row
-from stepgate_client.web.session import Session
+from stepgate_client.web.session import PageState
 from stepgate_client.web.widgets import Markup, Panel
 
 MAX_ROWS = 8
@@ -17,7 +17,7 @@ MAX_NUMBERED = 96
 
 
 class RanksPanel(Panel):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PageState) -> None:
         super().__init__(session, "Ranks")
         with self.bar:
             self._counts = Markup("aside")

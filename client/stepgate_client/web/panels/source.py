@@ -13,7 +13,7 @@ from pygments.token import Comment, Keyword, Number, String
 from stepgate_client.render.markup import Content, Html, classes, tag
 from stepgate_client.render.values import one_line
 from stepgate_client.web.overview import Overview, Row
-from stepgate_client.web.session import Selection, Session
+from stepgate_client.web.session import ChosenTensor, PageState
 from stepgate_client.web.widgets import Choice, Markup, Panel
 from stepgate_common.inspection.nodes import same_file
 
@@ -24,11 +24,11 @@ _TOKEN_CLASSES = {Comment: "comment", Keyword: "keyword", Number: "literal", Str
 
 
 class SourcePanel(Panel):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PageState) -> None:
         super().__init__(session, "Source")
         self._picked_file: str | None = None
         self._file = ""
-        self._about: tuple[object, Selection | None] | None = None
+        self._about: tuple[object, ChosenTensor | None] | None = None
         with self.bar:
             self._files = Choice("File", self._pick_file)
             self._hint = Markup("aside")

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from nicegui import ui
 
-from stepgate_client._errors import CommandError
+from stepgate_client.api.errors import CommandError
 from stepgate_client.render.markup import Content, tag
 from stepgate_client.render.svg import COLORS
 from stepgate_client.web.overview import Overview, Row
 from stepgate_client.web.sampling import Sample, Values, count_bins, sample
-from stepgate_client.web.session import Session
+from stepgate_client.web.session import PageState
 from stepgate_client.web.widgets import AXIS, BAD, Chart, Markup, Panel, box
 from stepgate_protos.v1.inspect_pb2 import ReadQuery
 
@@ -34,7 +34,7 @@ _UNDRAWABLE = ("bytes", "str", "object")
 
 
 class TensorPanel(Panel):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: PageState) -> None:
         super().__init__(session, "Tensor")
         self._name = self._subscript = ""
         with self.bar:

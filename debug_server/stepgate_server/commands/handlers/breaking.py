@@ -2,6 +2,7 @@
 
 import re
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.control.checks import CHECKS, read_threshold
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node
@@ -110,6 +111,7 @@ def _row(breakpoint: pb.Breakpoint) -> Row:
     ],
     words=(1, None),
     completes="op",
+    needs=[Capability.BREAK],
 )
 async def break_(call: Call) -> list[Block]:
     """Stop after an op runs, before a step, or when a health check fails.
@@ -143,8 +145,7 @@ async def break_(call: Call) -> list[Block]:
     else:
         breakpoint.op, nodes = await check_glob(call, target[0])
         effect = _matches(nodes)
-    job.plan.add_breakpoint(breakpoint)
-    job.publish()
+    job.add_breakpoint(breakpoint)
     row = _row(breakpoint)
     condition = f" if {breakpoint.condition}" * bool(breakpoint.condition)
     return [
@@ -164,13 +165,10 @@ break_.__doc__ = "\n\n".join(
 
 
 def _break_on_check(job: Job, name: str, words: list[str]) -> list[Block]:
-    for worker in job.live():
-        if refusal := worker.reach().refusals.get("break CHECK"):
-            raise StepgateError(refusal)
+    job.require(Capability.HEALTH_CHECKS)
     threshold = read_threshold(name, " ".join(words))
     breakpoint = pb.Breakpoint(check=name, condition=f"{threshold:.15g}")
-    job.plan.add_breakpoint(breakpoint)
-    job.publish()
+    job.add_breakpoint(breakpoint)
     row = _row(breakpoint)
     return [
         text(f"Breakpoint {breakpoint.id} on {name}: when {CHECKS[name].describe(threshold)}."),
@@ -181,29 +179,31 @@ def _break_on_check(job: Job, name: str, words: list[str]) -> list[Block]:
 @command("breakpoints bl", "break", options=[PAGE, ALL], examples=["breakpoints"])
 async def breakpoints(call: Call) -> list[Block]:
     """List the job's breakpoints and watches."""
-    plan = call.job().plan
-    rows = [_row(breakpoint) for breakpoint in plan.breakpoints.values()]
-    for number, glob in plan.watches.items():
+    job = call.job()
+    rows = [_row(breakpoint) for breakpoint in job.breakpoints.values()]
+    for number, glob in job.watches.items():
         rows.append({"id": number, "kind": "watch", "target": glob, "condition": None})
     shown, more = call.page(sorted(rows, key=lambda row: row["id"]))
     title = "" if rows else "No breakpoints or watches."
     return [table("breakpoints", shown, ["id", "kind", "target", "condition"], title), *more]
 
 
-@command("delete d", "break", "[N]...", examples=["delete 2", "delete"], words=(0, 100))
+@command(
+    "delete d",
+    "break",
+    "[N]...",
+    examples=["delete 2", "delete"],
+    words=(0, 100),
+    needs=[Capability.BREAK],
+)
 async def delete(call: Call) -> list[Block]:
     """Delete breakpoints and watches by number, or all of them."""
     job = call.live_job()
-    present = [*job.plan.breakpoints, *job.plan.watches]
+    present = [*job.breakpoints, *job.watches]
     numbers = {read_word("`delete`", word, positive) for word in call.words} or set(present)
     if missing := numbers.difference(present):
         raise StepgateError(f"There is no breakpoint {min(missing)}. `breakpoints` lists them.")
-    # A job that a step breakpoint holds stays held without it.
-    if job.stopped and not job.hung and job.plan.target != 0:
-        job.plan.target = job.plan.hold_at
-    for number in numbers:
-        job.plan.delete(number)
-    job.publish()
+    job.delete(numbers)
     return [text(f"Deleted {some_of([str(n) for n in sorted(numbers)]) or 'nothing'}.")]
 
 
@@ -215,6 +215,7 @@ async def delete(call: Call) -> list[Block]:
     examples=["watch dense/kernel", "watch */Relu"],
     words=(1, 1),
     completes="op",
+    needs=[Capability.BREAK],
 )
 async def watch(call: Call) -> list[Block]:
     """Record a summary of these ops' tensors at each step, for `plot`. It stops nothing.
@@ -223,6 +224,5 @@ async def watch(call: Call) -> list[Block]:
     """
     job = call.live_job()
     glob, nodes = await check_glob(call, call.words[0])
-    number = job.plan.add_watch(glob)
-    job.publish()
+    number = job.add_watch(glob)
     return [text(f"Watch {number} on {glob}. {_matches(nodes)}")]

@@ -7,19 +7,20 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Role
+from stepgate_common.inspection import display
 from stepgate_common.language.expressions import tensor_names
+from stepgate_common.wording import name_ranks
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Query, WriteQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
-from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, download, record, text
 from stepgate_server.commands.call import Call, refuse_if_changing
 from stepgate_server.commands.table import RANK, command
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State, Worker
-from stepgate_server.rules.reports import name_ranks
 
 CONFIRM_SECONDS = 10.0
 """How long the ranks have to say that they know of a `skip`."""
@@ -113,6 +114,7 @@ async def _write(workers: list[Worker], write: WriteQuery) -> list[TensorStats]:
     examples=["set learning_rate = 0.01", "set Softmax:0 = clip(`Softmax:0`, 1e-7, 1)"],
     words=(1, None),
     completes="tensor",
+    needs=[Capability.SET],
 )
 async def set_(call: Call) -> list[Block]:
     """Replace a variable, or a tensor of the run in progress, and go on with the new value.
@@ -138,13 +140,13 @@ async def set_(call: Call) -> list[Block]:
     change = {
         "tensor": tensor,
         "on": name_ranks(worker.rank for worker in workers),
-        "was": views.summary_line(old),
-        "now": views.summary_line(new),
+        "was": display.summary_line(old),
+        "now": display.summary_line(new),
     }
     return [record("change", change)]
 
 
-@command("skip", "change", examples=["skip"])
+@command("skip", "change", examples=["skip"], needs=[Capability.SKIP])
 async def skip(call: Call) -> list[Block]:
     """Drop this step's update on every rank. The step still counts.
 
@@ -161,16 +163,15 @@ async def skip(call: Call) -> list[Block]:
     step = job.step
 
     async def tell_all() -> None:
-        before, job.plan.skip_step = job.plan.skip_step, step
-        job.publish()
+        before = job.skip_step
+        job.set_skip(step)
         seq = job.seq
 
         def unaware() -> list[int]:
             return [each.rank for each in workers if not each.live or each.status.seq < seq]
 
         if not await call.hub.until(lambda: not unaware(), CONFIRM_SECONDS):
-            job.plan.skip_step = before
-            job.publish()
+            job.set_skip(before)
             raise StepgateError(
                 f"In {CONFIRM_SECONDS:g} s, {name_ranks(unaware())} did not confirm the skip, so "
                 "it was withdrawn from every rank. See `workers`, then try again."
@@ -183,11 +184,18 @@ async def skip(call: Call) -> list[Block]:
     return [text(f"The update of step {step} will be dropped{but}. `step` or `continue` to go on.")]
 
 
-@command("save", "change", "FILE", options=[RANK], examples=["save nan.step"], words=(1, 1))
+@command(
+    "save",
+    "change",
+    "FILE",
+    options=[RANK],
+    examples=["save nan.step"],
+    words=(1, 1),
+    needs=[Capability.SAVE],
+)
 async def save(call: Call) -> list[Block]:
     """Save this run's inputs, weights and random draws to a file on the console's machine.
 
     `stepgate replay FILE` then reproduces the run, with no job and no server.
     """
-    call.live_job()
     return [download(call.words[0], None, call.held_worker().rank)]

@@ -4,8 +4,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError
+from stepgate_common.inspection import display
 from stepgate_common.inspection.trace import is_bad
+from stepgate_common.wording import agree, name_ranks, sentence
 from stepgate_protos.v1.inspect_pb2 import Query, Stacks, StatsQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views
@@ -17,7 +20,6 @@ from stepgate_server.commands.table import ALL, PAGE, Option, command, whole_num
 from stepgate_server.core.job import Job
 from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
-from stepgate_server.rules.reports import agree, name_ranks, sentence
 
 MAX_DIFF_ROWS = 12
 MAX_REASONS = 4
@@ -145,7 +147,7 @@ def _copy_row(ranks: list[int], stats: TensorStats, *, bad: bool) -> Row:
     return {
         "ranks": ranks,
         "on": name_ranks(ranks),
-        "value": views.summary_line(stats),
+        "value": display.summary_line(stats),
         "norm": stats.norm if stats.HasField("norm") else None,
         "fingerprint": stats.fingerprint[:8],
         "bad": bad,
@@ -183,6 +185,7 @@ def _frame_number(word: str) -> int:
         ALL,
     ],
     examples=["stacks", "stacks --rank 2", "stacks --rank 2 --locals 0"],
+    needs=[Capability.STACKS],
 )
 async def stacks(call: Call) -> list[Block]:
     """Show the line of your code that each rank is on, and the collective that it last entered.

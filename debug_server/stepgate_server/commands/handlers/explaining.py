@@ -3,6 +3,7 @@
 from collections import deque
 
 from stepgate_common.frame import Node, Role
+from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -83,7 +84,7 @@ async def _fault(call: Call, finding: Finding) -> list[Block]:
     shown = path[:3] + path[3 + left_out :]
     stats = await call.stats(shown)
     rows = [
-        _row(depth, name, index.producer[name], views.summary_line(stats[name]), bad=True)
+        _row(depth, name, index.producer[name], display.summary_line(stats[name]), bad=True)
         for depth, name in enumerate(shown)
     ]
     if left_out:
@@ -115,7 +116,7 @@ async def _what_feeds(call: Call, index: NodeIndex, root: Node) -> list[Block]:
     rows = []
     for depth, node, _ in shown:
         value = stats[node.outputs[0].name] if node.outputs else None
-        words = views.summary_line(value) if value else node.type
+        words = display.summary_line(value) if value else node.type
         rows.append(_row(depth, node.name, node, words, bad=bool(value and is_bad(value))))
 
     def named(role: Role) -> list[str]:
@@ -130,7 +131,7 @@ async def _what_feeds(call: Call, index: NodeIndex, root: Node) -> list[Block]:
     return [tree("tree", rows), record("fed_by", fed_by, f"{root.name} depends on")]
 
 
-@command("findings", "explain", options=[PAGE, ALL], examples=["findings"])
+@command("findings", "explain", options=[PAGE, ALL], examples=["findings"], attends=False)
 async def findings(call: Call) -> list[Block]:
     """List what has gone wrong in the job, root cause first, and then any warnings."""
     job = call.job()

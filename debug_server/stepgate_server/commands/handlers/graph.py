@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from stepgate_common.frame import Node
+from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.inspect_pb2 import Query, SourceQuery
@@ -89,7 +90,7 @@ async def _line_text(call: Call, file: str, line: int) -> str | None:
 async def _tensors(call: Call, index: NodeIndex, key: str, names: Sequence[str]) -> Block:
     shown = [name for name in names if name in index.producer][:MAX_LISTED]
     stats = await call.stats(shown)
-    rows = [{**views.stats_row(stats[name]), "bad": is_bad(stats[name])} for name in shown]
+    rows = [{**display.stats_row(stats[name]), "bad": is_bad(stats[name])} for name in shown]
     title = plural(len(names), key.removesuffix("s")) + ", the first:" * (len(shown) < len(names))
     return table(key, rows, ["name", "summary"], title)
 

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections import defaultdict
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.language.patterns import near_names
@@ -12,63 +11,32 @@ from stepgate_server.commands.call import Call
 from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.table import ALL, PAGE, command, whole_number
 from stepgate_server.core.job import Job
+from stepgate_server.core.overview import job_info
 from stepgate_server.core.worker import State, Worker
-from stepgate_server.rules.reports import name_ranks, sentence
 
 _RECENT_STEPS = 20
-_MAX_UNSEEN = 8
-_NOT_ATTACHED = (
-    "did not attach. Each rank needs Stepgate installed, a route to the server, and the "
-    "STEPGATE_* variables, which some launchers do not pass on to other machines"
-)
+_AS_THEY_ARE = "workers world_size step steps attempts findings warnings framework program saving"
 
 
-@command("jobs", "many workers", options=[PAGE, ALL], examples=["jobs"])
+@command("jobs", "many workers", options=[PAGE, ALL], examples=["jobs"], attends=False)
 async def jobs(call: Call) -> list[Block]:
     """List this server's jobs, newest first."""
     focused = call.find_job()
     shown, more = call.page(list(reversed(call.hub.jobs.values())))
-    rows = [
-        {
-            "job": job.name,
-            "state": views.job_state(job),
-            "workers": len(job.workers),
-            "world_size": job.world_size,
-            "step": job.step,
-            "steps": job.steps_seen,
-            "attempts": job.attempt + 1,
-            "unseen": _unseen(job),
-            "findings": len(job.findings),
-            "warnings": len(job.warnings),
-            "framework": job.workers[job.focus].hello.framework,
-            "program": job.workers[job.focus].hello.program,
-            "focus": job is focused,
-            "saving": job.saving > 0,
-        }
-        for job in shown
-    ]
+    rows = [_job_row(job, job is focused) for job in shown]
     columns = ["job", "state", "workers", "step", "findings", "framework", "program", "focus"]
     columns += ["attempts"] * any(job.attempt for job in shown)
     return [table("jobs", rows, columns, "" if rows else "No job has joined yet."), *more]
 
 
-def _unseen(job: Job) -> list[str]:
-    """Say what of a job could not be examined, a sentence each."""
-    ranks: dict[str, list[int]] = defaultdict(list)
-    for rank in range(job.world_size):
-        if (worker := job.workers.get(rank)) is None:
-            ranks[_NOT_ATTACHED].append(rank)
-        elif reason := worker.status.switched_off:
-            step = worker.status.position.step
-            ranks[f"went undebugged from step {step:,}: {reason}"].append(rank)
-        elif worker.state is State.LOST and not worker.status.HasField("death"):
-            ranks["went silent, so any later step is unseen"].append(rank)
-        elif not worker.live and not worker.steps_done and job.steps_seen:
-            ranks["made no step that was seen"].append(rank)
-    return [sentence(f"{name_ranks(each)} {what}") for what, each in ranks.items()][:_MAX_UNSEEN]
+def _job_row(job: Job, focused: bool) -> Row:
+    info = job_info(job)
+    row = {field: getattr(info, field) for field in _AS_THEY_ARE.split()}
+    own = {"job": job.name, "state": views.job_state(job), "unseen": list(info.unseen)}
+    return {**own, **row, "focus": focused}
 
 
-@command("workers w", "many workers", options=[PAGE, ALL], examples=["workers"])
+@command("workers w", "many workers", options=[PAGE, ALL], examples=["workers"], attends=False)
 async def workers(call: Call) -> list[Block]:
     """List the job's workers, with each one's state, step time and last loss.
 
@@ -125,6 +93,7 @@ def _worker_row(job: Job, worker: Worker) -> Row:
     examples=["focus 2", "focus train-4f1c", "focus train-4f1c 0"],
     words=(0, 4),
     completes="job",
+    attends=False,
 )
 async def focus(call: Call) -> list[Block]:
     """Choose the job and the rank that this console's commands are about.

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node, Output
+from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.inspection.trace import is_bad
 from stepgate_common.language.patterns import compile_glob, compile_regex
 from stepgate_protos.v1.inspect_pb2 import MatchQuery, Query
-from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, table, text
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.table import ALL, PAGE, RANK, Option, command
@@ -88,8 +88,8 @@ async def lt(call: Call) -> list[Block]:
         row.update(value=plural(len(members), "tensor"), count=len(members), stats=None)
         if len(members) == 1:
             value = stats[output.name]
-            row.update(name=output.name, type=node.type, value=views.value_and_place(value))
-            row.update(dtype=value.dtype or output.dtype, stats=views.stats_row(value))
+            row.update(name=output.name, type=node.type, value=display.value_and_place(value))
+            row.update(dtype=value.dtype or output.dtype, stats=display.stats_row(value))
             row.update(shape=output.shape if value.unavailable else list(value.shape))
             row.update(bad=is_bad(value))
         rows.append(row)

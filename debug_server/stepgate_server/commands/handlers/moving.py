@@ -3,9 +3,12 @@
 import math
 from collections.abc import Collection
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError
+from stepgate_common.inspection import display
 from stepgate_common.inspection.inspector import NON_FINITE
 from stepgate_common.language.patterns import compile_regex
+from stepgate_common.wording import name_ranks
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, text
@@ -16,7 +19,6 @@ from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.table import Option, command, positive
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State
-from stepgate_server.rules.reports import name_ranks
 
 IDLE_RUNS = 100
 SETTLE_SECONDS = 30.0
@@ -66,7 +68,7 @@ def report(call: Call, job: Job, known: Collection[tuple[str, int]] = ()) -> lis
 async def _ready(call: Call) -> Job:
     """Return the stopped job, allowing for one that is on its way to a stop."""
     job = call.live_job()
-    if job.plan.target == 0:
+    if job.target == 0:
         await call.hub.until(lambda: job.stopped or job.ended, SETTLE_SECONDS)
     return call.stopped_job()
 
@@ -86,7 +88,7 @@ async def _move(
 async def _running_or_ready(call: Call) -> Job:
     call.hub.update(call.job())  # A stop that has only just come in must not be released unseen.
     job = call.live_job()
-    return job if not job.stopped and job.plan.target != 0 else await _ready(call)
+    return job if not job.stopped and job.target != 0 else await _ready(call)
 
 
 @command(
@@ -104,6 +106,7 @@ async def _running_or_ready(call: Call) -> Job:
         BACKGROUND,
     ],
     examples=["run", "run -t 10", "run -f has_inf_or_nan"],
+    needs=[Capability.MOVE],
 )
 async def run(call: Call) -> list[Block]:
     """Do one run: one `Session.run`, or one call of the model. It may train nothing.
@@ -137,7 +140,15 @@ async def run(call: Call) -> list[Block]:
     return blocks
 
 
-@command("step s", "move", "[N]", options=[BACKGROUND], examples=["step", "step 100"], words=(0, 1))
+@command(
+    "step s",
+    "move",
+    "[N]",
+    options=[BACKGROUND],
+    examples=["step", "step 100"],
+    words=(0, 1),
+    needs=[Capability.MOVE],
+)
 async def step(call: Call) -> list[Block]:
     """Do one update of the weights, or N, however many runs that takes.
 
@@ -148,7 +159,15 @@ async def step(call: Call) -> list[Block]:
     return await _move(call, await _ready(call), steps=steps, goal=pb.Goal(idle_runs=IDLE_RUNS))
 
 
-@command("epoch", "move", "[N]", options=[BACKGROUND], examples=["epoch", "epoch 3"], words=(0, 1))
+@command(
+    "epoch",
+    "move",
+    "[N]",
+    options=[BACKGROUND],
+    examples=["epoch", "epoch 3"],
+    words=(0, 1),
+    needs=[Capability.MOVE, Capability.EPOCHS],
+)
 async def epoch(call: Call) -> list[Block]:
     """Finish this pass over the data, or N of them.
 
@@ -175,14 +194,24 @@ async def epoch(call: Call) -> list[Block]:
     return await _move(call, job, goal=goal)
 
 
-@command("stepi si", "move", "[N]", examples=["stepi", "stepi 5"], words=(0, 1))
+@command(
+    "stepi si", "move", "[N]", examples=["stepi", "stepi 5"], words=(0, 1), needs=[Capability.MOVE]
+)
 async def stepi(call: Call) -> list[Block]:
     """Run one op, or N, and show what it made."""
     goal = pb.Goal(ops=_count(call), idle_runs=IDLE_RUNS)
     return await _to_op(call, await _ready(call), goal)
 
 
-@command("until u", "move", "OP", examples=["until loss/Log"], words=(1, 1), completes="op")
+@command(
+    "until u",
+    "move",
+    "OP",
+    examples=["until loss/Log"],
+    words=(1, 1),
+    completes="op",
+    needs=[Capability.MOVE],
+)
 async def until(call: Call) -> list[Block]:
     """Go on until an op has run, and show what it made. OP may be a glob."""
     job = await _ready(call)
@@ -202,17 +231,19 @@ async def _to_op(call: Call, job: Job, goal: pb.Goal) -> list[Block]:
             stats = (await call.stats([op]))[op]
         except StepgateError:  # The op makes no tensor.
             return blocks
-        blocks.append(text(f"{stats.name} = {views.summary_line(stats)}", "value"))
+        blocks.append(text(f"{stats.name} = {display.summary_line(stats)}", "value"))
     return blocks
 
 
-@command("continue c cont", "move", options=[BACKGROUND], examples=["continue"])
+@command(
+    "continue c cont", "move", options=[BACKGROUND], examples=["continue"], needs=[Capability.MOVE]
+)
 async def continue_(call: Call) -> list[Block]:
     """Go on until a breakpoint, a NaN or an Inf, an error, or the end of the job."""
     return await _move(call, await _running_or_ready(call))
 
 
-@command("pause interrupt", "move", examples=["pause"])
+@command("pause interrupt", "move", examples=["pause"], needs=[Capability.MOVE])
 async def pause(call: Call) -> list[Block]:
     """Hold every rank at the first step that all of them can still reach."""
     job = call.live_job()
@@ -246,7 +277,7 @@ async def wait(call: Call) -> list[Block]:
 
     def settled() -> bool:
         job = call.find_job()
-        return job is not None and (job.ended or (job.stopped and (job.complete or job.commanded)))
+        return job is not None and (job.ended or (job.stopped and not job.joining))
 
     seconds = call.options["timeout"]
     if seconds and not await call.hub.until(settled, seconds):
@@ -259,7 +290,7 @@ async def wait(call: Call) -> list[Block]:
     return report(call, call.job())
 
 
-@command("detach", "move", examples=["detach"])
+@command("detach", "move", examples=["detach"], needs=[Capability.MOVE])
 async def detach(call: Call) -> list[Block]:
     """Clear every breakpoint and watch, and let the job run to its end.
 
@@ -274,7 +305,7 @@ async def detach(call: Call) -> list[Block]:
     return [text(f"Detached: {job.name} runs on. `pause` takes hold of it again.")]
 
 
-@command("abort kill", "move", examples=["abort"])
+@command("abort kill", "move", examples=["abort"], needs=[Capability.ABORT])
 async def abort(call: Call) -> list[Block]:
     """End the job: every worker exits with status 1."""
     if not call.context.pinned and sum(not job.ended for job in call.hub.jobs.values()) > 1:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node, Role
+from stepgate_common.inspection import display
 from stepgate_common.inspection.inspector import NON_FINITE
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.inspect_pb2 import MatchQuery, Query, TraceQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
-from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, tree
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.table import ALL, PAGE, RANK, command
@@ -172,7 +172,7 @@ def _row(entry: _Entry, bad: set[str], stats: dict[str, TensorStats], path: list
     if entry.kind != "op":
         detail = plural(len(nodes), "op") + f", {sick:,} not finite" * bool(sick)
     elif tensor:
-        detail = views.summary_line(stats[tensor])
+        detail = display.summary_line(stats[tensor])
     else:
         detail = nodes[0].type if ran else "not run"
     first_bad = bool(path) and any(node.name == path[0] for node in nodes)

@@ -2,6 +2,7 @@
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.recording.reader import RecordedStop
+from stepgate_common.wording import name_ranks
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, plural, record, table, text, tree
 from stepgate_server.commands.call import Call
@@ -9,7 +10,6 @@ from stepgate_server.commands.handlers.moving import report
 from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.table import ALL, PAGE, command, whole_number
 from stepgate_server.core.recorded import RecordedJob
-from stepgate_server.rules.reports import name_ranks
 
 
 def _recorded(call: Call) -> RecordedJob:

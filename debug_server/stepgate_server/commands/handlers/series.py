@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from stepgate_common.errors import StepgateError
+from stepgate_common.inspection import display
 from stepgate_common.inspection.explain import count_bad
 from stepgate_common.inspection.trace import is_bad
 from stepgate_common.language.patterns import compile_glob
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_HISTOGRAM, BLOCK_KIND_SERIES
-from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, block, record, some_of, text
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.table import RANK, Option, command, positive
@@ -140,7 +140,7 @@ async def hist(call: Call) -> list[Block]:
         raise StepgateError(f"A histogram may have {MAX_BINS} bins. Ask for fewer.")
     stats = (await call.stats([name], bins=bins))[name]
     if not (counts := list(stats.histogram)):
-        return [text(f"{stats.name} has no finite numbers to count: {views.summary_line(stats)}")]
+        return [text(f"{stats.name} has no finite numbers to count: {display.summary_line(stats)}")]
     shares = [place / len(counts) for place in range(len(counts) + 1)]
     edges = [stats.min * (1 - share) + stats.max * share for share in shares]
     data = {"name": stats.name, "edges": edges, "counts": counts}

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node, Role
+from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex, same_file
 from stepgate_common.language.patterns import compile_regex
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_SOURCE
 from stepgate_protos.v1.inspect_pb2 import Query, SourceQuery
-from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, block, plural, some_of, table, text
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.handlers.listing import node_filter
@@ -125,7 +125,7 @@ async def _value_notes(call: Call, made: dict[int, list[Node]]) -> dict[int, lis
     notes = {}
     for line, names in chosen.items():
         count = plural(len(made[line]), "op")
-        notes[line] = [f"{name} = {views.summary_line(stats[name])}" for name in names[-most:]]
+        notes[line] = [f"{name} = {display.summary_line(stats[name])}" for name in names[-most:]]
         if not names:
             notes[line] = [
                 f"{some_of([node.name for node in made[line]], 2)}: no value in this run"

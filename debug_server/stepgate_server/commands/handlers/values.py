@@ -4,13 +4,13 @@ import math
 import re
 
 from stepgate_common.errors import StepgateError
+from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.language.expressions import tensor_names
 from stepgate_common.tensors.codec import decode
 from stepgate_common.tensors.stats import COUNTS
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_TENSOR
 from stepgate_protos.v1.inspect_pb2 import PreviewQuery, Query
-from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, block, download, record, some_of, text
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.table import RANK, Option, command, whole_number
@@ -76,7 +76,7 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
     else:
         preview = (await worker.ask(Query(preview=query))).preview
     preview.stats.name = label
-    stats, spans = views.stats_row(preview.stats), list(preview.highlights)
+    stats, spans = display.stats_row(preview.stats), list(preview.highlights)
     data = {
         "name": label,
         "rank": worker.rank,
@@ -98,7 +98,7 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
             text(f"{preview.in_range:,} of {preview.stats.count:,} are in range.", "note")
         )
     if options.get("numeric_summary"):
-        blocks.append(record("summary", {key: stats[key] for key in COUNTS + views.MOMENTS}))
+        blocks.append(record("summary", {key: stats[key] for key in COUNTS + display.MOMENTS}))
     if options["write_path"]:
         blocks.append(download(options["write_path"], expression, worker.rank))
     return blocks

@@ -10,7 +10,7 @@ from stepgate_common.errors import ExpressionError, StepgateError, quoted
 from stepgate_common.frame import Array
 from stepgate_common.language.expressions.budget import Budget
 from stepgate_common.language.expressions.functions import subscript
-from stepgate_common.language.expressions.parser import Call, Constant, Read, Step, parse
+from stepgate_common.language.expressions.parser import Constant, FunctionCall, Read, Step, parse
 
 __all__ = ["evaluate", "subscripted", "tensor_names"]
 
@@ -36,11 +36,11 @@ def subscripted(text: str) -> tuple[str, list[Any]] | None:
     if not rest:
         return first.name, []
     last = rest[-1]
-    if not isinstance(last, Call) or last.function is not subscript:
+    if not isinstance(last, FunctionCall) or last.function is not subscript:
         return None
     left = [0]
     for step in rest[:-1]:
-        left.append(left[-1] + 1 - (step.arguments if isinstance(step, Call) else 0))
+        left.append(left[-1] + 1 - (step.arguments if isinstance(step, FunctionCall) else 0))
     if 0 in left[1:]:  # Something has been done to the tensor before this subscript.
         return None
     keys = _run(rest[:-1], np.asarray, text)
@@ -61,7 +61,7 @@ def _run(steps: list[Step], read_once: Callable[[str], Array], text: str) -> lis
     return stack
 
 
-def _call(call: Call, values: list[Any], budget: Budget, text: str) -> Any:
+def _call(call: FunctionCall, values: list[Any], budget: Budget, text: str) -> Any:
     split = len(values) - len(call.keywords)
     keywords = dict(zip(call.keywords, values[split:], strict=True))
     try:

@@ -29,7 +29,7 @@ class Read(NamedTuple):
     name: str
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     """Replace the top `arguments` values by the result. The last of them go by `keywords`."""
 
     name: str
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     keywords: tuple[str, ...] = ()
 
 
-Step = Constant | Read | Call
+Step = Constant | Read | FunctionCall
 
 _ADVICE = "Put a tensor's name in backticks, as in np.sum(`dense/kernel:0`[0])."
 _NO_ATTRIBUTES = (
@@ -111,13 +111,13 @@ class _Parser:
                     raise tokens.error("comparisons cannot be chained", "Write (a < x) & (x < b).")
                 compared = level == _COMPARISON
                 self._expression(_POWER if level == _POWER else level + 1)
-                self._steps.append(Call(symbol, FUNCTIONS[name], 2))
+                self._steps.append(FunctionCall(symbol, FUNCTIONS[name], 2))
 
     def _operand(self) -> None:
         if (symbol := self._tokens.peek().text) in _PREFIX:
             self._tokens.take()
             self._expression(_UNARY)
-            self._steps.append(Call(symbol, FUNCTIONS[_PREFIX[symbol]], 1))
+            self._steps.append(FunctionCall(symbol, FUNCTIONS[_PREFIX[symbol]], 1))
             return
         self._atom()
         while self._tokens.accept("["):
@@ -126,7 +126,7 @@ class _Parser:
             while self._more("]"):
                 self._key()
                 count += 1
-            self._steps.append(Call("the index", subscript, 1 + count))
+            self._steps.append(FunctionCall("the index", subscript, 1 + count))
 
     def _atom(self) -> None:
         tokens = self._tokens
@@ -162,7 +162,7 @@ class _Parser:
             if count == 1 and closer == ")" and self._tokens.accept(")"):
                 return
             more = self._more(closer)
-        self._steps.append(Call("the list", make_list, count))
+        self._steps.append(FunctionCall("the list", make_list, count))
 
     def _word(self, word: str) -> None:
         name = _NUMPY_PREFIX.sub("", word)
@@ -206,7 +206,7 @@ class _Parser:
             else:
                 self._optional()
         if bounds > 1:
-            self._steps.append(Call("the slice", make_slice, bounds))
+            self._steps.append(FunctionCall("the slice", make_slice, bounds))
 
     def _call(self, name: str) -> None:
         tokens = self._tokens
@@ -229,7 +229,9 @@ class _Parser:
                 self._expression()
             more = self._more(")")
         self._check_arguments(name, positional, keywords)
-        self._steps.append(Call(name, FUNCTIONS[name], positional + len(keywords), tuple(keywords)))
+        self._steps.append(
+            FunctionCall(name, FUNCTIONS[name], positional + len(keywords), tuple(keywords))
+        )
 
     def _check_arguments(self, name: str, positional: int, keywords: list[str]) -> None:
         signature = inspect.signature(FUNCTIONS[name])

@@ -21,7 +21,7 @@ from stepgate.adapters.torch.capture.summaries import Summaries, Summary
 from stepgate.adapters.torch.capture.trace import is_opaque
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.distributed.replicas import Replicas
-from stepgate.adapters.torch.distributed.shards import Part, Variable, part_of
+from stepgate.adapters.torch.distributed.shards import Part, Weight, part_of
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import stack_of
@@ -50,7 +50,7 @@ class TorchFrame(Step):
     def __init__(self, names: Names, replicas: Replicas) -> None:
         super().__init__(names)
         self._replicas = replicas
-        self._shared: tuple[Any, dict[str, Variable]] = None, {}
+        self._shared: tuple[Any, dict[str, Weight]] = None, {}
 
     # Its ops.
 
@@ -127,7 +127,7 @@ class TorchFrame(Step):
 
     # Its values.
 
-    def variables(self) -> dict[str, Variable]:
+    def variables(self) -> dict[str, Weight]:
         if self.at_op and self.live is not None:
             return self.live.records.variables
         if self._variables is None:

@@ -9,7 +9,7 @@ from weakref import WeakSet, ref
 from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.distributed.shards import Variable, is_whole, variables_of
+from stepgate.adapters.torch.distributed.shards import Weight, is_whole, variables_of
 from stepgate.adapters.torch.sites import listed, locals_of, user_frames
 
 MAX_FRAMES = 40
@@ -120,11 +120,11 @@ class Names:
         alive = [(prefix, model()) for prefix, model in self._models]
         return [each for prefix, m in alive if m is not None for each in walk(m, prefix, seen)]
 
-    def variables(self, modules: list[tuple[str, nn.Module]] | None = None) -> list[Variable]:
+    def variables(self, modules: list[tuple[str, nn.Module]] | None = None) -> list[Weight]:
         """Return every parameter and buffer, tied ones once."""
-        found: dict[str, Variable] = {}
+        found: dict[str, Weight] = {}
         seen: set[int] = set()
-        loose = (Variable(name, weight) for name, weight in self._loose.items())
+        loose = (Weight(name, weight) for name, weight in self._loose.items())
         for each in (*variables_of(self.modules() if modules is None else modules), *loose):
             if each.is_gathered or id(each.tensor) not in seen:
                 seen.add(id(each.tensor))
@@ -137,7 +137,7 @@ class Names:
         versions = {name: _internals.version_of(t) for name, t in own.items() if t is not None}
         self._left_empty[key] = ref(module, lambda _: self._left_empty.pop(key, None)), versions
 
-    def was_left_empty(self, variable: Variable) -> bool:
+    def was_left_empty(self, variable: Weight) -> bool:
         """Whether nothing has been seen to write to a variable since `to_empty`."""
         module = variable.owner and variable.owner()
         owner, versions = self._left_empty.get(id(module), (None, {}))
@@ -150,7 +150,7 @@ class Names:
             del self._updated[next(iter(self._updated))]
         self._updated[owner], self._versions = (weights, _internals.versions_of(weights)), None
 
-    def was_rewritten(self, variable: Variable) -> bool:
+    def was_rewritten(self, variable: Weight) -> bool:
         """Whether the script has changed a weight since its last update, or is known to do so."""
         if id(variable.tensor) in self.rewritten:
             return True

@@ -9,7 +9,7 @@ from torch import Tensor
 from stepgate.adapters.torch.capture.entries import Kept, Kind
 from stepgate.adapters.torch.capture.tape import Tape
 from stepgate.adapters.torch.devices import Reading
-from stepgate.adapters.torch.distributed.shards import Variable
+from stepgate.adapters.torch.distributed.shards import Weight
 from stepgate.adapters.torch.tensors import local, rebuilt, sample, tensors_in, to_numpy
 from stepgate.agent.interface import Samples
 from stepgate_common.frame import Array
@@ -18,14 +18,14 @@ MAX_BATCH_TENSORS = 12
 MAX_SUMMED = 2**20
 
 
-def of_weight(weight: Variable, limit: int) -> Reading | None:
+def of_weight(weight: Weight, limit: int) -> Reading | None:
     values = (
         part.values if weight.is_gathered and (part := weight.value()) else local(weight.tensor)
     )
     return None if values is None else _reading(values, limit)
 
 
-def of_batch(tape: Tape, batch: Any, trained: Sequence[Variable], limit: int) -> list[Any]:
+def of_batch(tape: Tape, batch: Any, trained: Sequence[Weight], limit: int) -> list[Any]:
     """Ranks may share the model's arguments, and differ in the labels or rows that they pick."""
     others = [entry for entry in tape.needed() if entry.kind in (Kind.FUNCTION, Kind.LAYER)]
     kept = [each.tensor for entry in others for each in entry.noted if isinstance(each, Kept)]

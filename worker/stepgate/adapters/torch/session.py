@@ -44,7 +44,7 @@ LISTEN_STRIDE = 16
 """A job that calls no torch function before its model is checked for one this often."""
 
 
-class Session(Attachment):
+class TorchSession(Attachment):
     """One process's training."""
 
     def __init__(self) -> None:

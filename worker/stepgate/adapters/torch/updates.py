@@ -16,7 +16,7 @@ from stepgate.adapters.torch.checks.stale_gradients import StaleGradients
 from stepgate.adapters.torch.checks.unused_losses import UnusedLosses
 from stepgate.adapters.torch.devices import Reading, all_finite, readings, total
 from stepgate.adapters.torch.distributed.replicas import Replicas
-from stepgate.adapters.torch.distributed.shards import Variable
+from stepgate.adapters.torch.distributed.shards import Weight
 from stepgate.adapters.torch.frame import TorchFrame
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.optimizers import Optimizers, weights_of
@@ -53,7 +53,7 @@ class Updates:
         self._idle = IdleWeights(self.names)
         self._sizes: dict[int, int] = {}
         self._held: list[int] = []
-        self._smallest: list[Variable] = []
+        self._smallest: list[Weight] = []
         self._last_owner = 0
         self._since_backward: list[int] = []
         """The optimizers that have stepped since the last backward pass."""

@@ -29,7 +29,7 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _REFUSED = frozenset({"from_file", "save", "_print"})
 
 
-class _Kernels(Sandbox):
+class _KernelSaver(Sandbox):
     """Writes down each kernel. A tensor is a place in a buffer, so views need no kernel."""
 
     def __init__(self) -> None:
@@ -115,7 +115,7 @@ class _Copies(Values):
 
     keeps_all = True
 
-    def __init__(self, kernels: _Kernels) -> None:
+    def __init__(self, kernels: _KernelSaver) -> None:
         super().__init__()
         self.places: dict[Value, Any] = {}
         self._kernels = kernels
@@ -128,7 +128,7 @@ class _Copies(Values):
 
 def save(replay: Callable[[Sandbox, Values], Shown], step: int) -> bytes:
     """Return the file for the micro-batch that `replay` runs."""
-    kernels = _Kernels()
+    kernels = _KernelSaver()
     copies = _Copies(kernels)
     shown = replay(kernels, copies)
     graph = shown.graph()

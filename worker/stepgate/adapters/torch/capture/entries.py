@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.capture.settings import Settings
+from stepgate.adapters.torch.capture.settings import CallSettings
 from stepgate.adapters.torch.devices import Number, all_finite, has_arrived
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.sites import Site
@@ -74,7 +74,7 @@ class Entry:
     kind: Kind
     target: Any
     site: Site
-    settings: Settings
+    settings: CallSettings
     random_state: Any
     args: Args = ()
     kwargs: Kwargs = field(default_factory=dict)

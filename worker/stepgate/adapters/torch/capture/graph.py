@@ -20,7 +20,7 @@ def output_of(name: str, value: Value) -> Output:
     return Output(name, dtype_name(value.dtype), shape)
 
 
-class Graph:
+class OpGraph:
     """The nodes of a trace so far. Making it reads the summaries, and so waits for the device."""
 
     def __init__(

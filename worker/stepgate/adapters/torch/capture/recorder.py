@@ -18,7 +18,7 @@ from stepgate.adapters.torch.capture.memory import Memory
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
 from stepgate.adapters.torch.capture.summaries import Summary
 from stepgate.adapters.torch.capture.values import Values
-from stepgate.adapters.torch.distributed.shards import Variable, shard_of
+from stepgate.adapters.torch.distributed.shards import Weight, shard_of
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Stack, script_names
 from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, storage_of, tensors_in
@@ -40,7 +40,7 @@ def dense(tensor: Tensor) -> Tensor | None:
     return _internals.sparse_values(plain.detach())
 
 
-def variable_node(variable: Variable, names: Names) -> Node:
+def variable_node(variable: Weight, names: Names) -> Node:
     tensor, part = variable.tensor, variable.value()
     facts = {"requires_grad": str(tensor.requires_grad), "device": str(tensor.device)}
     shape = None if tensor.is_nested else tuple(tensor.shape)
@@ -55,7 +55,7 @@ def variable_node(variable: Variable, names: Names) -> Node:
     return Node(variable.name, kind, Role.VARIABLE, outputs=[output], attributes=facts)
 
 
-class Recorder:
+class OpRecorder:
     """Its methods run where no mode can see them."""
 
     def __init__(self, names: Names, values: Values, *, replayed: bool) -> None:
@@ -74,7 +74,7 @@ class Recorder:
         self.is_sharded = any(each.is_gathered for each in self.variables.values())
         self._names = names
         self._by_id = {id(each.tensor): each for each in self.variables.values()}
-        self._by_owner: dict[int, list[Variable]] = defaultdict(list)
+        self._by_owner: dict[int, list[Weight]] = defaultdict(list)
         for each in self.variables.values():
             self._by_owner[id(each.owner and each.owner())].append(each)
         self._read: dict[str, Value] = {}
@@ -157,7 +157,7 @@ class Recorder:
         self.memory.note(plain, value, is_source=True)
         return value
 
-    def _gathered(self, tensor: Tensor, module: nn.Module | None, search: bool) -> Variable | None:
+    def _gathered(self, tensor: Tensor, module: nn.Module | None, search: bool) -> Weight | None:
         """Find the variable of which this is the gathered copy: most likely the module's own."""
         near = self._by_owner.get(id(module), ())
         found = next((each for each in near if each.in_use() is tensor), None)
@@ -167,7 +167,7 @@ class Recorder:
             )
         return found
 
-    def _variable(self, variable: Variable, plain: Tensor) -> Value:
+    def _variable(self, variable: Weight, plain: Tensor) -> Value:
         if (value := self._read.get(variable.name)) is None:
             op = self.begin(Role.VARIABLE)
             value = self._read[variable.name] = self.memory.describe(plain, op.number)

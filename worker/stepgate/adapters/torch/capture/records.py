@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from stepgate.adapters.torch.capture.summaries import Summary
-from stepgate.adapters.torch.distributed.shards import Variable
+from stepgate.adapters.torch.distributed.shards import Weight
 from stepgate.adapters.torch.sites import Stack
 from stepgate_common.frame import Node, Role
 from stepgate_protos.v1.tensor_pb2 import Shard
@@ -29,7 +29,7 @@ class Value:
     parts: list["Value"] | None = None
     """For a view that no kernel made: what was written where it lies."""
     shard: Shard | None = None
-    variable: Variable | None = None
+    variable: Weight | None = None
     from_outside: bool = False
     is_empty: bool = False
     overwritten: bool = False

@@ -22,7 +22,7 @@ from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.distributed.peers import ReplayStopped
-from stepgate.adapters.torch.distributed.shards import Variable, resharders
+from stepgate.adapters.torch.distributed.shards import Weight, resharders
 from stepgate.adapters.torch.modes import Args, Kwargs, without_modes, written
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import stack_of
@@ -59,7 +59,7 @@ class Replay:
         self._enclosed: Pass | None = None
         self._first_node = 0
 
-    def run(self, passes: Iterable[Pass], earlier: Mapping[Variable, Tensor]) -> None:
+    def run(self, passes: Iterable[Pass], earlier: Mapping[Weight, Tensor]) -> None:
         """`earlier` holds the weights from before an update that has since been applied."""
         self._passes = {each.number: p for p in passes if (each := p.within or p.entry)}
         variables = self.trace.records.variables.values()
@@ -94,7 +94,7 @@ class Replay:
             self.trace.on_op = None
             self._made, self._shares, self._entries, self._passes = {}, {}, (), {}
 
-    def _turn_back(self, earlier: Mapping[Variable, Tensor]) -> None:
+    def _turn_back(self, earlier: Mapping[Weight, Tensor]) -> None:
         for variable, old in earlier.items():
             if (part := variable.value()) is not None and part.values.shape == old.shape:
                 self._sandbox.protect(part.values)

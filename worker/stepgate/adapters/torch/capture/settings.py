@@ -13,7 +13,7 @@ _DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 @dataclass(slots=True)
-class Settings:
+class CallSettings:
     grad_enabled: bool
     autocast: list[tuple[str, Any]] | None
     attention: list[bool] | None
@@ -22,7 +22,7 @@ class Settings:
     """What `loss_parallel` and `implicit_replication` had told DTensor."""
 
     @classmethod
-    def now(cls, *, of_model: bool, has_peers: bool) -> "Settings":
+    def now(cls, *, of_model: bool, has_peers: bool) -> "CallSettings":
         return cls(
             torch.is_grad_enabled(),
             _autocast() if _internals.autocast_is_on() else None,

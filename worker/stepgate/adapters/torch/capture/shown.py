@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from stepgate.adapters.torch.capture.graph import Graph
+from stepgate.adapters.torch.capture.graph import OpGraph
 from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.tensors import is_finite
 
@@ -19,15 +19,15 @@ class Shown:
     error: Exception | None = None
     stood_in: bool = False
     """Whether copies of this rank's shards took the place of those of ranks that had gone on."""
-    _graph: Graph | None = field(default=None, init=False)
+    _graph: OpGraph | None = field(default=None, init=False)
 
     @property
     def replayed(self) -> bool:
         return self.trace.records.replayed
 
-    def graph(self) -> Graph:
+    def graph(self) -> OpGraph:
         if self._graph is None:
-            self._graph = Graph(self.trace.records.ops, self._bad_now(), self.replayed)
+            self._graph = OpGraph(self.trace.records.ops, self._bad_now(), self.replayed)
         return self._graph
 
     def _bad_now(self) -> Callable[[str], bool]:

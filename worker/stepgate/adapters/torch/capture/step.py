@@ -17,7 +17,7 @@ from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.devices import Number
 from stepgate.adapters.torch.distributed.peers import Peers
-from stepgate.adapters.torch.distributed.shards import Variable, is_whole
+from stepgate.adapters.torch.distributed.shards import Weight, is_whole
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Site
@@ -39,8 +39,8 @@ class Step(LiveFrame):
         self.step = 0
         self.habits = Habits()
         self.replays: JointReplays | None = None
-        self.trained: list[Variable] = []
-        self.running: list[Variable] = []
+        self.trained: list[Weight] = []
+        self.running: list[Weight] = []
         """The running statistics, which are wanted after their model may have gone."""
         self.update_site: Site = []
         self.update_kind = ""
@@ -59,7 +59,7 @@ class Step(LiveFrame):
         self.tape = Tape(self.habits)
         self.shipped: list[Number] = []
         """A total of each gradient that this rank has sent to another stage of a pipeline."""
-        self.earlier: dict[Variable, Tensor] = {}
+        self.earlier: dict[Weight, Tensor] = {}
         self.batch: Any = None
         self.has_gradients = self.updated = False
         self.weights_moved = False
@@ -75,7 +75,7 @@ class Step(LiveFrame):
         """Drop what is true of one stop only."""
         self._shown: Shown | None = None
         self._fetched: Shown | None = None
-        self._variables: dict[str, Variable] | None = None
+        self._variables: dict[str, Weight] | None = None
 
     @property
     def is_spread(self) -> bool:

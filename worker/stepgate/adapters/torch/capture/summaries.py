@@ -17,7 +17,7 @@ PAGE_ROWS = 1024
 _SAFE_LOW, _SAFE_HIGH = 1e-15, 1e15
 
 
-class _Page:
+class _SummaryPage:
     """Rows of figures on a device."""
 
     def __init__(self, like: Tensor) -> None:
@@ -43,7 +43,7 @@ class Summary:
 
     def rows(self) -> list[tuple[Sequence[float], int]]:
         parts = self.parts or ()
-        return [(at.row(row) if type(at) is _Page else at, size) for at, row, size in parts]
+        return [(at.row(row) if type(at) is _SummaryPage else at, size) for at, row, size in parts]
 
     @property
     def has_nan(self) -> bool:
@@ -70,7 +70,7 @@ class Summaries:
     """Fills summaries. It needs memory for one block, however large the tensor, and never waits."""
 
     def __init__(self) -> None:
-        self._pages: dict[tuple[Any, Any], _Page] = {}
+        self._pages: dict[tuple[Any, Any], _SummaryPage] = {}
 
     def fill(self, summary: Summary, values: Tensor) -> Summary:
         """`values` is plain and dense, and no mode is looking."""
@@ -83,7 +83,7 @@ class Summaries:
                 continue
             page = self._pages.get(key := (block.device, block.dtype))
             if page is None or page.used == PAGE_ROWS:
-                page = self._pages[key] = _Page(block)
+                page = self._pages[key] = _SummaryPage(block)
             place, page.used = page.used, page.used + 1
             torch.stack(
                 [each.to(block.dtype) for each in figures(torch, block)], out=page.rows[place]

@@ -25,7 +25,7 @@ from stepgate.adapters.torch.capture.entries import (
     gave_only_finite,
 )
 from stepgate.adapters.torch.capture.habits import Habits
-from stepgate.adapters.torch.capture.settings import Settings
+from stepgate.adapters.torch.capture.settings import CallSettings
 from stepgate.adapters.torch.devices import all_finite
 from stepgate.adapters.torch.distributed.collectives import Collective
 from stepgate.adapters.torch.modes import Args, Kwargs
@@ -83,7 +83,7 @@ class Tape:
     ) -> Entry:
         """Add a call. `state` is the random state before it, if it may draw numbers."""
         self._count += 1
-        settings = Settings.now(of_model=kind is Kind.MODEL, has_peers=self._habits.has_peers)
+        settings = CallSettings.now(of_model=kind is Kind.MODEL, has_peers=self._habits.has_peers)
         entry = Entry(self._count, kind, target, site := site_of(caller), settings, state)
         entry.args = tuple([self._note(arg, entry, wrote) for arg in args])
         if kwargs:

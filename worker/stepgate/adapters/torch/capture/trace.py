@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture import backward, kernels
-from stepgate.adapters.torch.capture.recorder import Recorder, dense
+from stepgate.adapters.torch.capture.recorder import OpRecorder, dense
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
 from stepgate.adapters.torch.capture.summaries import Summary
 from stepgate.adapters.torch.capture.values import Values
@@ -124,7 +124,7 @@ class Trace:
         run_kernel: RunKernel | None = None,
     ) -> None:
         """A live trace has `on_fault`, and `report` hears of each op. A replay has `run_kernel`."""
-        self.records = Recorder(names, values, replayed=run_kernel is not None)
+        self.records = OpRecorder(names, values, replayed=run_kernel is not None)
         self.records.on_gradient = partial(backward.weakly, ref(self), backward.note_gradient)
         self.current: dict[str, Tensor] = {}
         """The running job's own tensors from the op being reported, which may be replaced."""

@@ -24,7 +24,7 @@ from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.steps.machine import Event, Phase
 
 if TYPE_CHECKING:
-    from stepgate.adapters.torch.session import Session
+    from stepgate.adapters.torch.session import TorchSession
 
 MAX_NOTED = 4096
 
@@ -32,7 +32,7 @@ MAX_NOTED = 4096
 class Exchanges:
     """The part of a session that follows collectives."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: "TorchSession") -> None:
         self._session = session
         self._syncing: list[Any] = []
         self.last: tuple[str, Iterable[int]] = ("a collective", ())

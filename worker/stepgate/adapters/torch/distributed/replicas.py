@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.distributed.groups import ranks_of
-from stepgate.adapters.torch.distributed.shards import Variable, is_whole
+from stepgate.adapters.torch.distributed.shards import Weight, is_whole
 from stepgate.adapters.torch.tensors import storage_of
 
 LOCAL_STEPS = 64
@@ -86,7 +86,7 @@ class Replicas:
             ranks = ranks_of(wrapper.process_group)
         return f"{len(ranks)} ranks from {ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ""
 
-    def shared(self, trained: Sequence[Variable]) -> list[str]:
+    def shared(self, trained: Sequence[Weight]) -> list[str]:
         """Return the names of those weights that replicas should agree on.
 
         What an optimizer holds outside both the model and the graph is its own partition or copy.

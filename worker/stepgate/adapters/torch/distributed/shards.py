@@ -93,7 +93,7 @@ def _flat_shard(shape: Sequence[int], start: int, count: int, ranks: list[int]) 
 
 
 @dataclass(slots=True, eq=False)
-class Variable:
+class Weight:
     """A parameter or a buffer."""
 
     name: str
@@ -127,7 +127,7 @@ class Variable:
 
 
 @dataclass(slots=True, eq=False)
-class _Fsdp2(Variable):
+class _Fsdp2(Weight):
     state: Any = None
 
     @property
@@ -145,7 +145,7 @@ class _Fsdp2(Variable):
 
 
 @dataclass(slots=True, eq=False)
-class _Fsdp1(Variable):
+class _Fsdp1(Weight):
     flat: Any = None
     place: int = 0
     ranks: Any = None
@@ -177,7 +177,7 @@ class _Fsdp1(Variable):
         return Part(values[offset : offset + count], _flat_shard(shape, start, count, self.ranks))
 
 
-class _Zero3(Variable):
+class _Zero3(Weight):
     @property
     def is_gathered(self) -> bool:
         return True
@@ -197,9 +197,9 @@ class _Zero3(Variable):
         return None
 
 
-def variables_of(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Variable]:
+def variables_of(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Weight]:
     """Yield each module's parameters and buffers, as they are when nothing is gathered."""
-    taken: dict[int, dict[str, Variable]] = {}
+    taken: dict[int, dict[str, Weight]] = {}
     for _, module in modules:
         for variable in _taken_over(module):
             taken.setdefault(id(variable.owner and variable.owner()), {})[variable.attribute] = (
@@ -209,7 +209,7 @@ def variables_of(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Variable]
         prefix, own, owner = f"{path}." * bool(path), taken.get(id(module), {}), ref(module)
         for name, tensor in _internals.parameters_of(module).items():
             if name not in own and name != FLAT_PARAMETER and _is_made(tensor):
-                kind = _Zero3 if "ds_id" in vars(tensor) else Variable
+                kind = _Zero3 if "ds_id" in vars(tensor) else Weight
                 if "_fsdp_flattened" not in vars(tensor):
                     yield kind(prefix + name, tensor, owner, name)
         for name, variable in own.items():
@@ -217,14 +217,14 @@ def variables_of(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Variable]
             yield variable
         for name, tensor in _internals.buffers_of(module).items():
             if _is_made(tensor):
-                yield Variable(prefix + name, tensor, owner, name, is_buffer=True)
+                yield Weight(prefix + name, tensor, owner, name, is_buffer=True)
 
 
 def _is_made(tensor: Tensor | None) -> bool:
     return tensor is not None and not nn.parameter.is_lazy(tensor)
 
 
-def _taken_over(module: nn.Module) -> Iterator[Variable]:
+def _taken_over(module: nn.Module) -> Iterator[Weight]:
     """Yield the parameters, of this module or of those in it, that its FSDP wrapper manages."""
     if hasattr(type(module), "_get_fsdp_state"):
         state = module._get_fsdp_state()

@@ -28,14 +28,14 @@ from stepgate.adapters.torch.modes import (
     written,
 )
 from stepgate.adapters.torch.patches.wrapping import Function
-from stepgate.adapters.torch.session import Session
+from stepgate.adapters.torch.session import TorchSession
 
 _GRADIENT = Tensor.grad
 _TESTS = {Tensor.item, Tensor.__float__} | {
     getattr(owner, name) for owner in (torch, Tensor) for name in ("isnan", "isinf", "isfinite")
 }
 
-session = Session()
+session = TorchSession()
 
 
 class _Taper(FunctionMode):

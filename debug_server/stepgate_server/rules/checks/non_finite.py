@@ -1,0 +1,123 @@
+"""The first NaN or Inf that reached a loss, a gradient or a weight: where it was born."""
+
+import math
+
+from stepgate_common.inspection.explain import EVERY_OP
+from stepgate_common.transport.messages import copy_of
+from stepgate_common.wording import name_ranks
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_server.core.job import Job
+from stepgate_server.rules.facts import Facts
+from stepgate_server.rules.registry import Kind, Severity, rule
+from stepgate_server.rules.reports import reports
+
+NEAR_STEPS = 10
+_PHASES = {"input": 0, "forward": 1, "backward": 2}
+
+
+def _explains(job: Job, cause: Finding, effect: Finding) -> bool:
+    worker = job.workers.get(effect.rank)
+    spoiled = worker is not None and not all(map(math.isfinite, worker.history.losses[-1:]))
+    return effect.kind == "replica_divergence" or spoiled or effect.step <= cause.step + NEAR_STEPS
+
+
+KIND = Kind(
+    "non_finite",
+    Severity.HARMFUL,
+    "a NaN or an Inf reached the loss, a gradient or a weight",
+    blames="where it was born",
+    order=10,
+    explains=_explains,
+)
+
+
+@rule(KIND)
+def find(facts: Facts) -> list[Finding]:
+    faults = _faults(facts.job)
+    return faults + _dropped(facts.job, faults)
+
+
+def _dropped(job: Job, faults: list[Finding]) -> list[Finding]:
+    """Warn of the first that the job kept from its weights, unless that began one of the faults."""
+    dropped = [report for report in reports(job, "non_finite") if report.warning]
+    if not dropped:
+        return []
+    first = copy_of(min(dropped, key=lambda report: (report.step, report.secondary, report.rank)))
+    if first.secondary:
+        first.ClearField("rank")
+    return [] if any(fault.step <= first.step for fault in faults) else [first]
+
+
+def _faults(job: Job) -> list[Finding]:
+    episodes: list[list[Finding]] = []
+    faults = [report for report in reports(job, "non_finite") if not report.warning]
+    for report in sorted(faults, key=_order):
+        if episodes and _follows(job, episodes[-1][-1], report):
+            episodes[-1].append(report)
+        else:
+            episodes.append([report])
+    episodes = [_with_giver(job, episode) for episode in episodes]
+    return [_root(episode) for episode in episodes if _is_decided(job, episode)]
+
+
+def _with_giver(job: Job, episode: list[Finding]) -> list[Finding]:
+    """A rank may spoil only other ranks' shards. Its own update is sound, so it only warns."""
+    first = episode[0]
+    for report in sorted(reports(job, "non_finite"), key=_order) if first.secondary else ():
+        if report.warning and report.step == first.step and not report.secondary:
+            giver = copy_of(report)
+            giver.warning = False
+            giver.ClearField("consequences")
+            if not giver.op:
+                giver.evidence, giver.fix = "not_reproduced", EVERY_OP
+                giver.message = (
+                    "This rank's gradients were not finite before they were reduced. Its own "
+                    "shard was spared and it went on, so the step could not be replayed."
+                )
+            return [giver, *episode]
+    return episode
+
+
+def _follows(job: Job, last: Finding, report: Finding) -> bool:
+    if report.step == last.step:
+        return True
+    if last.step in job.skipped:  # That NaN never reached the weights.
+        return False
+    # Weights that an earlier NaN spoiled are that NaN's doing, however late they are seen.
+    unexplained = report.secondary or not report.phase
+    return report.phase == "update" or (unexplained and report.step == last.step + 1)
+
+
+def _order(report: Finding) -> tuple[float, ...]:
+    """What a rank is seen to have made comes first, then what it may have, then what it got."""
+    standing = 3 if report.phase == "update" else 2 if report.secondary else not report.phase
+    batch = report.micro_batch if report.HasField("micro_batch") else math.inf
+    return report.step, standing, batch, _PHASES.get(report.phase, 0), report.rank
+
+
+def _is_decided(job: Job, episode: list[Finding]) -> bool:
+    """The infected report at once and the culprit after its replay, so wait for the culprit."""
+    everyone = len({report.rank for report in episode}) >= job.world_size
+    return not episode[0].secondary or everyone or job.stopped or job.ended
+
+
+def _root(episode: list[Finding]) -> Finding:
+    root, rest = copy_of(episode[0]), episode[1:]
+    if root.secondary:
+        root.ClearField("rank")
+    else:
+        infected = [report for report in rest if report.secondary and report.rank != root.rank]
+        for via in dict.fromkeys(report.via for report in infected):
+            ranks = name_ranks(report.rank for report in infected if report.via == via)
+            root.consequences.append(f"the {via or 'all-reduce'} took it to {ranks}")
+    own = [report for report in rest if not report.secondary]
+    alike = {r.rank for r in own if r.phase and (r.phase != "update" or root.phase == "update")}
+    if others := alike - {root.rank}:
+        root.consequences.append(f"{name_ranks(others)} made one too")
+    if unexplained := {r.rank for r in own if not r.phase} - {root.rank}:
+        root.consequences.append(f"{name_ranks(unexplained)} had one too")
+        if not root.phase:  # Any of them may have got it from another.
+            root.ClearField("rank")
+    if root.phase != "update" and (spoiled := [r.rank for r in own if r.phase == "update"]):
+        root.consequences.append(f"the update then spoiled the weights of {name_ranks(spoiled)}")
+    return root

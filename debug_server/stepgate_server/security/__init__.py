@@ -1,0 +1,1 @@
+"""Who may use a server, and the tokens by which it knows."""

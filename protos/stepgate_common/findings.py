@@ -1,0 +1,25 @@
+"""When two findings are the same one, seen at two times."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from stepgate_protos.v1.finding_pb2 import Finding
+
+_FIELDS = ("kind", "attempt", "rank", "step", "subject", "warning")
+
+
+def identity(finding: Finding | Mapping[str, Any]) -> Hashable:
+    """Return what stays the same while a finding of one job gathers its consequences.
+
+    A message and its row have the same identity.
+    """
+    if isinstance(finding, Finding):
+        finding = {field.name: value for field, value in finding.ListFields()}
+    # A hang's subject is whatever the rank was last seen to call.
+    fields = (name for name in _FIELDS if (name, finding.get("kind")) != ("subject", "hang"))
+    return tuple(_plain(name, finding.get(name)) for name in fields)
+
+
+def _plain(name: str, value: Any) -> str:
+    """A rank or a step of 0 differs from none. In the other fields the two mean the same."""
+    return repr(value if name in ("rank", "step") else value or None)
