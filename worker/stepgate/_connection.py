@@ -6,6 +6,7 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+from stepgate_common.errors import UnsupportedError
 from stepgate_common.transport.address import DEFAULT_PORT
 
 if TYPE_CHECKING:
@@ -100,4 +101,5 @@ def _install(framework: str) -> None:
     except Exception as error:
         from stepgate.agent.log import warn
 
-        warn(f"cannot attach to {framework}, so it trains undebugged: {error!r}")
+        general = f"cannot attach to {framework}, so it trains undebugged: {error!r}"
+        warn(str(error) if isinstance(error, UnsupportedError) else general)

@@ -1,25 +1,133 @@
 """The private names of PyTorch that the adapter uses, each behind a name of our own.
 
-Those of FSDP, DTensor and DeepSpeed are in `distributed/shards.py` and `patches/deepspeed.py`.
+`has` probes for those of one feature. A name that is missing fails no import and no call of the
+job's: what needs it is left out, or raises an UnsupportedError that ends only the debugging.
 """
 
+import functools
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from operator import attrgetter
+from types import CodeType
+from typing import Any, TypeVar
 
 import torch
+import wrapt
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from stepgate.adapters.torch.features import Feature
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _C = torch._C
+_C10D, _GROUPS = "_C._distributed_c10d.", "distributed.distributed_c10d."
+_ATTENTION = ("cudnn", "flash", "mem_efficient", "math")
 
-DispatchMode: Any = TorchDispatchMode
-LoaderIterator = _BaseDataLoaderIter
-Kernel = torch._ops.OpOverload
+
+def _under(prefix: str, names: str) -> list[str]:
+    return [prefix + name for name in names.split()]
+
+
+_NEEDS = {
+    Feature.STEPS: [
+        *_under("_C._", "len_torch_function_stack push_on_torch_function_stack"),
+        *_under("_C._", "pop_torch_function_stack current_graph_task_id DisableAutocast"),
+        *_under("_C._", "len_torch_dispatch_stack push_on_torch_dispatch_stack"),
+        *_under("_C._", "pop_torch_dispatch_stack DisableTorchDispatch is_any_autocast_enabled"),
+        *_under("_C._", "are_functorch_transforms_active functorch.is_functorch_wrapped_tensor"),
+        *_under("_C.", "DisableTorchFunction _autograd._get_sequence_nr _nn.flatten_dense_tensors"),
+        *_under("", "_foreach_norm _is_functional_tensor autograd._engine_run_backward"),
+    ],
+    Feature.OPS: [
+        *_under("_C._", "EnableTorchFunction current_autograd_node get_dispatch_mode"),
+        *_under("_C._", "TorchDispatchModeKey.FAKE autograd._unsafe_set_version_counter"),
+        *(f"_C._get_{name}_sdp_enabled" for name in _ATTENTION),
+        *(f"_C._set_sdp_use_{name}" for name in _ATTENTION),
+        *_under("autograd.", "_is_checkpoint_valid Variable._execution_engine"),
+        *_under("", "utils._python_dispatch.TorchDispatchMode _ops.OpOverload"),
+    ],
+    Feature.COMPILED: _under("", "OptimizeContext _callback_from_stance _stance DynamoStance"),
+    Feature.LOADERS: ["utils.data.dataloader._BaseDataLoaderIter"],
+    Feature.LOADER_STACKS: ["utils.data._utils.worker._worker_loop"],
+    Feature.GROUPS: [
+        *_under(_GROUPS, "rendezvous _new_process_group_helper _get_default_store"),
+        *_under(_GROUPS, "_world.pg_map _world.pg_group_ranks"),
+        *_under(_C10D, "_resolve_process_group ProcessGroup._get_backend"),
+        *_under("nn.parallel.DistributedDataParallel.", "_pre_forward _post_forward"),
+    ],
+    Feature.GLOO_COUNTS: [f"{_C10D}_dump_fr_trace_json"],
+    Feature.JOINT_REPLAYS: [
+        *_under(_C10D, "_register_process_group _unregister_process_group ProcessGroupGloo"),
+        *_under(_C10D, "_create_work_from_future ProcessGroup._set_default_backend"),
+        *_under(_C10D, "ProcessGroup._register_backend ProcessGroup._set_group_name"),
+    ],
+}
+"""The names under `torch`. Those of an object's own attributes are probed by `_needing`."""
+
+
+def _find(name: str, otherwise: Any = None) -> Any:
+    try:
+        return attrgetter(name)(torch)
+    except AttributeError:
+        return otherwise
+
+
+@functools.cache
+def missing(feature: Feature) -> str:
+    """Return the first of a feature's names that this PyTorch lacks; "" if it has them all."""
+    if feature is not Feature.COMPILED:
+        return next((f"torch.{name}" for name in _NEEDS[feature] if _find(name) is None), "")
+    if not (_STRATEGY or (_SKIP_FRAME and _SKIP_CALLEES)):
+        return "torch._C._dynamo.eval_frame.set_code_exec_strategy"
+    # This is asked while the compiler is being imported, when it is no attribute of torch yet.
+    names = (name for name in _NEEDS[feature] if not hasattr(sys.modules[COMPILER_FRAMES], name))
+    return next((f"{COMPILER_FRAMES}.{name}" for name in names), "")
+
+
+def has(feature: Feature) -> bool:
+    """Ask where the job is about to use the feature, since the first no is told to its user."""
+    if name := missing(feature):
+        feature.report_lost(name)
+    return not name
+
+
+def require(feature: Feature) -> None:
+    if name := missing(feature):
+        raise feature.lost(name)
+
+
+def _needing(feature: Feature) -> Callable[[_Function], _Function]:
+    """For a function that reads the private attributes of an object."""
+
+    def declare(function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except AttributeError as error:
+                raise feature.lost(f"{type(error.obj).__name__}.{error.name}") from None
+
+        return call
+
+    return declare
+
+
+def _attribute(owner: Any, name: str, feature: Feature) -> Any:
+    """The same for one that the adapter can do without. It then gets None."""
+    if not hasattr(owner, name):
+        feature.report_lost(f"{type(owner).__name__}.{name}")
+    return getattr(owner, name, None)
+
+
+class _Missing:
+    """Stands for a class that this PyTorch lacks. Nothing is one."""
+
+
+DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", _Missing)
+LoaderIterator = _find("utils.data.dataloader._BaseDataLoaderIter", _Missing)
+Kernel = _find("_ops.OpOverload", _Missing)
 ENGINE_CALL = "_engine_run_backward"
 """In `torch.autograd`: what both `backward` and `grad` end in."""
 CHECKPOINT_TEST = "_is_checkpoint_valid"
@@ -37,22 +145,32 @@ LOADER_WORKER = "torch.utils.data._utils.worker", "_worker_loop"
 STATE_MAKER = "torch.distributed.checkpoint.state_dict", "_init_optim_state"
 """It steps a new optimizer with no gradients, to have a state to load a checkpoint into."""
 _DTENSOR = "torch.distributed.tensor._api"
-_ATTENTION = ("cudnn", "flash", "mem_efficient", "math")
-_ATTENTION_TESTS = [getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTION]
+_ATTENTION_TESTS = [_find(f"_C._get_{name}_sdp_enabled", bool) for name in _ATTENTION]
+_STRATEGY, _SKIP_FRAME, _SKIP_CALLEES = (
+    _find(f"_C._dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "skip_code", "skip_code_recursive_flag")
+)
+_hidden_with_callees: set[CodeType] = set()
+WRAPPED_MODULES = {
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+FLAT_PARAMETER = "_flat_param"
 
-function_modes_on = _C._len_torch_function_stack
-push_function_mode = _C._push_on_torch_function_stack
-pop_function_mode = _C._pop_torch_function_stack
-dispatch_modes_on = _C._len_torch_dispatch_stack
-push_dispatch_mode = _C._push_on_torch_dispatch_stack
-functions_enabled = _C._EnableTorchFunction
-functions_disabled = _C.DisableTorchFunction
-autocast_is_on = _C._is_any_autocast_enabled
-transforms_are_on = _C._are_functorch_transforms_active
-next_sequence_number = _C._autograd._get_sequence_nr
-current_autograd_node = _C._current_autograd_node
-foreach_norm = torch._foreach_norm
-joined = _C._nn.flatten_dense_tensors
+function_modes_on = _find("_C._len_torch_function_stack")
+push_function_mode = _find("_C._push_on_torch_function_stack")
+pop_function_mode = _find("_C._pop_torch_function_stack")
+dispatch_modes_on = _find("_C._len_torch_dispatch_stack")
+push_dispatch_mode = _find("_C._push_on_torch_dispatch_stack")
+functions_enabled = _find("_C._EnableTorchFunction")
+functions_disabled = _find("_C.DisableTorchFunction")
+autocast_is_on = _find("_C._is_any_autocast_enabled")
+transforms_are_on = _find("_C._are_functorch_transforms_active")
+next_sequence_number = _find("_C._autograd._get_sequence_nr")
+current_autograd_node = _find("_C._current_autograd_node")
+foreach_norm = _find("_foreach_norm")
+joined = _find("_C._nn.flatten_dense_tensors")
 
 
 def pop_dispatch_mode() -> Any:
@@ -122,7 +240,10 @@ def versions_of(weights: list[Tensor]) -> list[int]:
 
 def set_version(tensor: Tensor, version: int) -> None:
     if not tensor.is_inference():
-        _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        try:
+            _C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        except TypeError:  # Before PyTorch 2.7 it takes one tensor.
+            _C._autograd._unsafe_set_version_counter(tensor, version)
 
 
 def sequence_number(node: Any) -> int:
@@ -174,20 +295,39 @@ def is_built(module: nn.Module) -> bool:
 
 
 def batches_given(iterator: Any) -> int:
-    return int(iterator._num_yielded)
+    return int(_attribute(iterator, "_num_yielded", Feature.LOADERS) or 0)
 
 
 def scale_of(scaler: Any) -> Tensor | None:
-    return scaler._scale
+    return _attribute(scaler, "_scale", Feature.LOSS_SCALE)
 
 
 def hidden_from_compiler(function: Any, *, and_callees: bool = True) -> Any:
     """Keep torch.compile from compiling one of our functions after a graph break."""
-    frames = _C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if and_callees else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    code, frames = function.__code__, _find("_C._dynamo.eval_frame")
+    if _STRATEGY:
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        _STRATEGY(code, frames._FrameExecStrategy(skip, skip if and_callees else default))
+    elif and_callees:
+        _hidden_with_callees.add(code)
+    elif _SKIP_FRAME:
+        _SKIP_FRAME(code)
     return function
+
+
+def keep_hiding_callees() -> None:
+    """Before PyTorch 2.7 a frame's callees are skipped only at the word of the compiler itself."""
+
+    def decide(original: Any, callback: Any, args: Any, kwargs: Any) -> Any:
+        return (
+            _SKIP_CALLEES if args[0].f_code in _hidden_with_callees else original(*args, **kwargs)
+        )
+
+    def patch(module: Any) -> None:
+        wrapt.wrap_function_wrapper(module, "CatchErrorsWrapper.__call__", decide)
+
+    if _SKIP_CALLEES and not _STRATEGY:
+        wrapt.register_post_import_hook(patch, "torch._dynamo.convert_frame")
 
 
 def never_inlined(hook: Any) -> Any:
@@ -207,7 +347,7 @@ def uncompiled() -> Iterator[None]:
     """Have compiled code run as it is written. `set_stance` refuses inside a compiled function."""
     with ExitStack() as stack:
         frames: Any = sys.modules.get(COMPILER_FRAMES)
-        if frames is not None:
+        if frames is not None and not missing(Feature.COMPILED):
             stack.callback(setattr, frames, "_stance", frames._stance)
             frames._stance = frames.DynamoStance("force_eager")
         yield
@@ -222,6 +362,7 @@ def set_attention_kernels(allowed: list[bool]) -> None:
         getattr(_C, f"_set_sdp_use_{name}")(value)
 
 
+@_needing(Feature.SHARDS)
 def sharding_rules() -> Any:
     if (module := sys.modules.get(_DTENSOR)) is None:
         return None
@@ -229,6 +370,7 @@ def sharding_rules() -> Any:
     return dispatcher._custom_op_handlers.copy(), dispatcher._allow_implicit_replication
 
 
+@_needing(Feature.SHARDS)
 def set_sharding_rules(rules: Any) -> None:
     dispatcher = sys.modules[_DTENSOR].DTensor._op_dispatcher
     dispatcher._custom_op_handlers.clear()
@@ -262,6 +404,7 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+@_needing(Feature.GROUPS)
 def backends_of(group: Any) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
 
@@ -277,6 +420,11 @@ def timeout_of(holder: Any) -> Any:
         is_store = isinstance(holder, torch.distributed.Store)
         return holder.timeout if is_store else holder.options._timeout
     return None
+
+
+def set_timeout(holder: Any, timeout: Any) -> None:
+    """Before PyTorch 2.7 a backend's method is a private one."""
+    (getattr(holder, "set_timeout", None) or holder._set_default_timeout)(timeout)
 
 
 def sequence_of(backend: Any) -> int:
@@ -300,6 +448,8 @@ def _counts_in(record: Any) -> dict[str, tuple[int, int]]:
 
 def host_counts() -> dict[str, tuple[int, int]]:
     """Return the last collective issued and the last completed, of each of gloo's backends."""
+    if not has(Feature.GLOO_COUNTS):
+        return {}
     return _counts_in(_flight_record("_dump_fr_trace_json", entries=False))
 
 
@@ -343,7 +493,8 @@ def private_gloo_group(store: Any, name: str, rank: int, size: int, timeout: Any
         yield group
     finally:
         c10d._unregister_process_group(name)
-        backend.abort()
+        if hasattr(backend, "abort"):  # Otherwise it hangs up as its last reference goes.
+            backend.abort()
 
 
 def finished_result(kernel: Any, output: Any) -> Any:
@@ -359,13 +510,107 @@ def wait_for(tensor: Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor.default(tensor)
 
 
+@_needing(Feature.GROUPS)
 def ddp_weights(wrapper: Any) -> list[Tensor]:
     return list(wrapper._module_parameters)
 
 
+@_needing(Feature.GROUPS)
 def ddp_hooks(wrapper: Any) -> list[Any]:
     return [hook for hook, _ in wrapper._comm_hooks]
 
 
+@_needing(Feature.GROUPS)
 def ddp_joins(wrapper: Any) -> bool:
     return bool(wrapper._join_config.enable)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether a weight of a subclass is a DTensor, or FSDP1's flat one."""
+    return hasattr(tensor, "_local_tensor") or hasattr(tensor, "_is_flat_param")
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether FSDP1 has made a parameter a view of its flat one."""
+    return "_fsdp_flattened" in vars(tensor)
+
+
+def layout_key(tensor: Tensor) -> Any:
+    """Return what DTensors with one layout share; None for any other tensor."""
+    in_slot = getattr(tensor, "_spec", None) if hasattr(type(tensor), "_spec") else None
+    return getattr(tensor, "__dict__", {}).get("_spec") or in_slot
+
+
+@_needing(Feature.SHARDS)
+def local_shape(tensor: Tensor) -> list[int]:
+    return list(tensor._local_tensor.shape)
+
+
+@_needing(Feature.SHARDS)
+def split_as(placement: Any, tensor: Tensor, count: int) -> Any:
+    return placement._split_tensor(tensor, count, with_padding=False)[0]
+
+
+@_needing(Feature.SHARDS)
+def fsdp2_weights(module: nn.Module) -> list[tuple[Tensor, nn.Module, str, Any]]:
+    """Return those that a module manages: each with its owner, its name there, and its state."""
+    if not any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    found = [each for group in groups if group is not None for each in group.fsdp_params]
+    return [(e.sharded_param, e._module_info.module, e._module_info.param_name, e) for e in found]
+
+
+@_needing(Feature.SHARDS)
+def fsdp2_unreduced(state: Any) -> tuple[Tensor | None, ...]:
+    gathered = getattr(state, "_unsharded_param", None)
+    return state.unsharded_accumulated_grad, getattr(gathered, "grad", None)
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return "_handle" in vars(module)
+
+
+def fsdp1_handle(module: nn.Module) -> Any:
+    handle = vars(module).get("_handle")
+    return handle if hasattr(handle, "flat_param") else None
+
+
+def fsdp1_replicas(module: nn.Module) -> Any:
+    """Return the group across which a hybrid shard is repeated, if it is."""
+    return vars(module).get("_inter_node_pg")
+
+
+@_needing(Feature.SHARDS)
+def fsdp1_weights(flat: Any) -> list[tuple[Tensor, nn.Module, str]]:
+    """Return each that a flat parameter holds: as an optimizer has it, its owner, and its name."""
+    held = flat._params or [flat] * len(flat._param_infos)
+    return [(w, at.module, at.param_name) for w, at in zip(held, flat._param_infos, strict=True)]
+
+
+@_needing(Feature.SHARDS)
+def fsdp1_place(flat: Any, place: int) -> tuple[Any, int, int, int]:
+    """Return a weight's shape, where its part begins in it and in the shard, and its length."""
+    at = flat._shard_param_infos[place]
+    numbers = at.intra_param_start_idx or 0, at.offset_in_shard or 0, at.numel_in_shard or 0
+    return flat._shapes[place], *numbers
+
+
+def fsdp1_shard(flat: Any) -> Any:
+    return getattr(flat, "_local_shard", flat)
+
+
+def fsdp1_saved_gradient(flat: Any, otherwise: Tensor | None = None) -> Any:
+    return getattr(flat, "_saved_grad_shard", otherwise)
+
+
+@_needing(Feature.SHARDS)
+def fsdp1_is_reduced(flat: Any, gradient: Tensor) -> bool:
+    return bool(gradient.shape == flat._sharded_size)
+
+
+@_needing(Feature.SHARDS)
+def fsdp1_resharder(module: nn.Module, handle: Any) -> Callable[[], None]:
+    hook = torch.distributed.fsdp._runtime_utils._post_backward_reshard_only_hook
+    return functools.partial(hook, module, handle)

@@ -11,20 +11,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stepgate import _connection
-from stepgate.adapters.torch.containment import contained
+from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.devices import accelerator
 from stepgate.adapters.torch.distributed.groups import identify
 from stepgate.adapters.torch.distributed.waits import GroupWaits
 from stepgate.adapters.torch.loader_stacks import owing_worker
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.updates import Updates
+from stepgate.agent.containment import contained
 from stepgate.agent.identity import Launch
 from stepgate.agent.log import warn
 from stepgate.agent.signals import signals
+from stepgate_common.errors import UnsupportedError
 from stepgate_protos.v1.finding_pb2 import RankStack
 
 if TYPE_CHECKING:  # A process that never trains does not import gRPC.
     from stepgate.agent.agent import Agent
+
+# Every contained method shares one wrapper's code, and so is hidden by this.
+_internals.hidden_from_compiler(contained(print))
 
 
 class Attachment:
@@ -34,7 +39,7 @@ class Attachment:
         self.agent: Agent | None = None
         self.joined: Agent | None = None
         """The agent from the moment that the process could hang, which may be before it trains."""
-        self.ended = False
+        self.active = True
         self.listening = False
         """Whether torch functions outside modules are to be taped."""
         self.fetching: Any = None
@@ -58,14 +63,17 @@ class Attachment:
 
     def fail(self, error: Exception) -> None:
         signals.let_through(error)
+        if not self.active:
+            return
         if self.joined is not None:
             self.joined.fail(error)
         else:
-            warn(f"cannot follow this PyTorch job, so it trains undebugged: {error!r}")
+            general = f"cannot follow this PyTorch job, so it trains undebugged: {error!r}"
+            warn(str(error) if isinstance(error, UnsupportedError) else general)
         self.end()
 
     def end(self) -> None:
-        self.ended, self.listening = True, False
+        self.active = self.listening = False
         self.frame.start_step()
 
     @contained
@@ -74,7 +82,7 @@ class Attachment:
         if self.agent is not None and self.agent.active and not hasattr(sys, "last_value"):
             with without_modes():
                 self.updates.finish(self.agent)
-        self.ended = True
+        self.active = False
 
     def crashed(self, error: Exception) -> None:
         """Report an error that ends the process without reaching `sys.excepthook`."""

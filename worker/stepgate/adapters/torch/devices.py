@@ -27,7 +27,11 @@ class Accelerator:
         self.module: Any = None
 
     def find(self) -> None:
-        if (device := torch.accelerator.current_accelerator()) is not None:
+        if torch.__version__ < (2, 7):  # Its `current_accelerator` starts CUDA's driver, or raises.
+            device = "cuda" if torch.backends.cuda.is_built() else None
+        else:
+            device = torch.accelerator.current_accelerator()
+        if device is not None:
             self.module = torch.get_device_module(device)
 
     @property

@@ -19,9 +19,7 @@ _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "DeepSpeedEngine": "module",
-    "OptimizedModule": "_orig_mod",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
+    **_internals.WRAPPED_MODULES,
 }
 
 
@@ -228,7 +226,7 @@ class _Sight:
 
 def _kept(module: nn.Module) -> nn.Module:
     """Leave off wrappers, which may come and go, but not FSDP's, which knows the shards."""
-    while "_handle" not in vars(module) and (inner := wrapped_by(module)) is not None:
+    while not _internals.is_fsdp1(module) and (inner := wrapped_by(module)) is not None:
         module = inner
     return module
 

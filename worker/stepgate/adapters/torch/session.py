@@ -26,16 +26,17 @@ from stepgate.adapters.torch.checks.non_finite import (
     in_running_statistics,
     weights_with_nan,
 )
-from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, number, total
 from stepgate.adapters.torch.distributed.exchanges import Exchanges
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.manual import ManualUpdates
 from stepgate.adapters.torch.modes import Args, Kwargs, without_modes
 from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.sites import stack_at
 from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
 from stepgate.adapters.torch.tensors import inner, local, rebuilt, storage_of, tensors_in
+from stepgate.agent.containment import contained
 from stepgate_common.frame import Node
 
 TRIAL_CALLS = 8
@@ -113,7 +114,7 @@ class TorchSession(Attachment):
         """Begin a run for which no model has been called, or begin or end `stepgate.step()`."""
         if self._connect():
             self._on(event)
-            self.listening = not self.ended
+            self.listening = self.active
 
     # Calls.
 
@@ -159,10 +160,10 @@ class TorchSession(Attachment):
             self._modular = True
             self._forward_begins()
         self._on(Event.MODEL if training else Event.EVALUATION)
-        frame.info.training, self.listening = training, not self.ended
+        frame.info.training, self.listening = training, self.active
         if frame.tape.is_heavy:
             frame.tape.prune()
-        return not self.ended
+        return self.active
 
     def _forward_begins(self) -> None:
         tape = self.frame.tape
@@ -181,7 +182,7 @@ class TorchSession(Attachment):
         if entry.kind is not Kind.MODEL:
             if not self._modular and any(slot.has_history for slot in entry.made or ()):
                 self._loose_ops()
-            self.listening = not self.ended
+            self.listening = self.active
             return
         if frame.live is not None:
             ends.note_outputs(frame.live, result)
@@ -258,7 +259,11 @@ class TorchSession(Attachment):
             retained = bool(live.losses) and live.is_retained and model is None
             if computes and not retained and not frame.tape.in_flight():
                 frame.end_trace()
-        if frame.live is None and (agent.wants_ops or agent.every_op):
+        if (
+            frame.live is None
+            and (agent.wants_ops or agent.every_op)
+            and _internals.has(Feature.OPS)
+        ):
             values = Values() if agent.wants_ops else Values(room=0)
             frame.live = Trace(self.updates.names, values, report=self._report, on_fault=self.fail)
             frame.live.is_whole = not frame.tape.in_flight() and (
@@ -299,7 +304,7 @@ class TorchSession(Attachment):
                 if self.agent is not None:
                     self._on(Event.GRAPH_DROPPED)
             frame.start_step()
-        self.listening = (self.listening or self.agent is not None) and not self.ended
+        self.listening = (self.listening or self.agent is not None) and self.active
 
     @contained
     def after_fetch(self, iterator: Any, batch: Any, seconds: float | None) -> None:
@@ -454,7 +459,7 @@ class TorchSession(Attachment):
         self._on(Event.UPDATE_DONE, key, apart=apart)
         quiet = machine.run is Run.NONE and self._modular and not self._prepares
         tracing = agent.wants_ops or agent.every_op
-        self.listening = not self.ended and (not quiet or tracing or not agent.step % LISTEN_STRIDE)
+        self.listening = self.active and (not quiet or tracing or not agent.step % LISTEN_STRIDE)
 
     @contained
     def before_write(self, target: Any, caller: FrameType) -> bool | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.habits import Habits
 from stepgate.adapters.torch.capture.replay import Replay
 from stepgate.adapters.torch.capture.sandbox import Sandbox
@@ -18,6 +19,7 @@ from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.devices import Number
 from stepgate.adapters.torch.distributed.peers import Peers
 from stepgate.adapters.torch.distributed.shards import Weight, is_whole
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.names import Names
 from stepgate.adapters.torch.sites import Site
@@ -136,7 +138,9 @@ class Step(LiveFrame):
             self.replays.replaying() if self.replays else nullcontext(),
         ):
             replay = Replay(self._names, sandbox or Sandbox(peers), values or Values(), entries)
-            if self.at_op and replay.trace.records.is_sharded:
+            if not _internals.has(Feature.OPS):
+                replay.obstacle = "no op of this PyTorch can be looked at"
+            elif self.at_op and replay.trace.records.is_sharded:
                 replay.obstacle = _MID_STEP
             elif entries:
                 replay.run(passes, self.earlier)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import Kind
-from stepgate.adapters.torch.containment import contained
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, total
 from stepgate.adapters.torch.distributed.collectives import (
@@ -22,6 +21,7 @@ from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.distributed.shards import is_whole
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.steps.machine import Event, Phase
+from stepgate.agent.containment import contained
 
 if TYPE_CHECKING:
     from stepgate.adapters.torch.session import TorchSession
@@ -39,8 +39,8 @@ class Exchanges:
         """The last collective begun, and its ranks."""
 
     @property
-    def ended(self) -> bool:
-        return self._session.ended
+    def active(self) -> bool:
+        return self._session.active
 
     def fail(self, error: Exception) -> None:
         self._session.fail(error)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.distributed.collectives import POINT_TO_POINT, Collective
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.tensors import rebuilt, tensors_in
 from stepgate_protos.v1.inspect_pb2 import ReplayRoster
@@ -73,6 +74,8 @@ class Peers:
     def run(self, kernel: Any, place: int, what: Collective, args: Args, kwargs: Kwargs) -> Any:
         """Run a collective's kernel to its end."""
         self.used = True
+        if not _internals.has(Feature.JOINT_REPLAYS):
+            self._failure = "this PyTorch cannot connect the ranks for it"
         try:
             if not self._failure:
                 return self._run(kernel, place, what, args, kwargs)

@@ -1,7 +1,6 @@
 """Which part of a tensor this rank holds, under DTensor, FSDP and ZeRO-3. Nothing here gathers."""
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,7 +17,6 @@ from stepgate.adapters.torch.tensors import local
 from stepgate_protos.v1.tensor_pb2 import Shard, Spans
 
 MAX_LAYOUTS = 4096
-FLAT_PARAMETER = "_flat_param"
 _layouts: dict[Any, Shard] = {}
 
 
@@ -38,13 +36,13 @@ def part_of(tensor: Tensor | None) -> Part | None:
 def is_whole(tensor: Tensor) -> bool:
     """Whether a weight is all on this rank, and stays there."""
     if type(tensor) is nn.Parameter or type(tensor) is Tensor:
-        return "ds_id" not in (marks := vars(tensor)) and "_fsdp_flattened" not in marks
-    return not hasattr(tensor, "_local_tensor") and not hasattr(tensor, "_is_flat_param")
+        return "ds_id" not in vars(tensor) and not _internals.is_flattened(tensor)
+    return not _internals.is_sharded(tensor)
 
 
 def shard_of(tensor: Tensor) -> Shard | None:
     """Describe a DTensor's local part; None for any other tensor."""
-    if (spec := getattr(tensor, "__dict__", {}).get("_spec") or _slot(tensor, "_spec")) is None:
+    if (spec := _internals.layout_key(tensor)) is None:
         return None
     if (found := _layouts.get(spec)) is None:
         if len(_layouts) >= MAX_LAYOUTS:
@@ -52,10 +50,6 @@ def shard_of(tensor: Tensor) -> Shard | None:
         with _internals.unobserved():
             found = _layouts[spec] = _layout(tensor)
     return found
-
-
-def _slot(tensor: Tensor, name: str) -> Any:
-    return getattr(tensor, name, None) if hasattr(type(tensor), name) else None
 
 
 def _layout(tensor: Tensor) -> Shard:
@@ -70,13 +64,13 @@ def _layout(tensor: Tensor) -> Shard:
         if hasattr(placement, "dim"):
             # Cutting the indices as DTensor cuts the values covers uneven and strided shards.
             indices = held[placement.dim].view([1] * placement.dim + [-1])
-            pieces = placement._split_tensor(indices, mesh.size(axis), with_padding=False)[0]
+            pieces = _internals.split_as(placement, indices, mesh.size(axis))
             held[placement.dim] = pieces[place].flatten()
         elif placement.is_partial():
             terms, term = terms * mesh.size(axis), term * mesh.size(axis) + place
             sums.add(placement.reduce_op if type(placement).__name__ == "Partial" else None)
     known = sums in (set(), {"sum"}, {"avg"})
-    if known and [len(each) for each in held] == list(tensor._local_tensor.shape):
+    if known and [len(each) for each in held] == _internals.local_shape(tensor):
         shard.axes.extend(_spans(each.tolist()) for each in held)
         shard.terms, shard.term, shard.averaged = terms * bool(sums), term, "avg" in sums
     return shard
@@ -135,12 +129,7 @@ class _Fsdp2(Weight):
         return True
 
     def accumulated(self) -> list[Tensor]:
-        whole = getattr(self.state, "_unsharded_param", None)
-        found = (
-            self.tensor.grad,
-            self.state.unsharded_accumulated_grad,
-            getattr(whole, "grad", None),
-        )
+        found = self.tensor.grad, *_internals.fsdp2_unreduced(self.state)
         return [each for each in found if each is not None]
 
 
@@ -155,25 +144,21 @@ class _Fsdp1(Weight):
         return True
 
     def value(self) -> Part | None:
-        return self._cut(
-            self.flat._local_shard if hasattr(self.flat, "_local_shard") else self.flat
-        )
+        return self._cut(_internals.fsdp1_shard(self.flat))
 
     def gradient(self) -> Part | None:
-        gradient = getattr(self.flat, "_saved_grad_shard", self.flat.grad)
-        sharded = gradient is not None and gradient.shape == self.flat._sharded_size
+        gradient = _internals.fsdp1_saved_gradient(self.flat, self.flat.grad)
+        sharded = gradient is not None and _internals.fsdp1_is_reduced(self.flat, gradient)
         return self._cut(gradient) if sharded else None
 
     def accumulated(self) -> list[Tensor]:
-        found = (self.flat.grad, getattr(self.flat, "_saved_grad_shard", None))
+        found = (self.flat.grad, _internals.fsdp1_saved_gradient(self.flat))
         return [each for each in found if each is not None and not self.place]
 
     def _cut(self, flat: Tensor) -> Part | None:
         if (values := local(flat)) is None:
             return None
-        at = self.flat._shard_param_infos[self.place]
-        offset, count = at.offset_in_shard or 0, at.numel_in_shard or 0
-        shape, start = self.flat._shapes[self.place], at.intra_param_start_idx or 0
+        shape, start, offset, count = _internals.fsdp1_place(self.flat, self.place)
         return Part(values[offset : offset + count], _flat_shard(shape, start, count, self.ranks))
 
 
@@ -208,9 +193,9 @@ def variables_of(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Weight]:
     for path, module in modules:
         prefix, own, owner = f"{path}." * bool(path), taken.get(id(module), {}), ref(module)
         for name, tensor in _internals.parameters_of(module).items():
-            if name not in own and name != FLAT_PARAMETER and _is_made(tensor):
+            if name not in own and name != _internals.FLAT_PARAMETER and _is_made(tensor):
                 kind = _Zero3 if "ds_id" in vars(tensor) else Weight
-                if "_fsdp_flattened" not in vars(tensor):
+                if not _internals.is_flattened(tensor):
                     yield kind(prefix + name, tensor, owner, name)
         for name, variable in own.items():
             variable.name = prefix + name
@@ -226,25 +211,15 @@ def _is_made(tensor: Tensor | None) -> bool:
 
 def _taken_over(module: nn.Module) -> Iterator[Weight]:
     """Yield the parameters, of this module or of those in it, that its FSDP wrapper manages."""
-    if hasattr(type(module), "_get_fsdp_state"):
-        state = module._get_fsdp_state()
-        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
-            for each in getattr(group, "fsdp_params", ()):
-                at = each._module_info
-                yield _Fsdp2("", each.sharded_param, ref(at.module), at.param_name, state=each)
-    elif (handle := _fsdp1_handle(module)) is not None:
+    for weight, owner, name, state in _internals.fsdp2_weights(module):
+        yield _Fsdp2("", weight, ref(owner), name, state=state)
+    if (handle := _internals.fsdp1_handle(module)) is not None:
         flat, ranks = handle.flat_param, ranks_of(handle.process_group)
-        across = vars(module).get("_inter_node_pg")
+        across = _internals.fsdp1_replicas(module)
         if across is not None and across.size() * len(ranks) == dist.get_world_size():
             ranks = list(range(dist.get_world_size()))
-        for place, at in enumerate(flat._param_infos):
-            held = flat._params[place] if flat._params else flat
-            yield _Fsdp1("", held, ref(at.module), at.param_name, False, flat, place, ranks)
-
-
-def _fsdp1_handle(module: nn.Module) -> Any:
-    handle = vars(module).get("_handle")
-    return handle if hasattr(handle, "flat_param") else None
+        for place, (weight, owner, name) in enumerate(_internals.fsdp1_weights(flat)):
+            yield _Fsdp1("", weight, ref(owner), name, False, flat, place, ranks)
 
 
 def resharders(modules: Sequence[tuple[str, nn.Module]]) -> dict[int, Any]:
@@ -252,11 +227,5 @@ def resharders(modules: Sequence[tuple[str, nn.Module]]) -> dict[int, Any]:
 
     FSDP1 does that in the hook that reduces the gradient, which a replay does not run.
     """
-    found = {}
-    for _, module in modules:
-        if (handle := _fsdp1_handle(module)) is not None:
-            hook = sys.modules[
-                "torch.distributed.fsdp._runtime_utils"
-            ]._post_backward_reshard_only_hook
-            found[id(handle.flat_param)] = lambda m=module, h=handle, free=hook: free(m, h)
-    return found
+    handles = ((module, _internals.fsdp1_handle(module)) for _, module in modules)
+    return {id(h.flat_param): _internals.fsdp1_resharder(m, h) for m, h in handles if h is not None}

@@ -65,7 +65,7 @@ class GroupWaits:
             while self._own:
                 holder, own = self._own.popitem()
                 if _internals.timeout_of(holder) == HELD_TIMEOUT:  # Or the job has set another.
-                    holder.set_timeout(own)
+                    _internals.set_timeout(holder, own)
             return
         # NCCL waits at the store until every rank has come to a group's first collective.
         stores = [_internals.default_store()] if dist.is_initialized() else []
@@ -73,7 +73,7 @@ class GroupWaits:
         for holder in (*(backend for _, _, backend in _backends()), *checkers, *stores):
             if (present := _internals.timeout_of(holder)) and present < HELD_TIMEOUT:
                 self._own[holder] = present
-                holder.set_timeout(HELD_TIMEOUT)
+                _internals.set_timeout(holder, HELD_TIMEOUT)
 
     def may_wait_unextended(self, *, moved: bool) -> bool:
         checked = self._checked()

@@ -16,10 +16,11 @@ from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import Entry
 from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.context import context
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.names import unwrapped, wrapper_attribute
 from stepgate.adapters.torch.patches.following import enter, is_replaying, leave, session, taper
-from stepgate.adapters.torch.patches.wrapping import Function, wrap
+from stepgate.adapters.torch.patches.wrapping import Function, ending, wrap
 
 _loops: dict[int, ref[nn.Module]] = {}
 """The modules that have been seen to make a backward pass or an update inside their `forward`."""
@@ -29,6 +30,7 @@ def install() -> None:
     wrap(nn.Module, "__call__", functools.partial(_taped, of_module=True))
     wrap(torch.autograd.Function, "apply", functools.partial(_taped, of_module=False))
     wrap(nn.Module, "to_empty", _to_empty)
+    _internals.keep_hiding_callees()
     wrapt.register_post_import_hook(_patch_compiler, _internals.COMPILER_FRAMES)
 
 
@@ -190,6 +192,9 @@ def _patch_compiler(frames: Any) -> None:
 
         return _internals.hidden_from_compiler(choose)  # type: ignore[no-any-return]
 
+    if _internals.missing(Feature.COMPILED):
+        wrap(torch, "compile", functools.partial(ending, Feature.COMPILED, session.fail))
+        return
     wrap(getattr(frames, _internals.COMPILING_CONTEXT), "__call__", optimizing)
     setattr(frames, _internals.COMPILER_ENTRY, choosing(getattr(frames, _internals.COMPILER_ENTRY)))
 

@@ -22,6 +22,7 @@ from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch._internals import hidden_from_compiler
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.distributed.collectives import POINT_TO_POINT, kind_of, of_method
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.modes import Args, Kwargs, hide_frames, without_modes
 from stepgate.adapters.torch.patches.following import enter, is_replaying, leave, session, untaped
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
@@ -33,7 +34,7 @@ _sends: WeakKeyDictionary[Any, tuple[str, Iterable[int]]] = WeakKeyDictionary()
 
 
 def install() -> None:
-    if not dist.is_available():
+    if not dist.is_available() or _internals.missing(Feature.GROUPS):
         return
     for method, member in list(vars(dist.ProcessGroup).items()):
         if (kind := kind_of(method)) and callable(member) and "rendezvous" not in method:
@@ -70,7 +71,7 @@ def _collective(kind: str, original: Function) -> Function:
 @hidden_from_compiler
 def _announce(kind: str, method: Any, group: Any, args: Args, kwargs: Kwargs) -> Any:
     """Return the live trace, if nothing else has it on for this collective."""
-    if session.ended:
+    if not session.active:
         return None
     with without_modes(kernels=True):
         call = method, args, kwargs

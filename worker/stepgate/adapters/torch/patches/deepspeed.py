@@ -11,6 +11,7 @@ from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.patches.following import enter, leave, session
 from stepgate.adapters.torch.patches.optimizers import Stepping, scale_of
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
+from stepgate_common.errors import UnsupportedError
 
 
 def install() -> None:
@@ -18,6 +19,10 @@ def install() -> None:
 
 
 def _patch(module: Any) -> None:
+    if not hasattr(module.DeepSpeedEngine, "_take_model_step"):
+        words = "This DeepSpeed has no _take_model_step, so its jobs train undebugged."
+        session.fail(UnsupportedError(words))
+        return
     wrap(module.DeepSpeedEngine, "__init__", _made)
     wrap(module.DeepSpeedEngine, "backward", _backward)
     wrap(module.DeepSpeedEngine, "_take_model_step", _step)

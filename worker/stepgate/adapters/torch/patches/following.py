@@ -114,7 +114,7 @@ def enter(claims: bool = False) -> bool:
 
     A call that only training makes `claims` the context for its thread, if no other trains.
     """
-    if not context.idle or session.ended or not _is_real():
+    if not context.idle or not session.active or not _is_real():
         return False
     if get_ident() != context.thread:
         trains = session.updates.backwards and _is_alive(context.thread)
@@ -164,4 +164,4 @@ def after_fork() -> None:
     taper.off()
     context.reset()
     session.listening = False
-    session.ended |= session.joined is not None
+    session.active &= session.joined is None

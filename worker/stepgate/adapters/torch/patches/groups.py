@@ -2,19 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.distributed.groups import launch_at_store, launch_at_url
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.patches.following import session
-from stepgate.adapters.torch.patches.wrapping import Function, wrap
+from stepgate.adapters.torch.patches.wrapping import Function, ending, wrap
 
 
 def install() -> None:
     if not dist.is_available():
+        return
+    if name := _internals.missing(Feature.GROUPS):
+        wrap(dist, "init_process_group", partial(ending, Feature.GROUPS, session.fail))
+        if dist.is_initialized():
+            session.fail(Feature.GROUPS.lost(name))
         return
     module = dist.distributed_c10d
     wrap(module, _internals.RENDEZVOUS, _rendezvous)

@@ -12,7 +12,9 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.context import context
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.patches import (
     backward,
     calls,
@@ -34,9 +36,23 @@ def install() -> None:
     global _installed
     if _installed:
         return
+    _internals.require(Feature.STEPS)
     _installed = True
-    for patches in (calls, backward, loaders, optimizers, collectives, deepspeed, saving, groups):
-        patches.install()
+    try:
+        for patches in (
+            calls,
+            backward,
+            loaders,
+            optimizers,
+            collectives,
+            deepspeed,
+            saving,
+            groups,
+        ):
+            patches.install()
+    except Exception:
+        session.end()  # Those that are in place then pass every call on.
+        raise
     sys.modules["torch.multiprocessing.spawn"].sys = _SpawnedSys()  # type: ignore[attr-defined]
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=after_fork)

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.context import context
+from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.loader_stacks import offer_stack
 from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.patches.following import enter, leave, session
@@ -16,9 +17,11 @@ from stepgate.adapters.torch.patches.wrapping import Function, wrap
 
 
 def install() -> None:
-    wrap(_internals.LoaderIterator, "__next__", _fetch)
-    module, name = _internals.LOADER_WORKER
-    wrap(sys.modules[module], name, _worker)
+    if _internals.has(Feature.LOADERS):
+        wrap(_internals.LoaderIterator, "__next__", _fetch)
+    if _internals.has(Feature.LOADER_STACKS):
+        module, name = _internals.LOADER_WORKER
+        wrap(sys.modules[module], name, _worker)
 
 
 def _worker(original: Function) -> Function:

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch._internals import hidden_from_compiler
+from stepgate.adapters.torch.features import Feature
 
 Function = Callable[..., Any]
 
@@ -39,3 +41,14 @@ def patched(owner: Any, name: str, make: Callable[[Function], Function]) -> Iter
         yield
     finally:
         delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
+def ending(feature: Feature, fail: Callable[[Exception], None], original: Function) -> Function:
+    """Wrap the call by which a job begins to use a feature: if that is lost, the debugging ends."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if name := _internals.missing(feature):
+            fail(feature.lost(name))
+        return original(*args, **kwargs)
+
+    return call
