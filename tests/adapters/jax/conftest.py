@@ -18,7 +18,7 @@ def pytest_ignore_collect(collection_path, config):
     return None if wanted or collection_path.name == "test_lazy.py" else True
 
 
-class Job:
+class JaxJob:
     """Runs `train(watch)` in a thread, as a job of its own. Call it with console commands."""
 
     def __init__(self, lab, server, train):
@@ -82,4 +82,4 @@ def jax_server():
 @pytest.fixture
 def start(lab, jax_server):
     """Start `train(watch)`, and return its job, held before the first step."""
-    return lambda train: lab.own(Job(lab, jax_server, train)).join()
+    return lambda train: lab.own(JaxJob(lab, jax_server, train)).join()

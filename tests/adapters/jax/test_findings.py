@@ -180,7 +180,7 @@ def test_a_step_with_a_side_effect_is_not_replayed(start):
 
 
 def test_values_past_the_limit_are_made_again_when_wanted(start, monkeypatch):
-    monkeypatch.setattr("stepgate.adapters.compiled.recording.MAX_RECORDED_BYTES", 100)
+    monkeypatch.setattr("stepgate.adapters.compiled.replay_values.MAX_KEPT_BYTES", 100)
     job = start(training(in_derivative))
     assert job.first_fault()["line"] == line_of(HERE, "sqrt")
     assert np.array_equal(

@@ -22,15 +22,15 @@ def test_importing_and_watching_load_no_framework(lab):
 
 
 def test_a_watched_step_stands_in_for_the_step():
-    class Trainer:
+    class WatchedTrainer:
         @stepgate.watch(copy_donated=True)
         def step(self, x, *, scale=1):
             """One step."""
             return self, x * scale
 
-    trainer = Trainer()
+    trainer = WatchedTrainer()
     assert trainer.step(2, scale=3) == (trainer, 6)
-    assert (Trainer.step.__name__, Trainer.step.__doc__) == ("step", "One step.")
+    assert (WatchedTrainer.step.__name__, WatchedTrainer.step.__doc__) == ("step", "One step.")
     assert pickle.loads(pickle.dumps(stepgate.watch(stepgate.watch(abs))))(-1) == 1
 
 

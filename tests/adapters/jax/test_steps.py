@@ -18,7 +18,7 @@ X = np.linspace(0.5, 2, 12, dtype=np.float32).reshape(4, 3)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
-class State:
+class TrainState:
     params: dict
     moments: tuple
     best: jax.Array
@@ -37,7 +37,7 @@ def full_step(state, rate, key, *, x, scale=1.0):
         state.params, x * scale, draw, rate
     )
     updates, moments = OPTIMIZER.update(grads, state.moments, state.params)
-    state = State(optax.apply_updates(state.params, updates), moments, state.best)
+    state = TrainState(optax.apply_updates(state.params, updates), moments, state.best)
     accuracy = jnp.mean(prediction > 0.5)
     return (optax.tree.norm(grads), accuracy, error, total, prediction, grads), key, state
 
@@ -49,7 +49,10 @@ DONATING = jax.jit(full_step, static_argnums=1, donate_argnames="state")
 def training(step=PLAIN, bad_step=None, steps=6, **options):
     def train(watch):
         params = {"dense": {"w": jnp.eye(3) + 0.1, "b": jnp.zeros(3)}}
-        state, key = State(params, OPTIMIZER.init(params), jnp.array(jnp.inf)), jax.random.key(0)
+        state, key = (
+            TrainState(params, OPTIMIZER.init(params), jnp.array(jnp.inf)),
+            jax.random.key(0),
+        )
         watched = watch(step, **options)
         for number in range(steps):
             x = X * (number != bad_step)

@@ -57,16 +57,16 @@ def healthy(address):
     return train([]) == train([DebugCallback(address)])
 
 
-class Root(layers.Layer):
+class SqrtLayer(layers.Layer):
     def call(self, x):  # line: root
         return ops.sqrt(x)
 
 
-class Block(layers.Layer):
+class ResidualBlock(layers.Layer):
     def __init__(self, **options):
         super().__init__(**options)
         self.scale = layers.Dense(6, use_bias=False, kernel_initializer="ones", name="scale")
-        self.root = Root(name="root")
+        self.root = SqrtLayer(name="root")
 
     def build(self, shape):
         self.scale.build(shape)
@@ -77,7 +77,7 @@ class Block(layers.Layer):
 
 def blocks():
     x = keras.Input([6])
-    return keras.Model(x, layers.Dense(1, name="out")(Block(name="block")(x)))
+    return keras.Model(x, layers.Dense(1, name="out")(ResidualBlock(name="block")(x)))
 
 
 def backward(address):

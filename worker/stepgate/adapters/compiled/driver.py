@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from stepgate.adapters.compiled.frame import CompiledFrame, Stage
+from stepgate.adapters.compiled.frame import CompiledFrame, StepStage
 from stepgate.adapters.drops import Drops
 from stepgate.agent.agent import Agent
 from stepgate.agent.interface import Verdict
@@ -24,10 +24,10 @@ def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None
     try:
         frame.execute()
     except Exception as error:
-        frame.stage = Stage.FAILED
+        frame.stage = StepStage.FAILED
         agent.failed(frame, error)
         raise
-    frame.stage = Stage.RAN
+    frame.stage = StepStage.RAN
     try:
         if agent.active:
             _finish(agent, frame, drops, epoch)
@@ -46,7 +46,7 @@ def _finish(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None)
     if agent.wants_ops:
         _report(agent, frame, frame.outcomes())
     if (sentinels := frame.check()) is None:
-        frame.stage = Stage.OVER
+        frame.stage = StepStage.OVER
         agent.run_done(frame)
         return
     if sentinels.dropped:
@@ -60,7 +60,7 @@ def _finish(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None)
             frame.drop_update()
         else:
             warn(f"step {agent.step} was not skipped: the state before it was not kept.")
-    frame.stage = Stage.OVER
+    frame.stage = StepStage.OVER
     if epoch is not None:
         agent.set_epoch(epoch)
     agent.step_done(frame)

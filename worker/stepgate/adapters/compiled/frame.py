@@ -10,7 +10,7 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
-from stepgate.adapters.compiled.recording import Recording
+from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.agent.interface import LiveFrame, Sentinels
 from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
 from stepgate_common.frame import Array, Node, Role
@@ -24,7 +24,7 @@ NEW = "new/"
 _NOT_YET = "it has not run yet in this step; `until` or `stepi` goes to it"
 
 
-class Stage(Enum):
+class StepStage(Enum):
     """How far a step has come."""
 
     READY = "ready"
@@ -43,9 +43,9 @@ class Obstacle(NamedTuple):
 class CompiledFrame(LiveFrame):
     """A step's nodes are its `sources`, then the ops of a `replay`, then its `outcomes`."""
 
-    stage = Stage.READY
+    stage = StepStage.READY
     _reached = 0
-    _replay: tuple[Sequence[Node], Recording] | None = None
+    _replay: tuple[Sequence[Node], ReplayValues] | None = None
     _failure: Obstacle | None = None
 
     @property
@@ -81,7 +81,7 @@ class CompiledFrame(LiveFrame):
         """Return a node for each result of the step, which reads the op that makes it."""
 
     @abstractmethod
-    def replay(self, recording: Recording) -> Sequence[Node]:
+    def replay(self, replay_values: ReplayValues) -> Sequence[Node]:
         """Compute the step again with no side effect, and return the ops inside it."""
 
     @abstractmethod
@@ -104,32 +104,32 @@ class CompiledFrame(LiveFrame):
     def summarise(self, name: str, value: Any) -> TensorStats:
         """Summarise one of the framework's tensors on its device."""
 
-    def foreseen(self) -> Sequence[Node] | None:
+    def ops_without_replay(self) -> Sequence[Node] | None:
         """Return the ops that will run, if they are known with no replay."""
         return None
 
-    def _recorded(self, wanted: str | None = None) -> tuple[Sequence[Node], Recording]:
+    def _replayed_ops(self, wanted: str | None = None) -> tuple[Sequence[Node], ReplayValues]:
         if self._replay is None or wanted:
-            recording = Recording(self.summarise, wanted)
-            self._replay = (), recording
+            replay_values = ReplayValues(self.summarise, wanted)
+            self._replay = (), replay_values
             if self._failure is None and self.obstacle() is None:
                 try:
-                    self._replay, self.replayed = (self.replay(recording), recording), True
+                    self._replay, self.replayed = (self.replay(replay_values), replay_values), True
                 except Exception as error:
-                    self._replay = (), Recording(self.summarise)
+                    self._replay = (), ReplayValues(self.summarise)
                     self._failure = Obstacle(
                         f"A replay of the step failed ({type(error).__name__}: {error!s:.200}).",
                         "Look at the step's inputs and weights with `lt` and `pt`.",
                     )
         return self._replay
 
-    def _hindrance(self) -> Obstacle | None:
-        self._recorded()
+    def _replay_obstacle(self) -> Obstacle | None:
+        self._replayed_ops()
         return None if self.replayed and not self._failure else self._failure or self.obstacle()
 
     def explained(self, sentinels: Sentinels) -> Sentinels:
         """Add to tripped sentinels why the step cannot be replayed, if it cannot."""
-        if (obstacle := self._hindrance()) is None:
+        if (obstacle := self._replay_obstacle()) is None:
             return sentinels
         note = f"{sentinels.note} {obstacle.reason}".strip()
         return sentinels._replace(note=note, remedy=obstacle.remedy)
@@ -138,8 +138,8 @@ class CompiledFrame(LiveFrame):
         """Before the step runs, go through its sources and its ops."""
         yield from self.sources()
         while True:  # A `set` on the way may change what is still to come.
-            ops = None if self._replay else self.foreseen()
-            ops = self._recorded()[0] if ops is None else ops
+            ops = None if self._replay else self.ops_without_replay()
+            ops = self._replayed_ops()[0] if ops is None else ops
             replay = self._replay
             for node in ops[self._reached :]:
                 self._reached += 1
@@ -151,13 +151,13 @@ class CompiledFrame(LiveFrame):
                 return
 
     def nodes(self) -> Sequence[Node]:
-        sources, ops = self.sources(), self._recorded()[0]
+        sources, ops = self.sources(), self._replayed_ops()[0]
         outcomes = list(self.outcomes())
-        if self._hindrance():
+        if self._replay_obstacle():
             inputs = [node.name for node in sources if node.role is Role.INPUT]
             outcomes = [replace(node, inputs=inputs) for node in outcomes]
-        if self.stage in (Stage.READY, Stage.FAILED):
-            why_not = _NOT_YET if self.stage is Stage.READY else "the step failed"
+        if self.stage in (StepStage.READY, StepStage.FAILED):
+            why_not = _NOT_YET if self.stage is StepStage.READY else "the step failed"
             ahead = [replace(node, why_not=why_not) for node in (*ops[self._reached :], *outcomes)]
             return [*sources, *ops[: self._reached], *ahead]
         return [*sources, *ops, *outcomes]
@@ -177,20 +177,20 @@ class CompiledFrame(LiveFrame):
             stats = self.summarise(tensor, value)
             if not (self._replay and tensor in self._replay[1].made and is_bad(stats)):
                 return stats
-        let_go = self._recorded()[1].summaries.get(tensor)
-        return let_go or self.summarise(tensor, self._replayed_value(tensor))
+        dropped = self._replayed_ops()[1].summaries.get(tensor)
+        return dropped or self.summarise(tensor, self._replayed_value(tensor))
 
     def is_kept(self, tensor: str) -> bool:
-        return self.lookup(tensor) is not None or tensor in self._recorded()[1].values
+        return self.lookup(tensor) is not None or tensor in self._replayed_ops()[1].values
 
     def _replayed_value(self, tensor: str) -> Any:
-        recording = self._recorded()[1]
-        if tensor in recording.made and tensor not in recording.values:
-            recording = self._recorded(tensor)[1]
-        if tensor not in recording.values:
-            obstacle = self._hindrance()
+        replay_values = self._replayed_ops()[1]
+        if tensor in replay_values.made and tensor not in replay_values.values:
+            replay_values = self._replayed_ops(tensor)[1]
+        if tensor not in replay_values.values:
+            obstacle = self._replay_obstacle()
             raise UnavailableError(obstacle.reason if obstacle else "this step did not make it")
-        return recording.values[tensor]
+        return replay_values.values[tensor]
 
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
         role = next((node.role for node in self.sources() if node.name == tensor), None)
@@ -199,9 +199,9 @@ class CompiledFrame(LiveFrame):
                 f"{tensor} cannot be changed: it is made inside a step that runs as a whole. "
                 "`set` a variable or an input, or `skip` the step."
             )
-        if self.stage is Stage.FAILED:
+        if self.stage is StepStage.FAILED:
             raise StepgateError("This step has failed, so a change could have no effect.")
-        pending = self.stage is Stage.READY or (self.stage is Stage.RAN and self.reversible)
+        pending = self.stage is StepStage.READY or (self.stage is StepStage.RAN and self.reversible)
         if role is Role.INPUT and not pending:
             raise StepgateError(
                 f"The step that read {tensor} is over, so a change could have no effect. "
@@ -212,10 +212,10 @@ class CompiledFrame(LiveFrame):
         self.store(tensor, value)
         if pending:
             self._replay = self._failure = None
-            if self.stage is Stage.RAN:
+            if self.stage is StepStage.RAN:
                 self.prepare(keep=True)
                 self.execute()
 
     def notes(self) -> Sequence[str]:
-        obstacle = self._hindrance()
+        obstacle = self._replay_obstacle()
         return [" ".join(obstacle)] if obstacle else []

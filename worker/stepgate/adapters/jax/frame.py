@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax import tree_util
 
-from stepgate.adapters.compiled.frame import CompiledFrame, Obstacle, Stage
-from stepgate.adapters.compiled.recording import Recording
+from stepgate.adapters.compiled.frame import CompiledFrame, Obstacle, StepStage
+from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.jax import arrays
 from stepgate.adapters.jax.layout import Arguments, Layout, places
-from stepgate.adapters.jax.program import Op, Tensor
-from stepgate.adapters.jax.replay import Replay
-from stepgate.adapters.jax.tracing import Plan, Step, Trace, describe
+from stepgate.adapters.jax.program import JaxprOp, JaxprValue
+from stepgate.adapters.jax.replay import JaxprReplay
+from stepgate.adapters.jax.tracing import CheckPlan, TracedStep, WatchedStep, describe
 from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate_common.frame import Array, Node, Role
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -25,7 +25,7 @@ _DONATED = Obstacle(
     "The step's inputs were donated, so it cannot be replayed or skipped.",
     "Keep a copy of them: stepgate.watch(step, copy_donated=True).",
 )
-_SPREAD = Obstacle(
+_MULTI_PROCESS = Obstacle(
     "The step's arrays span processes, and one of them cannot replay it alone.",
     "To find the primitive, run the same batch in one process.",
 )
@@ -38,13 +38,13 @@ class JaxFrame(CompiledFrame):
     """Holds the call's arguments and results. All else is worked out when it is first wanted."""
 
     result: Any = None
-    _plan: Plan | None = None
+    _plan: CheckPlan | None = None
     _leaves: list[Any] | None = None
-    _lost = False
+    _donated = False
     _released = False
     _copies: dict[int | str, Any] | None = None
 
-    def __init__(self, step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, step: WatchedStep, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._step, self._args, self._kwargs = step, args, kwargs
         self.info = step.info
 
@@ -53,18 +53,18 @@ class JaxFrame(CompiledFrame):
         return Arguments(self._step.function, self._args, self._kwargs)
 
     @cached_property
-    def _trace(self) -> Trace:
+    def _trace(self) -> TracedStep:
         return self._step.trace(self._args, self._kwargs, self._arguments)
 
     @property
     def _layout(self) -> Layout | None:
         if self._released:
             return self._plan.layout if self._plan else None
-        if self._trace.layout is None and self.stage in (Stage.RAN, Stage.OVER):
+        if self._trace.layout is None and self.stage in (StepStage.RAN, StepStage.OVER):
             return self._planned().layout
         return self._trace.layout or self._step.guess
 
-    def _planned(self) -> Plan:
+    def _planned(self) -> CheckPlan:
         """Flatten the result, and return what is known of results like it."""
         if self._plan is None:
             self._leaves, tree = tree_util.tree_flatten(self.result)
@@ -105,8 +105,8 @@ class JaxFrame(CompiledFrame):
 
     @property
     def reversible(self) -> bool:
-        if self._lost or self._step.settings is not None:
-            return not self._lost
+        if self._donated or self._step.settings is not None:
+            return not self._donated
         return not any(map(arrays.is_deleted, self._arguments.leaves))
 
     def prepare(self, keep: bool) -> None:
@@ -114,13 +114,13 @@ class JaxFrame(CompiledFrame):
         if not step.donates:
             return
         donated, trees = self._values_at("donate")
-        self._lost = bool(donated)
+        self._donated = bool(donated)
         if donated and (keep or step.copy_donated):
             try:
                 self._copies = dict(zip(donated, _copied(trees), strict=True))
             except (RuntimeError, TypeError, ValueError):  # No memory, or an error of the script's.
                 return
-            self._lost = False
+            self._donated = False
 
     def execute(self) -> None:
         args, kwargs = self._args, self._kwargs
@@ -141,14 +141,14 @@ class JaxFrame(CompiledFrame):
         found = arrays.non_finite([leaves[place] for place in checked], plan.in_place)
         loss = UNKNOWN if layout.loss is None else float(np.asarray(leaves[layout.loss]).real)
         if not found:
-            return Sentinels(loss, applied=self._lost)
+            return Sentinels(loss, applied=self._donated)
         bad = [checked[n] for n in found if not self._was_infinite(layout, checked[n])]
         dropped = bad == [layout.loss] and not (self.reversible and self._weights_moved(plan))
         # What a bad loss did to the weights is only its consequence.
         names = [layout.names[place] for place in (bad[:1] if layout.loss in bad else bad)]
         return Sentinels(loss, names, applied=not self.reversible, dropped=dropped)
 
-    def _weights_moved(self, plan: Plan) -> bool:
+    def _weights_moved(self, plan: CheckPlan) -> bool:
         arguments, leaves = self._arguments, self._new_values()
         pairs = (
             (arguments.leaves[arguments.places[name]], leaves[plan.layout.state[name]])
@@ -201,7 +201,7 @@ class JaxFrame(CompiledFrame):
             return []
         if not self._released and (traced := self._trace.outcomes) is not None:
             return traced
-        if self.stage in (Stage.READY, Stage.FAILED):
+        if self.stage in (StepStage.READY, StepStage.FAILED):
             return []
         new_state, leaves = set(layout.state.values()), self._new_values()
         return [
@@ -220,43 +220,45 @@ class JaxFrame(CompiledFrame):
         if self._trace.obstacle:
             return self._trace.obstacle
         leaves = self._arguments.leaves
-        if self._lost or any(map(arrays.is_deleted, leaves)):
+        if self._donated or any(map(arrays.is_deleted, leaves)):
             return _DONATED
-        return None if all(map(arrays.is_local, leaves)) else _SPREAD
+        return None if all(map(arrays.is_local, leaves)) else _MULTI_PROCESS
 
-    def foreseen(self) -> Sequence[Node] | None:
+    def ops_without_replay(self) -> Sequence[Node] | None:
         program = self._trace.program
-        if program and not self.obstacle() and all(isinstance(i, Op) for i in program.items):
+        if program and not self.obstacle() and all(isinstance(i, JaxprOp) for i in program.items):
             return list(self._trace.description.nodes.values())
         return None
 
-    def replay(self, recording: Recording) -> Sequence[Node]:
+    def replay(self, replay_values: ReplayValues) -> Sequence[Node]:
         program, layout, description = self._trace.program, self._layout, self._trace.description
         assert program is not None and layout is not None
 
-        def keep(tensor: Tensor, value: Any) -> None:
-            recording.add(description.names[tensor], value, arrays.size_of(value))
+        def keep(tensor: JaxprValue, value: Any) -> None:
+            replay_values.add(description.names[tensor], value, arrays.size_of(value))
 
-        replay = Replay(program, keep)
+        replay = JaxprReplay(program, keep)
         for name, value in zip(layout.names, replay.run(self._arguments.leaves), strict=True):
-            recording.add(name, value, arrays.size_of(value))
+            replay_values.add(name, value, arrays.size_of(value))
         nodes = []
         for op, node in description.nodes.items():
             if op not in replay.ran:
                 node = replace(node, why_not=_NOT_RUN)
             if op in replay.turns:
                 node = replace(node, attributes={**node.attributes, "turn": str(replay.turns[op])})
-            if op in replay.detours:
-                node = replace(node, inputs=description.names_of([*op.inputs, *replay.detours[op]]))
+            if op in replay.extra_inputs:
+                node = replace(
+                    node, inputs=description.names_of([*op.inputs, *replay.extra_inputs[op]])
+                )
             nodes.append(node)
         return nodes
 
     def _new_place(self, name: str) -> int | None:
         """Return where among the results a name's present value is, if it is there."""
-        if self.stage in (Stage.READY, Stage.FAILED) or (self._released and not self._plan):
+        if self.stage in (StepStage.READY, StepStage.FAILED) or (self._released and not self._plan):
             return None
         layout = self._planned().layout
-        if name in layout.state and (self.stage is Stage.OVER or not self.reversible):
+        if name in layout.state and (self.stage is StepStage.OVER or not self.reversible):
             return layout.state[name]
         return layout.tensors.get(name)
 

@@ -13,7 +13,7 @@ from jax import tree_util
 from stepgate.adapters.compiled.frame import LOSS, NEW
 from stepgate.adapters.compiled.names import Names
 from stepgate.adapters.jax.arrays import is_float, is_key, is_tensor, shape_of
-from stepgate.adapters.jax.program import Pass, Program, Tensor, upstream
+from stepgate.adapters.jax.program import AutodiffPass, FlatJaxpr, JaxprValue, upstream
 
 MAX_UPDATE_DEPTH = 48
 """How many primitives may lie between a variable and its new value."""
@@ -109,7 +109,7 @@ class Layout:
 class _Matcher:
     """Pairs parts of the result with the parts of the arguments that they replace."""
 
-    def __init__(self, arguments: Arguments, leaves: Sequence[Any], program: Program | None):
+    def __init__(self, arguments: Arguments, leaves: Sequence[Any], program: FlatJaxpr | None):
         self.pairs: dict[int, int] = {}
         self._old, self._new, self._program = arguments.leaves, leaves, program
         self._olds = [part for half in _halves(arguments.tree) for part in half]
@@ -141,7 +141,7 @@ class _Matcher:
             return 0
         # Running statistics change inside the differentiated function. A lone array that comes
         # from there is a prediction.
-        allowed = Pass.OUTSIDE if bare else Pass.FORWARD
+        allowed = AutodiffPass.OUTSIDE if bare else AutodiffPass.FORWARD
         results, arguments = self._program.results, self._program.arguments
         distances = [
             _distance(results[new.start + n], arguments[old.start + n], allowed)
@@ -165,7 +165,7 @@ def _form(part: _Subtree, leaves: Sequence[Any]) -> tuple[Any, ...]:
     return tuple((shape_of(leaf), is_float(leaf), is_key(leaf)) for leaf in own)
 
 
-def _distance(result: Tensor, argument: Tensor, allowed: Pass) -> float:
+def _distance(result: JaxprValue, argument: JaxprValue, allowed: AutodiffPass) -> float:
     queue, seen = deque([(result, 0)]), {result}
     while queue:
         tensor, depth = queue.popleft()
@@ -177,34 +177,34 @@ def _distance(result: Tensor, argument: Tensor, allowed: Pass) -> float:
     return math.inf
 
 
-def _find_loss(candidates: Mapping[int, str], program: Program | None) -> int | None:
+def _find_loss(candidates: Mapping[int, str], program: FlatJaxpr | None) -> int | None:
     """Go by name, and then by how it is made: by floats from the weights, before any gradient."""
     exact = [place for place, path in candidates.items() if path.lower().split("/")[-1] == LOSS]
     if exact or program is None:
         named = [place for place, path in candidates.items() if LOSS in path.lower()]
         return next(iter(exact or named or candidates), None)
-    smooth = {tensor for tensor in program.arguments if is_float(tensor.aval)}
+    from_floats = {tensor for tensor in program.arguments if is_float(tensor.aval)}
     for op in program.ops:
-        if op.context.within is not Pass.BACKWARD and not smooth.isdisjoint(op.inputs):
-            smooth.update(tensor for tensor in op.outputs if is_float(tensor.aval))
-    late = program.downstream(Pass.BACKWARD)
+        if op.context.within is not AutodiffPass.BACKWARD and not from_floats.isdisjoint(op.inputs):
+            from_floats.update(tensor for tensor in op.outputs if is_float(tensor.aval))
+    late = program.downstream(AutodiffPass.BACKWARD)
     results = {place: program.results[place] for place in candidates}
     results = {place: t for place, t in results.items() if t.op and t.op not in late}
     # Of the differentiated values, the total is the one that has the most others among its terms.
     sizes = {place: sum(1 for _ in upstream([tensor])) for place, tensor in results.items()}
-    forward = program.downstream(Pass.FORWARD)
+    forward = program.downstream(AutodiffPass.FORWARD)
 
-    def merit(place: int) -> tuple[Any, ...]:
+    def preference(place: int) -> tuple[Any, ...]:
         op = results[place].op
-        inside = op is not None and op.context.within is Pass.FORWARD
+        inside = op is not None and op.context.within is AutodiffPass.FORWARD
         return LOSS in candidates[place].lower(), inside, sizes[place] if inside else -place
 
-    fit = [p for p, t in results.items() if t in smooth and (t.op in forward or not forward)]
-    return max(fit, key=merit, default=None)
+    fit = [p for p, t in results.items() if t in from_floats and (t.op in forward or not forward)]
+    return max(fit, key=preference, default=None)
 
 
 def find_layout(
-    arguments: Arguments, tree: Any, leaves: Sequence[Any], program: Program | None
+    arguments: Arguments, tree: Any, leaves: Sequence[Any], program: FlatJaxpr | None
 ) -> Layout:
     """Work out the layout of a result. Its `leaves` need only shapes and dtypes."""
     flat, _ = tree_util.tree_flatten_with_path(tree.unflatten(range(tree.num_leaves)))

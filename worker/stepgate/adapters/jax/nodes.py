@@ -9,7 +9,7 @@ import numpy as np
 from stepgate.adapters.compiled.names import Names
 from stepgate.adapters.jax.arrays import is_float, output_of
 from stepgate.adapters.jax.layout import Layout
-from stepgate.adapters.jax.program import Op, Pass, Program, Tensor, upstream
+from stepgate.adapters.jax.program import AutodiffPass, FlatJaxpr, JaxprOp, JaxprValue, upstream
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file
 from stepgate_common.frame import Location, Node, Role
 
@@ -17,12 +17,12 @@ MAX_ATTRIBUTE_TEXT = 120
 _PREFIXES = {Role.BACKWARD: ["gradients"], Role.UPDATE: ["update"]}
 
 
-class Description:
+class JaxprNodes:
     """The nodes of a program whose arguments and results have been named."""
 
-    def __init__(self, program: Program, arguments: Sequence[str], layout: Layout) -> None:
-        self.names: dict[Tensor, str] = dict(zip(program.arguments, arguments, strict=True))
-        self.nodes: dict[Op, Node] = {}
+    def __init__(self, program: FlatJaxpr, arguments: Sequence[str], layout: Layout) -> None:
+        self.names: dict[JaxprValue, str] = dict(zip(program.arguments, arguments, strict=True))
+        self.nodes: dict[JaxprOp, Node] = {}
         unique, roles = Names([*arguments, *layout.names]), _roles(program, layout)
         frames_of = lru_cache(maxsize=None)(_user_frames)
         for op in program.ops:
@@ -48,7 +48,7 @@ class Description:
                 fills=any(is_float(each) and np.isinf(each).any() for each in literals),
             )
 
-    def names_of(self, tensors: Iterable[Tensor]) -> list[str]:
+    def names_of(self, tensors: Iterable[JaxprValue]) -> list[str]:
         """Name those that are not literals."""
         return [self.names[tensor] for tensor in tensors if tensor in self.names]
 
@@ -61,7 +61,7 @@ def _user_frames(traceback: Any) -> list[Location]:
     ]
 
 
-def _scopes(op: Op, role: Role, stack: Sequence[Location]) -> list[str]:
+def _scopes(op: JaxprOp, role: Role, stack: Sequence[Location]) -> list[str]:
     """An op is filed under the script's function that made it, and then any scopes and calls."""
     function = next((at.function for at in stack if not at.function.startswith(("<", "__"))), "")
     scopes = [scope for scope in op.context.scopes if scope != function]
@@ -69,23 +69,23 @@ def _scopes(op: Op, role: Role, stack: Sequence[Location]) -> list[str]:
     return [*_PREFIXES.get(role, ()), *own, *scopes]
 
 
-def _roles(program: Program, layout: Layout) -> dict[Op, Role]:
+def _roles(program: FlatJaxpr, layout: Layout) -> dict[JaxprOp, Role]:
     state = set(layout.state.values())
     shown = [tensor for place, tensor in enumerate(program.results) if place not in state]
     differentiated = [t for op in program.ops if op.context.within for t in op.inputs]
     leads_in = set(upstream([*shown, *differentiated]))
     needed = set(upstream(program.results))
-    late = program.downstream(Pass.BACKWARD)
+    late = program.downstream(AutodiffPass.BACKWARD)
     roles = {}
     for op in program.ops:
         if op.kind == "const":
             roles[op] = Role.CONSTANT
-        elif op.context.within is Pass.OUTSIDE:
+        elif op.context.within is AutodiffPass.OUTSIDE:
             updates = layout.training and (op in late or (op in needed and op not in leads_in))
             roles[op] = Role.UPDATE if updates else Role.FORWARD
         else:
             # JAX computes part of each derivative, such as sqrt's 0.5 / y, in the forward pass.
             derivative = layout.loss is not None and op not in needed
-            backward = op.context.within is Pass.BACKWARD or derivative
+            backward = op.context.within is AutodiffPass.BACKWARD or derivative
             roles[op] = Role.BACKWARD if backward else Role.FORWARD
     return roles

@@ -14,7 +14,7 @@ _CALLS = frozenset(
 _PRINTS = ("debug_callback", "debug_print")
 
 
-class Pass(IntEnum):
+class AutodiffPass(IntEnum):
     """Where an op stands in differentiation."""
 
     OUTSIDE = 0
@@ -23,100 +23,106 @@ class Pass(IntEnum):
 
 
 @dataclass(eq=False, slots=True)
-class Tensor:
+class JaxprValue:
     """A value in the program. With no `op`, it is an argument or a literal."""
 
     aval: Any
-    op: "Op | None" = None
+    op: "JaxprOp | None" = None
     literal: Any = None
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class EnclosingCalls:
     """The calls that an op is inside."""
 
     scopes: tuple[str, ...] = ()
     tracebacks: tuple[Any, ...] = ()
-    within: Pass = Pass.OUTSIDE
+    within: AutodiffPass = AutodiffPass.OUTSIDE
 
-    def at(self, eqn: Any) -> "Context":
+    def at(self, eqn: Any) -> "EnclosingCalls":
         scopes, within = list(self.scopes), self.within
         for entry in eqn.source_info.name_stack.stack:
             if type(entry).__name__ == "Scope":
                 scopes.append(entry.name)
             elif entry.name in ("jvp", "transpose"):
-                within = max(within, Pass.FORWARD if entry.name == "jvp" else Pass.BACKWARD)
-        return Context(tuple(scopes), (eqn.source_info.traceback, *self.tracebacks), within)
+                within = max(
+                    within, AutodiffPass.FORWARD if entry.name == "jvp" else AutodiffPass.BACKWARD
+                )
+        return EnclosingCalls(tuple(scopes), (eqn.source_info.traceback, *self.tracebacks), within)
 
-    def inside(self, scope: str) -> "Context":
-        return Context((*self.scopes, scope), self.tracebacks, self.within)
+    def inside(self, scope: str) -> "EnclosingCalls":
+        return EnclosingCalls((*self.scopes, scope), self.tracebacks, self.within)
 
 
 @dataclass(eq=False, slots=True)
-class Op:
+class JaxprOp:
     """A primitive; or with no `eqn`, a constant or a value on its way into or out of a block."""
 
     kind: str
-    inputs: list[Tensor]
-    context: Context
+    inputs: list[JaxprValue]
+    context: EnclosingCalls
     eqn: Any = None
-    outputs: list[Tensor] = field(default_factory=list)
+    outputs: list[JaxprValue] = field(default_factory=list)
     constant: Any = None
-    carried: Tensor | None = None
+    carried: JaxprValue | None = None
     """For a loop's variable, its value at the end of the turn before."""
 
 
 @dataclass(slots=True)
-class Branches:
-    index: Tensor
-    blocks: list[tuple[list["Item"], list[Tensor]]]
-    exits: list[Op]
+class JaxprCond:
+    index: JaxprValue
+    blocks: list[tuple[list["JaxprItem"], list[JaxprValue]]]
+    exits: list[JaxprOp]
 
 
 @dataclass(slots=True)
-class Loop:
+class JaxprLoop:
     eqn: Any
-    operands: list[Tensor]
-    entries: list[Op]
-    body: list["Item"]
-    results: list[Tensor]
-    exits: list[Op]
+    operands: list[JaxprValue]
+    entries: list[JaxprOp]
+    body: list["JaxprItem"]
+    results: list[JaxprValue]
+    exits: list[JaxprOp]
 
 
-Item = Op | Branches | Loop
+JaxprItem = JaxprOp | JaxprCond | JaxprLoop
 
 
-class Program:
+class FlatJaxpr:
     """`items` is what to run, and `ops` lists all that is in them, in order."""
 
     def __init__(self, closed: Any) -> None:
         self.closed = closed
-        self.ops: list[Op] = []
+        self.ops: list[JaxprOp] = []
         self.effect = ""
         """A primitive whose side effect a replay could neither repeat nor leave out."""
-        self.arguments = [Tensor(var.aval) for var in closed.jaxpr.invars]
-        self.items: list[Item] = []
-        self.results = self._inline(closed, self.arguments, Context(), self.items)
+        self.arguments = [JaxprValue(var.aval) for var in closed.jaxpr.invars]
+        self.items: list[JaxprItem] = []
+        self.results = self._inline(closed, self.arguments, EnclosingCalls(), self.items)
 
-    def _add(self, op: Op, avals: Sequence[Any]) -> Op:
+    def _add(self, op: JaxprOp, avals: Sequence[Any]) -> JaxprOp:
         if len(self.ops) >= MAX_OPS:
             raise OverflowError(f"it has over {MAX_OPS:,} primitives")
-        op.outputs = [Tensor(aval, op) for aval in avals]
+        op.outputs = [JaxprValue(aval, op) for aval in avals]
         self.ops.append(op)
         return op
 
     def _inline(
-        self, closed: Any, arguments: Sequence[Tensor], outer: Context, items: list[Item]
-    ) -> list[Tensor]:
+        self,
+        closed: Any,
+        arguments: Sequence[JaxprValue],
+        outer: EnclosingCalls,
+        items: list[JaxprItem],
+    ) -> list[JaxprValue]:
         jaxpr = getattr(closed, "jaxpr", closed)
         known = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-            items.append(op := self._add(Op("const", [], outer, constant=value), [var.aval]))
+            items.append(op := self._add(JaxprOp("const", [], outer, constant=value), [var.aval]))
             known[var] = op.outputs[0]
 
-        def find(atom: Any) -> Tensor:
+        def find(atom: Any) -> JaxprValue:
             literal = isinstance(atom, core.Literal)
-            return Tensor(atom.aval, literal=atom.val) if literal else known[atom]
+            return JaxprValue(atom.aval, literal=atom.val) if literal else known[atom]
 
         for eqn in jaxpr.eqns:
             outputs = self._equation(eqn, [*map(find, eqn.invars)], outer.at(eqn), items)
@@ -124,8 +130,8 @@ class Program:
         return [*map(find, jaxpr.outvars)]
 
     def _equation(
-        self, eqn: Any, inputs: list[Tensor], context: Context, items: list[Item]
-    ) -> list[Tensor]:
+        self, eqn: Any, inputs: list[JaxprValue], context: EnclosingCalls, items: list[JaxprItem]
+    ) -> list[JaxprValue]:
         kind = eqn.primitive.name
         if kind in _PRINTS:
             return []
@@ -140,28 +146,30 @@ class Program:
             return self._loop(eqn, inputs, context, items)
         if eqn.effects:
             self.effect = kind
-        items.append(op := self._add(Op(kind, inputs, context, eqn), [v.aval for v in eqn.outvars]))
+        items.append(
+            op := self._add(JaxprOp(kind, inputs, context, eqn), [v.aval for v in eqn.outvars])
+        )
         return op.outputs
 
     def _branches(
-        self, eqn: Any, inputs: list[Tensor], context: Context, items: list[Item]
-    ) -> list[Tensor]:
+        self, eqn: Any, inputs: list[JaxprValue], context: EnclosingCalls, items: list[JaxprItem]
+    ) -> list[JaxprValue]:
         blocks = []
         for number, branch in enumerate(eqn.params["branches"]):
-            body: list[Item] = []
+            body: list[JaxprItem] = []
             results = self._inline(branch, inputs[1:], context.inside(f"branch_{number}"), body)
             blocks.append((body, results))
         exits = []
         for place, var in enumerate(eqn.outvars):
             choices = [results[place] for _, results in blocks]
-            exits.append(self._add(Op("cond", [*choices, inputs[0]], context), [var.aval]))
+            exits.append(self._add(JaxprOp("cond", [*choices, inputs[0]], context), [var.aval]))
         if exits:
-            items.append(Branches(inputs[0], blocks, exits))
+            items.append(JaxprCond(inputs[0], blocks, exits))
         return [op.outputs[0] for op in exits]
 
     def _loop(
-        self, eqn: Any, inputs: list[Tensor], context: Context, items: list[Item]
-    ) -> list[Tensor]:
+        self, eqn: Any, inputs: list[JaxprValue], context: EnclosingCalls, items: list[JaxprItem]
+    ) -> list[JaxprValue]:
         kind, params = eqn.primitive.name, eqn.params
         if not eqn.outvars:
             return []
@@ -173,10 +181,10 @@ class Program:
             fixed, carries = params["body_nconsts"], len(eqn.outvars)
         inner = context.inside(kind)
         entries = [
-            self._add(Op("loop_input", [operand], inner), [var.aval])
+            self._add(JaxprOp("loop_input", [operand], inner), [var.aval])
             for operand, var in zip(inputs[tested:], closed.jaxpr.invars, strict=True)
         ]
-        body: list[Item] = []
+        body: list[JaxprItem] = []
         results = self._inline(closed, [op.outputs[0] for op in entries], inner, body)
         exits = []
         for place, var in enumerate(eqn.outvars):
@@ -184,26 +192,26 @@ class Program:
             if place < carries:
                 entries[fixed + place].carried = results[place]
                 reads += entries[fixed + place].inputs
-            exits.append(self._add(Op(kind, reads, context), [var.aval]))
-        items.append(Loop(eqn, inputs, entries, body, results, exits))
+            exits.append(self._add(JaxprOp(kind, reads, context), [var.aval]))
+        items.append(JaxprLoop(eqn, inputs, entries, body, results, exits))
         return [op.outputs[0] for op in exits]
 
-    def downstream(self, of: Pass) -> set[Op]:
+    def downstream(self, of: AutodiffPass) -> set[JaxprOp]:
         """Return the ops of one pass, and all that depend on them."""
-        found: set[Op] = set()
+        found: set[JaxprOp] = set()
         for op in self.ops:
             if op.context.within is of or any(tensor.op in found for tensor in op.inputs):
                 found.add(op)
         return found
 
 
-def upstream(tensors: Sequence[Tensor]) -> Iterator[Op]:
+def upstream(tensors: Sequence[JaxprValue]) -> Iterator[JaxprOp]:
     """Yield the ops that these depend on, short of the backward pass."""
-    seen: set[Op] = set()
+    seen: set[JaxprOp] = set()
     pending = [tensor.op for tensor in tensors]
     while pending:
         op = pending.pop()
-        if op is not None and op not in seen and op.context.within is not Pass.BACKWARD:
+        if op is not None and op not in seen and op.context.within is not AutodiffPass.BACKWARD:
             seen.add(op)
             yield op
             pending += [tensor.op for tensor in (*op.inputs, op.carried) if tensor]

@@ -13,10 +13,17 @@ import numpy as np
 from jax.extend import core
 
 from stepgate.adapters.jax.arrays import is_float
-from stepgate.adapters.jax.program import Branches, Item, Loop, Op, Program, Tensor
+from stepgate.adapters.jax.program import (
+    FlatJaxpr,
+    JaxprCond,
+    JaxprItem,
+    JaxprLoop,
+    JaxprOp,
+    JaxprValue,
+)
 
 MAX_TURNS = 200_000
-_FINE, _INF, _NAN = range(3)
+_FINITE, _INF, _NAN = range(3)
 Values = Sequence[Any]
 
 
@@ -26,27 +33,27 @@ class _Turn(NamedTuple):
     outputs: Values
 
 
-def _harm(values: Values) -> int:
-    harm = _FINE
+def _severity(values: Values) -> int:
+    severity = _FINITE
     for value in filter(is_float, values):
         if not np.isfinite(array := np.asarray(value)).all():
-            harm = max(harm, _NAN if np.isnan(array).any() else _INF)
-    return harm
+            severity = max(severity, _NAN if np.isnan(array).any() else _INF)
+    return severity
 
 
-class Replay:
+class JaxprReplay:
     """Runs a program once, and hands each tensor to `keep` as it is made."""
 
-    def __init__(self, program: Program, keep: Callable[[Tensor, Any], None]) -> None:
-        self.ran: set[Op] = set()
-        self.turns: dict[Op, int] = {}
+    def __init__(self, program: FlatJaxpr, keep: Callable[[JaxprValue, Any], None]) -> None:
+        self.ran: set[JaxprOp] = set()
+        self.turns: dict[JaxprOp, int] = {}
         """For each op in a loop, which turn of the innermost one is shown."""
-        self.detours: dict[Op, list[Tensor]] = {}
+        self.extra_inputs: dict[JaxprOp, list[JaxprValue]] = {}
         """For a loop's result that went bad only in a later turn, all that the shown turn gave."""
         self._program, self._keep = program, keep
-        self._values: dict[Tensor, Any] = {}
+        self._values: dict[JaxprValue, Any] = {}
         self._turn: int | None = None
-        self._last_reader: dict[Tensor, Op | None] = {
+        self._last_reader: dict[JaxprValue, JaxprOp | None] = {
             tensor: op for op in program.ops for tensor in op.inputs
         }
         self._last_reader.update(dict.fromkeys(program.results))
@@ -58,10 +65,10 @@ class Replay:
             self._block(self._program.items)
         return self._read(self._program.results)
 
-    def _read(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def _read(self, tensors: Sequence[JaxprValue]) -> list[Any]:
         return [self._values[t] if t.literal is None else _as_traced(t, t.literal) for t in tensors]
 
-    def _done(self, op: Op, values: Values) -> None:
+    def _done(self, op: JaxprOp, values: Values) -> None:
         self.ran.add(op)
         if self._turn is not None:
             self.turns[op] = self._turn
@@ -73,14 +80,14 @@ class Replay:
             if self._last_reader[tensor] is op:
                 self._values.pop(tensor, None)
 
-    def _block(self, items: Sequence[Item]) -> None:
+    def _block(self, items: Sequence[JaxprItem]) -> None:
         for item in items:
-            if isinstance(item, Branches):
+            if isinstance(item, JaxprCond):
                 body, results = item.blocks[int(self._read([item.index])[0])]
                 self._block(body)
                 for op, value in zip(item.exits, self._read(results), strict=True):
                     self._done(op, [value])
-            elif isinstance(item, Loop):
+            elif isinstance(item, JaxprLoop):
                 self._loop(item)
             elif item.eqn is None:
                 self._done(item, [item.constant])
@@ -91,14 +98,14 @@ class Replay:
                     made = primitive.bind(*self._read(item.inputs), **params)
                 self._done(item, made if primitive.multiple_results else [made])
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: JaxprLoop) -> None:
         operands, params = self._read(loop.operands), loop.eqn.params
         scans = loop.eqn.primitive.name == "scan"
         first = params["num_consts"] if scans else params["cond_nconsts"] + params["body_nconsts"]
         carries = params["num_carry"] if scans else len(loop.exits)
         finals = operands[first : first + carries]
         rows: list[Values] = []
-        chooser = _Chooser(carries)
+        chooser = _TurnChooser(carries)
         for turn in (_scan_turns if scans else _while_turns)(params, operands):
             if len(rows) >= MAX_TURNS:
                 raise OverflowError(f"a loop has over {MAX_TURNS:,} turns")
@@ -118,35 +125,35 @@ class Replay:
             self._block(loop.body)
             self._turn = outer
         for place, (op, value) in enumerate(zip(loop.exits, finals, strict=True)):
-            if shown and _harm([value]) > _harm([shown.outputs[place]]):
-                self.detours[op] = loop.results
+            if shown and _severity([value]) > _severity([shown.outputs[place]]):
+                self.extra_inputs[op] = loop.results
             self._done(op, [value])
 
 
-class _Chooser:
+class _TurnChooser:
     """Picks the turn that made a loop's first NaN, or the earlier Inf that it came from."""
 
     def __init__(self, carries: int) -> None:
         self.chosen: _Turn | None = None
         self._carries = carries
-        self._harm = _FINE
+        self._severity = _FINITE
         self._overflow: _Turn | None = None
 
     def see(self, turn: _Turn) -> None:
-        if self._harm == _NAN:
+        if self._severity == _NAN:
             return
-        harm = _harm(turn.outputs)
-        if harm == _NAN:
+        severity = _severity(turn.outputs)
+        if severity == _NAN:
             self.chosen = self._overflow or turn
-        elif self._harm == _FINE:
+        elif self._severity == _FINITE:
             self.chosen = turn
         # An Inf that is there from the first turn on is most likely a mask.
-        if self._harm == _FINE and turn.number and _harm(turn.outputs[: self._carries]):
+        if self._severity == _FINITE and turn.number and _severity(turn.outputs[: self._carries]):
             self._overflow = turn
-        self._harm = max(self._harm, harm)
+        self._severity = max(self._severity, severity)
 
 
-def _as_traced(tensor: Tensor, value: Any) -> Any:
+def _as_traced(tensor: JaxprValue, value: Any) -> Any:
     """Give a number or a numpy array the dtype that it had when the step was traced."""
     return value if isinstance(value, jax.Array) else np.asarray(value, tensor.aval.dtype)
 
@@ -161,8 +168,8 @@ def _callable(closed: Any) -> Callable[..., Values]:
     """Return a function that runs a jaxpr, without whatever it prints."""
     if not closed.effects:
         return jax.jit(core.jaxpr_as_fun(closed))  # type: ignore[no-any-return]
-    program = Program(closed)
-    return lambda *arguments: Replay(program, lambda tensor, value: None).run(arguments)
+    program = FlatJaxpr(closed)
+    return lambda *arguments: JaxprReplay(program, lambda tensor, value: None).run(arguments)
 
 
 def _scan_turns(params: Any, operands: Values) -> Iterator[_Turn]:

@@ -10,8 +10,8 @@ from jax import tree_util
 from stepgate.adapters.compiled.frame import LOSS, Obstacle
 from stepgate.adapters.jax.arrays import output_of, readable_in_place
 from stepgate.adapters.jax.layout import Arguments, Layout, find_layout
-from stepgate.adapters.jax.nodes import Description
-from stepgate.adapters.jax.program import Program, upstream
+from stepgate.adapters.jax.nodes import JaxprNodes
+from stepgate.adapters.jax.program import FlatJaxpr, upstream
 from stepgate_common.frame import Node, Role, RunInfo
 
 MAX_SIGNATURES = 16
@@ -24,18 +24,18 @@ _LOOK = "Look at the step's inputs and results with `lt` and `pt`."
 
 
 @dataclass
-class Trace:
+class TracedStep:
     """The step as JAX traced it for one signature, or else why it has no program."""
 
     obstacle: Obstacle | None = None
-    program: Program | None = None
+    program: FlatJaxpr | None = None
     layout: Layout | None = None
     arguments: Sequence[str] = ()
 
     @cached_property
-    def description(self) -> Description:
+    def description(self) -> JaxprNodes:
         assert self.program is not None and self.layout is not None
-        return Description(self.program, self.arguments, self.layout)
+        return JaxprNodes(self.program, self.arguments, self.layout)
 
     @cached_property
     def outcomes(self) -> list[Node] | None:
@@ -58,7 +58,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckPlan:
     """How to check results of one form."""
 
     tree: Any
@@ -76,7 +76,7 @@ def describe(arguments: Arguments, layout: Layout) -> RunInfo:
     return RunInfo(list(layout.tensors), feeds, layout.training, loss)
 
 
-class Step:
+class WatchedStep:
     """A watched function."""
 
     def __init__(self, function: Callable[..., Any], copy_donated: bool) -> None:
@@ -90,45 +90,49 @@ class Step:
         self.info = RunInfo(partial=self.settings is None)
         self.infinite: set[str] = set()
         """The arguments that held an Inf before the first step."""
-        self._traces: list[Trace] = []
-        self._plans: list[Plan] = []
+        self._traces: list[TracedStep] = []
+        self._plans: list[CheckPlan] = []
 
     @property
     def guess(self) -> Layout | None:
         """The layout of an earlier call, for one that has neither a program nor a result yet."""
         return self._plans[0].layout if self._plans else None
 
-    def trace(self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments) -> Trace:
+    def trace(
+        self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments
+    ) -> TracedStep:
         if self.settings is None:  # To trace it would run the script's Python a second time.
-            return Trace(_NOT_JITTED)
+            return TracedStep(_NOT_JITTED)
         try:
             traced = self.function.trace(*args, **kwargs)  # type: ignore[attr-defined]
             for known in self._traces:
                 same = known.program is not None and known.program.closed is traced.jaxpr
                 if same and known.arguments == arguments.names:
                     return known
-            program = Program(traced.jaxpr)
+            program = FlatJaxpr(traced.jaxpr)
             if len(program.arguments) != len(arguments.leaves):
                 raise ValueError("it closes over a value that is being traced")
             avals = [tensor.aval for tensor in program.results]
             layout = find_layout(arguments, traced.out_tree, avals, program)
         except Exception as error:
             reason = f"The step cannot be traced ({type(error).__name__}: {error!s:.200})."
-            return Trace(Obstacle(reason, _LOOK))
+            return TracedStep(Obstacle(reason, _LOOK))
         effect = f"The step cannot be replayed, since its {program.effect} has a side effect."
         obstacle = Obstacle(effect, _LOOK) if program.effect else None
-        trace = Trace(obstacle, program, layout, arguments.names)
+        trace = TracedStep(obstacle, program, layout, arguments.names)
         self._traces = [trace, *self._traces][:MAX_SIGNATURES]
         return trace
 
-    def known_plan(self, tree: Any, static: Any) -> Plan | None:
+    def known_plan(self, tree: Any, static: Any) -> CheckPlan | None:
         for plan in self._plans:
             if plan.tree == tree and plan.static == static:
                 self.info = plan.info
                 return plan
         return None
 
-    def new_plan(self, trace: Trace, arguments: Arguments, result: Any, static: Any) -> Plan:
+    def new_plan(
+        self, trace: TracedStep, arguments: Arguments, result: Any, static: Any
+    ) -> CheckPlan:
         leaves, tree = tree_util.tree_flatten(result)
         layout = trace.layout or find_layout(arguments, tree, leaves, None)
         in_place = readable_in_place([leaves[place] for place in layout.checked])
@@ -139,6 +143,6 @@ class Step:
             used.update(t for op in upstream(list(used)) for t in op.inputs)
             inputs = trace.program.arguments
             weights = [n for n in weights if inputs[arguments.places[n]] in used] or weights
-        plan = Plan(tree, static, layout, info, in_place, weights)
+        plan = CheckPlan(tree, static, layout, info, in_place, weights)
         self._plans, self.info = [plan, *self._plans][:MAX_SIGNATURES], plan.info
         return plan

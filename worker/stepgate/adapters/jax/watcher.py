@@ -9,7 +9,7 @@ from jax.extend import core
 from stepgate.adapters.compiled.driver import run_step
 from stepgate.adapters.drops import Drops
 from stepgate.adapters.jax.frame import JaxFrame
-from stepgate.adapters.jax.tracing import Step
+from stepgate.adapters.jax.tracing import WatchedStep
 from stepgate.agent.agent import Agent
 from stepgate.agent.log import warn
 
@@ -25,11 +25,11 @@ _nesting = _Nesting()
 
 
 class Watcher:
-    """Stands between a script and its step. A fault in here switches the agent off."""
+    """Calls a script's step for it. A fault in here switches the agent off."""
 
     def __init__(self, agent: Agent, function: Callable[..., Any], copy_donated: bool) -> None:
         self._agent = agent
-        self._step = Step(function, copy_donated)
+        self._step = WatchedStep(function, copy_donated)
         self._drops = Drops()
         self._started = self._warned = False
 

@@ -1,4 +1,4 @@
-"""The callback. It sees steps by standing in for `model.train_function`, one call at a time."""
+"""The callback. It sees steps by wrapping `model.train_function`, one call at a time."""
 
 import weakref
 from typing import Any
@@ -32,7 +32,7 @@ class DebugCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if address is not None:
             parse_addresses(address)
         self._address, self._copy_state = address, copy_state
-        self._training: _Training | None = None
+        self._training: _FitWatcher | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._training = None
@@ -42,7 +42,7 @@ class DebugCallback(keras.callbacks.Callback):  # type: ignore[misc]
             if agent is not None and agent.active:
                 steps = (self.params or {}).get("steps") or 0
                 fit = Fit(backend_for(self.model), self._copy_state, steps)
-                self._training = _Training(agent, fit)
+                self._training = _FitWatcher(agent, fit)
         except Exception as error:
             warn(f"cannot attach to this fit, so it trains undebugged: {error!r}")
 
@@ -52,7 +52,7 @@ class DebugCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._training:
-            self._training.stand_in()
+            self._training.wrap_train_function()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._training:
@@ -65,7 +65,7 @@ class DebugCallback(keras.callbacks.Callback):  # type: ignore[misc]
         return {**vars(self), "_training": None}
 
 
-class _Training:
+class _FitWatcher:
     """One `fit`. A fault in here switches the agent off."""
 
     def __init__(self, agent: Agent, fit: Fit) -> None:
@@ -82,7 +82,7 @@ class _Training:
         self._agent.set_epoch(self._epoch + 1)
         self._fit.info.steps_per_epoch = self._fit.info.steps_per_epoch or self._steps_in_epoch
 
-    def stand_in(self) -> None:
+    def wrap_train_function(self) -> None:
         """Take the next call of the train function, so that an error leaves nothing behind."""
         # Setting an attribute of a model in the usual way tracks it, which is slow.
         attributes = vars(self._fit.backend.model)

@@ -9,11 +9,11 @@ import keras
 import numpy as np
 from keras import tree
 
-from stepgate.adapters.compiled.frame import LOSS, NEW, CompiledFrame, Obstacle, Stage
+from stepgate.adapters.compiled.frame import LOSS, NEW, CompiledFrame, Obstacle, StepStage
 from stepgate.adapters.compiled.names import Names
-from stepgate.adapters.compiled.recording import Recording
-from stepgate.adapters.keras.backends.base import Backend
-from stepgate.adapters.keras.replay import GRADIENTS, Replay, defined_at
+from stepgate.adapters.compiled.replay_values import ReplayValues
+from stepgate.adapters.keras.backends.base import KerasBackend
+from stepgate.adapters.keras.replay import GRADIENTS, LayerReplay, defined_at
 from stepgate.adapters.keras.tensors import dtype_of, is_float, output_of, size_of
 from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate.agent.usercode import user_stack
@@ -27,7 +27,7 @@ _NOT_COPIED = Obstacle(
     "The weights from before the step were not copied, so it cannot be replayed or skipped.",
     "Give `fit` a stepgate.adapters.keras.DebugCallback(copy_state=True).",
 )
-_SPREAD = Obstacle(
+_DISTRIBUTED = Obstacle(
     "The step spans several replicas, and one of them cannot replay it alone.",
     "To find the layer, run the same batch on one device.",
 )
@@ -44,7 +44,9 @@ _OWN_STEP = "The replay calls the model and its compiled loss, not the model's o
 class Fit:
     """What the steps of one `fit` share."""
 
-    def __init__(self, backend: Backend, copy_state: bool | None, steps_per_epoch: int) -> None:
+    def __init__(
+        self, backend: KerasBackend, copy_state: bool | None, steps_per_epoch: int
+    ) -> None:
         self.backend, self._copy_state = backend, copy_state
         self.info = RunInfo([LOSS], (), True, LOSS, steps_per_epoch)
         self.stack = user_stack()
@@ -55,12 +57,12 @@ class Fit:
         self.layers: Sequence[Node] | None = None
         """The ops of the latest replay."""
         self.loss_inputs: Sequence[str] = ()
-        self.survey()
+        self.list_variables()
 
-    def survey(self) -> None:
+    def list_variables(self) -> None:
         """Name the variables, and choose which to check. The first step may make more."""
         backend = self.backend
-        backend.survey()
+        backend.list_variables()
         variables, names = backend.variables, Names([LOSS])
         model_part, state_part = sum(backend.groups[:2]), sum(backend.groups[:3])
         prefix = f"{backend.model.name}/"
@@ -68,7 +70,7 @@ class Fit:
         self.places = {name: place for place, name in enumerate(self.names[:state_part])}
         """The weights, the seeds and the optimizer's variables; not the metrics'."""
         # To read a batch norm's statistics or a metric across replicas is a collective.
-        floats = range(backend.groups[0] if backend.spread else model_part)
+        floats = range(backend.groups[0] if backend.distributed else model_part)
         self.checked = [place for place in floats if is_float(variables[place])]
         self.infinite: set[int] | None = None
         """The weights that held an Inf before the first step, as a mask may."""
@@ -76,7 +78,7 @@ class Fit:
         self.copies = small if self._copy_state is None else bool(self._copy_state)
         tracker = getattr(backend.model, "_loss_tracker", None)
         sums = [id(getattr(tracker, part, None)) for part in ("total", "count")]
-        ids = [] if backend.spread else list(map(id, variables))
+        ids = [] if backend.distributed else list(map(id, variables))
         self.tracker = [ids.index(each) for each in sums if each in ids]
 
 
@@ -95,7 +97,7 @@ class KerasFrame(CompiledFrame):
     def begin(self) -> None:
         """Before a fit's first step, have every variable made."""
         self._backend.build(self._batch)
-        self._fit.survey()
+        self._fit.list_variables()
         self._fit.infinite = set(self._backend.non_finite(self._fit.checked))
         self.info.feeds = list(self._inputs)
 
@@ -132,9 +134,13 @@ class KerasFrame(CompiledFrame):
         return [float(backend.to_array(backend.value(place))) for place in self._fit.tracker]
 
     def prepare(self, keep: bool) -> None:
-        if self.stage is Stage.RAN:  # It is to run again, after a `set`.
+        if self.stage is StepStage.RAN:  # It is to run again, after a `set`.
             self._restore(range(len(self._backend.variables)))
-        elif (keep or self._fit.copies) and not self._backend.spread and self._backend.model.built:
+        elif (
+            (keep or self._fit.copies)
+            and not self._backend.distributed
+            and self._backend.model.built
+        ):
             self._before = self._backend.copies()
         self._totals = self._loss_totals()
 
@@ -160,16 +166,22 @@ class KerasFrame(CompiledFrame):
         fit, backend, loss = self._fit, self._backend, self._loss
         if fit.steps == 1:
             count, infinite = len(backend.variables), fit.infinite
-            fit.survey()
+            fit.list_variables()
             fit.infinite = infinite if count == len(backend.variables) else set()
             self._before = self._before if count == len(backend.variables) else None
-        spoiled = [place for place in backend.non_finite(fit.checked) if self._is_spoiled(place)]
+        non_finite = [
+            place for place in backend.non_finite(fit.checked) if self._became_non_finite(place)
+        ]
         if loss is None:  # One NaN spoils Keras's sums of the loss until the epoch ends.
-            bad_loss = fit.dropping and self.reversible and not (spoiled or self._weights_moved())
+            bad_loss = (
+                fit.dropping and self.reversible and not (non_finite or self._weights_moved())
+            )
         else:
             bad_loss = not math.isfinite(loss)
-        bad = [LOSS] if bad_loss else [NEW + fit.names[place] for place in spoiled]
-        fit.dropping = bad_loss and not spoiled and not (self.reversible and self._weights_moved())
+        bad = [LOSS] if bad_loss else [NEW + fit.names[place] for place in non_finite]
+        fit.dropping = (
+            bad_loss and not non_finite and not (self.reversible and self._weights_moved())
+        )
         note = _UNDOABLE if self.reversible else _APPLIED
         if bad and fit.own_step and self.reversible:
             note = f"{note} {_OWN_STEP}"
@@ -181,7 +193,7 @@ class KerasFrame(CompiledFrame):
         pairs = ((old, self._backend.value(place)) for place, old in enumerate(trainable))
         return any(bool(keras.ops.any(keras.ops.not_equal(old, new))) for old, new in pairs)
 
-    def _is_spoiled(self, place: int) -> bool:
+    def _became_non_finite(self, place: int) -> bool:
         value = self._backend.to_array(self._backend.value(place))
         if place in (self._fit.infinite or ()):
             return bool(np.isnan(value).any())
@@ -224,27 +236,27 @@ class KerasFrame(CompiledFrame):
     def obstacle(self) -> Obstacle | None:
         if self._released:
             return _RELEASED
-        if self._backend.spread:
-            return _SPREAD
-        if self.stage is Stage.READY:
+        if self._backend.distributed:
+            return _DISTRIBUTED
+        if self.stage is StepStage.READY:
             return None if self._backend.model.built else _UNBUILT
         if self.reversible:
             return None
         return _UNBUILT if self._fit.copies else _NOT_COPIED
 
-    def foreseen(self) -> Sequence[Node] | None:
+    def ops_without_replay(self) -> Sequence[Node] | None:
         return self._fit.layers
 
-    def replay(self, recording: Recording) -> Sequence[Node]:
+    def replay(self, replay_values: ReplayValues) -> Sequence[Node]:
         fit, values = self._fit, self._before or self._backend.copies()
-        replay = Replay(self._backend, fit.names, values, recording, fit.stack)
+        replay = LayerReplay(self._backend, fit.names, values, replay_values, fit.stack)
         fit.layers, fit.loss_inputs = replay.run(self._batch, self._inputs), replay.loss_inputs
         return fit.layers
 
     def lookup(self, name: str) -> Any:
-        ran = self.stage in (Stage.RAN, Stage.OVER)
+        ran = self.stage in (StepStage.RAN, StepStage.OVER)
         if (place := self._fit.places.get(name)) is not None:
-            if self._before and self.stage is Stage.RAN:
+            if self._before and self.stage is StepStage.RAN:
                 return self._before[place]
             return self._backend.value(place)
         if ran and name == LOSS:
@@ -254,7 +266,7 @@ class KerasFrame(CompiledFrame):
         return self._inputs.get(name)
 
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
-        if tensor in self._inputs and self._backend.spread:
+        if tensor in self._inputs and self._backend.distributed:
             raise UnsupportedError("A batch that is spread over replicas cannot be changed.")
         super().write(tensor, value, dry_run=dry_run)
 
@@ -264,7 +276,7 @@ class KerasFrame(CompiledFrame):
         if name in self._inputs:
             self._batch = tree.map_structure(lambda x: new if x is old else x, self._batch)
             del self._inputs
-        elif self._before and self.stage is Stage.RAN:
+        elif self._before and self.stage is StepStage.RAN:
             self._before[self._fit.places[name]] = new
         else:
             self._backend.assign(self._fit.places[name], new)

@@ -12,8 +12,8 @@ from keras import ops, tree
 
 from stepgate.adapters.compiled.frame import LOSS
 from stepgate.adapters.compiled.names import Names
-from stepgate.adapters.compiled.recording import Recording
-from stepgate.adapters.keras.backends.base import Backend, Values
+from stepgate.adapters.compiled.replay_values import ReplayValues
+from stepgate.adapters.keras.backends.base import KerasBackend, Values
 from stepgate.adapters.keras.tensors import is_float, output_of, size_of
 from stepgate.agent.usercode import is_user_file
 from stepgate_common.frame import Location, Node, Role
@@ -54,7 +54,7 @@ def _intercepting(interceptor: Interceptor) -> Iterator[None]:
 
 
 @dataclass
-class _Call:
+class _LayerCall:
     """A layer that is being called, and the tensors that its own code has had in hand."""
 
     layer: Any
@@ -66,7 +66,7 @@ class _Call:
 
 
 @dataclass
-class _Probe:
+class _InputOffset:
     """A float input of a layer. Zeros added to it get its gradient."""
 
     tensor: str
@@ -76,42 +76,42 @@ class _Probe:
 
 
 @dataclass
-class _Made:
+class _LayerNode:
     node: Node
     weights: list[str]
-    probes: list[_Probe] = field(default_factory=list)
+    offsets: list[_InputOffset] = field(default_factory=list)
 
 
-class Replay:
+class LayerReplay:
     """One step's layers, its loss and its gradients, from the values before the step."""
 
     def __init__(
         self,
-        backend: Backend,
+        backend: KerasBackend,
         variables: Sequence[str],
         values: Values,
-        recording: Recording,
+        replay_values: ReplayValues,
         stack: tuple[Location, ...],
     ) -> None:
         """`variables` names `values`. `stack` stands for any layer that is Keras's own."""
         self.loss_inputs: list[str] = []
         self._backend, self._variables, self._values = backend, variables, values
-        self._recording, self._stack = recording, stack
+        self._replay_values, self._stack = replay_values, stack
         self._weight_names = dict(zip(map(id, backend.variables), variables, strict=True))
         self._known: dict[int, tuple[str, Any]] = {}  # The tensor is held so that its id stays its.
-        self._calls: list[_Call] = []
-        self._made: list[_Made] = []
-        self._probes: dict[int, list[_Probe]] = {}
+        self._calls: list[_LayerCall] = []
+        self._made: list[_LayerNode] = []
+        self._offsets: dict[int, list[_InputOffset]] = {}
         self._serial = 0
         self._names = Names()
 
     def run(self, batch: Any, inputs: Mapping[str, Any]) -> list[Node]:
         self._names = Names([LOSS, *inputs, *self._variables])
         self._known = {id(value): (name, value) for name, value in inputs.items()}
-        self._calls = [_Call(None, "", list(inputs), [], self._stack)]
+        self._calls = [_LayerCall(None, "", list(inputs), [], self._stack)]
         with self._backend.isolated():
             loss = self._loss(batch, self._values, self._record)
-            self._recording.add(LOSS, loss, size_of(loss))
+            self._replay_values.add(LOSS, loss, size_of(loss))
             # A NaN in x that the model fills in must not be blamed for the loss's own.
             read = dict.fromkeys(self._calls[0].tensors)
             self.loss_inputs = [
@@ -143,7 +143,7 @@ class Replay:
         path = f"{caller.path}/{layer.name}" if len(self._calls) > 2 else layer.name
         own = [self._weight_names.get(id(variable)) for variable in layer.variables]
         stack = (*defined_at(layer), *caller.stack)
-        call = _Call(layer, path, [*inputs.values()], [name for name in own if name], stack)
+        call = _LayerCall(layer, path, [*inputs.values()], [name for name in own if name], stack)
         self._calls.append(call)
         try:
             result = original(layer, *args, **kwargs)
@@ -152,8 +152,8 @@ class Replay:
         outputs = list(filter(self._backend.is_concrete, tree.flatten(result)))
         made = self._node(call, outputs, whole=not call.children)
         if made is not None and not call.children:
-            made.probes = self._probes[serial] = [
-                _Probe(inputs[place], place, ops.zeros_like(tensor))
+            made.offsets = self._offsets[serial] = [
+                _InputOffset(inputs[place], place, ops.zeros_like(tensor))
                 for place, tensor in tensors.items()
                 if is_float(tensor)
             ]
@@ -162,7 +162,7 @@ class Replay:
         caller.tensors += [self._known[id(output)][0] for output in outputs]
         return result
 
-    def _node(self, call: _Call, tensors: Values, whole: bool = False) -> _Made | None:
+    def _node(self, call: _LayerCall, tensors: Values, whole: bool = False) -> _LayerNode | None:
         """Make a node for a `whole` layer, or for those tensors that a layer made by itself."""
         fresh = {id(tensor): tensor for tensor in tensors if whole or id(tensor) not in self._known}
         if not fresh:
@@ -173,15 +173,15 @@ class Replay:
         for slot, tensor in enumerate(fresh.values()):
             outputs.append(output_of(f"{name}:{slot}" if len(fresh) > 1 else name, tensor))
             self._known[id(tensor)] = outputs[-1].name, tensor
-            self._recording.add(outputs[-1].name, tensor, size_of(tensor))
+            self._replay_values.add(outputs[-1].name, tensor, size_of(tensor))
         inputs = list(dict.fromkeys([*call.tensors, *call.weights]))
         kind = type(call.layer).__name__ if call.layer is not None else "Cast"
         node = Node(name, kind, Role.FORWARD, inputs, outputs, stack=call.stack)
-        self._made.append(made := _Made(node, list(call.weights)))
+        self._made.append(made := _LayerNode(node, list(call.weights)))
         return made
 
     def _backward(self, batch: Any) -> list[Node]:
-        probes = [probe for each in self._probes.values() for probe in each]
+        offsets = [offset for each in self._offsets.values() for offset in each]
         trainable = [n for n in range(self._backend.groups[0]) if is_float(self._values[n])]
         if not trainable:
             return []
@@ -190,26 +190,26 @@ class Replay:
             values = list(self._values)
             for place, leaf in zip(trainable, leaves, strict=False):
                 values[place] = leaf
-            for probe, leaf in zip(probes, leaves[len(trainable) :], strict=True):
-                probe.zeros = leaf
-            return self._loss(batch, values, self._add_probes)
+            for offset, leaf in zip(offsets, leaves[len(trainable) :], strict=True):
+                offset.zeros = leaf
+            return self._loss(batch, values, self._add_offsets)
 
-        leaves = [*(self._values[n] for n in trainable), *(probe.zeros for probe in probes)]
+        leaves = [*(self._values[n] for n in trainable), *(offset.zeros for offset in offsets)]
         found = self._backend.gradients(loss_of, leaves)
-        for probe, gradient in zip(probes, found[len(trainable) :], strict=True):
-            probe.gradient = gradient
+        for offset, gradient in zip(offsets, found[len(trainable) :], strict=True):
+            offset.gradient = gradient
         names = (self._variables[place] for place in trainable)
         return self._gradient_nodes(dict(zip(names, found, strict=False)))
 
-    def _add_probes(self, original: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> Any:
+    def _add_offsets(self, original: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> Any:
         self._serial += 1
-        if probes := self._probes.get(self._serial):
+        if offsets := self._offsets.get(self._serial):
             leaves = tree.flatten((args, kwargs))
-            for probe in probes:
-                plain = leaves[probe.place]
-                leaves[probe.place] = plain + probe.zeros
+            for offset in offsets:
+                plain = leaves[offset.place]
+                leaves[offset.place] = plain + offset.zeros
                 if (mask := getattr(plain, "_keras_mask", None)) is not None:
-                    leaves[probe.place]._keras_mask = mask
+                    leaves[offset.place]._keras_mask = mask
             args, kwargs = tree.pack_sequence_as((args, kwargs), leaves)
         return original(layer, *args, **kwargs)
 
@@ -222,7 +222,7 @@ class Replay:
             name = self._names.unique(GRADIENTS + name)
             names = [f"{name}:{n}" if len(values) > 1 else name for n in range(len(values))]
             for tensor, value in zip(names, values, strict=True):
-                self._recording.add(tensor, value, size_of(value))
+                self._replay_values.add(tensor, value, size_of(value))
             outputs = [*map(output_of, names, values)]
             nodes.append(Node(name, f"{kind}Backward", Role.BACKWARD, inputs, outputs, stack=stack))
             return names
@@ -230,14 +230,14 @@ class Replay:
         for made in reversed(self._made):
             node = made.node
             above = [name for output in node.outputs for name in arriving.get(output.name, ())]
-            if not made.probes:  # What cannot be probed hands on the gradients that reach it.
+            if not made.offsets:  # What takes no offset hands on the gradients that reach it.
                 for tensor in node.inputs:
                     arriving.setdefault(tensor, []).extend(above)
             reads = [*dict.fromkeys(above), *node.inputs]
-            if probes := [probe for probe in made.probes if probe.gradient is not None]:
-                names = add(node.name, node.type, reads, [p.gradient for p in probes], node.stack)
-                for probe, name in zip(probes, names, strict=True):
-                    arriving.setdefault(probe.tensor, []).append(name)
+            if offsets := [offset for offset in made.offsets if offset.gradient is not None]:
+                names = add(node.name, node.type, reads, [p.gradient for p in offsets], node.stack)
+                for offset, name in zip(offsets, names, strict=True):
+                    arriving.setdefault(offset.tensor, []).append(name)
             for weight in made.weights:
                 if (gradient := of_weights.pop(weight, None)) is not None:
                     add(weight, node.type, reads, [gradient], node.stack)

@@ -21,10 +21,10 @@ Function = Callable[..., Any]
 Values = Sequence[Any]
 
 
-class Backend(ABC):
+class KerasBackend(ABC):
     """Runs one model's steps. A "place" is a position in `variables`."""
 
-    spread = False
+    distributed = False
     """True if a step involves other replicas, so that this one can neither replay nor undo it."""
     edited = False
     """Set when a console changes a value or skips a step."""
@@ -35,7 +35,7 @@ class Backend(ABC):
         self.groups: list[int] = []
         """How many variables are trainable, not trainable, the optimizer's and the metrics'."""
 
-    def survey(self) -> None:
+    def list_variables(self) -> None:
         """List the variables that a step can change."""
         model = self.model
         groups = [

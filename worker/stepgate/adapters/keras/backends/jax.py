@@ -8,18 +8,17 @@ import jax
 from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 
 from stepgate.adapters.jax import arrays
-from stepgate.adapters.keras.backends import base
-from stepgate.adapters.keras.backends.base import Function, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
 from stepgate_common.frame import Array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 
-class Backend(base.Backend):
+class JaxBackend(KerasBackend):
     _function: Function
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.spread = jax.process_count() > 1
+        self.distributed = jax.process_count() > 1
         self._values: list[Any] = []
         self._sizes: list[int] = []
         self._in_place: bool | None = None

@@ -7,30 +7,29 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from stepgate.adapters.keras.backends import base
-from stepgate.adapters.keras.backends.base import Function, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
 
 
 def _compiled(function: Function) -> Function:
     return tf.function(function, autograph=False).get_concrete_function()  # type: ignore[no-any-return]
 
 
-class Backend(base.Backend):
+class TensorFlowBackend(KerasBackend):
     _function: Function
     _copy: Function | None = None
     _sum: Function | None = None
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.spread = model.distribute_strategy.num_replicas_in_sync > 1
+        self.distributed = model.distribute_strategy.num_replicas_in_sync > 1
 
-    def survey(self) -> None:
-        super().survey()
+    def list_variables(self) -> None:
+        super().list_variables()
         self._copy = self._sum = None
 
     def build(self, batch: Any) -> None:
         # Keras does this itself on the other backends. A step of the script's may build otherwise.
-        if type(self.model).train_step is keras.Model.train_step and not self.spread:
+        if type(self.model).train_step is keras.Model.train_step and not self.distributed:
             with suppress(Exception):  # The step will fail too, and say why.
                 self.model._symbolic_build(data_batch=batch)
 

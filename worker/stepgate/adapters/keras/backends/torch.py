@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
-from stepgate.adapters.keras.backends import base
-from stepgate.adapters.keras.backends.base import Function, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
 from stepgate.adapters.torch import suspended
 
 
-class Backend(base.Backend):
+class TorchBackend(KerasBackend):
     _function: Function
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         distributed = torch.distributed
         joined = distributed.is_available() and distributed.is_initialized()
-        self.spread = joined and distributed.get_world_size() > 1
+        self.distributed = joined and distributed.get_world_size() > 1
 
     def train(self, function: Function, arguments: Values, step: Function) -> Any:
         self._function, logs = function, {}

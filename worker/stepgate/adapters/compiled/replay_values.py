@@ -7,10 +7,10 @@ from typing import Any
 from stepgate_common.errors import UnavailableError
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
-MAX_RECORDED_BYTES = 2**31
+MAX_KEPT_BYTES = 2**31
 
 
-class Recording:
+class ReplayValues:
     """Keeps the latest values that fit or, if one is `wanted`, those on either side of it."""
 
     def __init__(
@@ -18,7 +18,7 @@ class Recording:
     ) -> None:
         self.values: dict[str, Any] = {}
         self.summaries: dict[str, TensorStats] = {}
-        """Of the values that were let go."""
+        """Of the values that were dropped."""
         self._summarise = summarise
         self.made: set[str] = set()
         """Every tensor that the replay made, kept or not."""
@@ -31,18 +31,18 @@ class Recording:
         self.made.add(name)
         if past_wanted:
             self._bytes_after_wanted += size
-            if self._bytes_after_wanted > MAX_RECORDED_BYTES // 2:
-                self._let_go(name, value)
+            if self._bytes_after_wanted > MAX_KEPT_BYTES // 2:
+                self._drop(name, value)
                 return
         self.values[name], self._sizes[name] = value, size
         self._bytes += size
-        while self._bytes > MAX_RECORDED_BYTES:
+        while self._bytes > MAX_KEPT_BYTES:
             oldest = next(iter(self.values))
             if oldest == self._wanted or len(self.values) == 1:
                 break
-            self._let_go(oldest, self.values.pop(oldest))
+            self._drop(oldest, self.values.pop(oldest))
             self._bytes -= self._sizes.pop(oldest)
 
-    def _let_go(self, name: str, value: Any) -> None:
+    def _drop(self, name: str, value: Any) -> None:
         with suppress(UnavailableError):
             self.summaries[name] = self._summarise(name, value)
