@@ -79,7 +79,7 @@ def passed(x):
     return x
 
 
-passed.defvjp(lambda x: (x, x), lambda x, g: (g / x,))
+passed.defvjp(lambda x: (x, x), lambda x, g: (g / x,))  # line: rule
 
 
 def in_custom_vjp(params, x):
@@ -119,8 +119,10 @@ def test_the_first_bad_primitive_is_named_with_its_phase_and_line(start, case):
     job = start(training(loss_fn))
     finding = job.first_fault()
     assert finding["op"].endswith(op), finding
-    seen = finding["step"], finding["phase"], finding["line"], finding["evidence"]
-    assert seen == (BAD_STEP, phase, line_of(HERE, case), "replayed")
+    assert (finding["step"], finding["phase"], finding["evidence"]) == (BAD_STEP, phase, "replayed")
+    # Newer releases of JAX give the line of a custom_vjp's backward rule, and not of its call.
+    marks = [case, "rule"] if case == "custom_vjp" else [case]
+    assert finding["line"] in [line_of(HERE, mark) for mark in marks]
     job("skip")
     assert np.isfinite(job.finish()["w"]).all()
 

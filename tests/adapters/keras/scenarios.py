@@ -13,6 +13,8 @@ import stepgate
 from stepgate.adapters.keras import DebugCallback, install
 
 BAD_STEP, BATCH = 5, 4
+VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+CAN_GROUP = keras.backend.backend() != "torch" or VERSION >= (3, 16)
 
 
 def data(planted=None):
@@ -24,7 +26,8 @@ def data(planted=None):
 
 
 def fit(model, arrays, callbacks, loss="mse", steps_per_execution=1, **options):
-    model.compile(keras.optimizers.Adam(0.01), loss, steps_per_execution=steps_per_execution)
+    group = steps_per_execution if CAN_GROUP else 1
+    model.compile(keras.optimizers.Adam(0.01), loss, steps_per_execution=group)
     model.fit(
         *arrays, BATCH, options.pop("epochs", 1), 0, callbacks, **{"shuffle": False, **options}
     )
@@ -120,6 +123,23 @@ def always_dropped(address):
 
 def resumed(address):
     return guarded(data()[0], address, earlier=2)
+
+
+def accumulating(address):
+    """A second fit, which ends part-way through an update's batches, as the first did."""
+    model = blocks()
+    model.compile(keras.optimizers.SGD(1e-5, gradient_accumulation_steps=2), "mse")
+    for callbacks in ([], [DebugCallback(address)]):
+        model.fit(*data(), BATCH, 1, 0, callbacks)
+    return finite(model.get_weights())
+
+
+def same_bits(address):
+    def train(callbacks):
+        keras.utils.set_random_seed(0)
+        return [each.tobytes() for each in fit(blocks(), data(), callbacks, steps_per_execution=3)]
+
+    return train([]) == train([DebugCallback(address)])
 
 
 def connected(address):

@@ -1,6 +1,7 @@
 """`model.fit` on each backend. Keras loads slowly, so one process serves all its checks."""
 
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,12 @@ import pytest
 from stepgate_client import CommandError
 from tests.support.fixtures import line_of
 from tests.support.processes import eventually
+from tests.support.renaming import after, our_lines
 
-pytestmark = pytest.mark.frameworks
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 BAD_STEP, STEPS_PER_EPOCH = 5, 7
 SECONDS = 600  # Loading Keras and compiling a model take minutes on a loaded machine.
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(2 * SECONDS)]
 
 
 def healthy(console):
@@ -87,6 +89,11 @@ def resumed(console):
     return True
 
 
+def accumulating(console):
+    assert console("step")["stop"]["step"] == STEPS_PER_EPOCH + 1
+    return True
+
+
 def connected(console):
     stop = console("epoch 3")["stop"]
     assert (stop["epoch"], stop["step"], stop["run"]) == (3, *[3 * STEPS_PER_EPOCH] * 2)
@@ -98,14 +105,12 @@ def ended(process):
     return process.popen.poll() is not None or "switched off" in process.stderr
 
 
-@pytest.mark.timeout(2 * SECONDS)
-@pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
-def test_fit(lab, backend):
+def run(lab, backend, arguments, **checks):
+    """Put each scenario through its check, and return the lines that Stepgate printed."""
     env = {"KERAS_BACKEND": backend}
-    process = lab.python(SCENARIOS, env=env, stdin=subprocess.PIPE, text=True)
-    faults = (backward, bad_input, not_copied, own_loss)
-    for check in (healthy, *faults, dropped, always_dropped, resumed, connected):
-        name, server = check.__name__, lab.server()
+    process = lab.python(*arguments, env=env, stdin=subprocess.PIPE, text=True)
+    for name, check in checks.items():
+        server = lab.server()
         print(name, server.address, file=process.popen.stdin, flush=True)
         console = lab.console(server)
         eventually(lambda c=console: "stop" in c("wait --timeout 0") or ended(process), SECONDS)
@@ -117,4 +122,53 @@ def test_fit(lab, backend):
         assert f"{name} {expected}" in process.stdout, process.stderr
     process.popen.stdin.close()
     assert process.wait(SECONDS) == 0, process.stderr
-    assert "stepgate:" not in process.stderr
+    return our_lines(process.stderr)
+
+
+@pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
+def test_fit(lab, backend):
+    faults = (backward, bad_input, not_copied, own_loss)
+    checks = (healthy, *faults, dropped, always_dropped, resumed, accumulating, connected)
+    assert run(lab, backend, [SCENARIOS], **{check.__name__: check for check in checks}) == []
+
+
+def run_without(lab, backend, name, lost, **checks):
+    """Run on the real Keras less one private name. That must cost one line, and no bit."""
+    arguments = after(f"rename('keras', {name!r})", SCENARIOS)
+    (line,) = run(lab, backend, arguments, same_bits=two_steps, **checks)
+    assert f"Keras {version('keras')}" in line and lost in line
+
+
+def two_steps(console):
+    assert console("step 2")["stop"]["step"] == 2
+    return True
+
+
+def not_replayed(step):
+    def check(console):
+        (finding,) = console("continue")["findings"]
+        assert (finding["step"], finding["op"], finding["evidence"]) == (step, None, "observed")
+        assert "cannot be replayed" in finding["message"]
+        console("skip")
+        return True
+
+    return check
+
+
+def test_with_no_count_of_batches_only_an_accumulating_fit_counts_from_0(lab):
+    run_without(lab, "jax", "_iterations", "from 0", resumed=resumed, accumulating=two_steps)
+
+
+def test_with_no_masks_a_nan_is_still_caught_and_no_layer_is_blamed(lab):
+    run_without(lab, "jax", "get_keras_mask", "not replayed", backward=not_replayed(BAD_STEP))
+
+
+def test_with_no_early_build_a_later_step_is_still_replayed(lab):
+    run_without(lab, "tensorflow", "_symbolic_build", "a first step", backward=backward)
+
+
+def test_a_group_that_cannot_be_taken_apart_is_one_step(lab):
+    if tuple(map(int, version("keras").split(".")[:2])) < (3, 16):
+        pytest.skip("before Keras 3.16, a group's batches come one by one")
+    checks = {"backward": not_replayed(BAD_STEP // 4), "own_loss": own_loss}
+    run_without(lab, "jax", "PartialBatchList", "counts as one step", **checks)

@@ -13,7 +13,8 @@ from jax import tree_util
 from stepgate.adapters.compiled.frame import CompiledFrame, Obstacle, StepStage
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.jax import arrays
-from stepgate.adapters.jax.layout import Arguments, Layout, places
+from stepgate.adapters.jax._internals import ArgumentSet
+from stepgate.adapters.jax.layout import Arguments, Layout
 from stepgate.adapters.jax.program import JaxprOp, JaxprValue
 from stepgate.adapters.jax.replay import JaxprReplay
 from stepgate.adapters.jax.tracing import CheckPlan, TracedStep, WatchedStep, describe
@@ -68,16 +69,16 @@ class JaxFrame(CompiledFrame):
         """Flatten the result, and return what is known of results like it."""
         if self._plan is None:
             self._leaves, tree = tree_util.tree_flatten(self.result)
-            static = self._values_at("static")[1] if self._step.has_static else ()
+            static = self._values_at(self._step.static)[1] if any(self._step.static) else ()
             self._plan = self._step.known_plan(tree, static) or self._step.new_plan(
                 self._trace, self._arguments, self.result, static
             )
             self.info = self._plan.info
         return self._plan
 
-    def _values_at(self, kind: str) -> tuple[list[int | str], list[Any]]:
+    def _values_at(self, which: ArgumentSet) -> tuple[list[int | str], list[Any]]:
         args, kwargs = self._args, self._kwargs
-        found = places(args, kwargs, self._step.settings, kind)
+        found = which.places(args, kwargs)
         return found, [args[at] if isinstance(at, int) else kwargs[at] for at in found]
 
     def _new_values(self) -> list[Any]:
@@ -105,15 +106,15 @@ class JaxFrame(CompiledFrame):
 
     @property
     def reversible(self) -> bool:
-        if self._donated or self._step.settings is not None:
+        if self._donated or self._step.options is not None:
             return not self._donated
         return not any(map(arrays.is_deleted, self._arguments.leaves))
 
     def prepare(self, keep: bool) -> None:
         step = self._step
-        if not step.donates:
+        if not any(step.donated):
             return
-        donated, trees = self._values_at("donate")
+        donated, trees = self._values_at(step.donated)
         self._donated = bool(donated)
         if donated and (keep or step.copy_donated):
             try:

@@ -12,6 +12,7 @@ from jax import tree_util
 
 from stepgate.adapters.compiled.frame import LOSS, NEW
 from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.arrays import is_float, is_key, is_tensor, shape_of
 from stepgate.adapters.jax.program import AutodiffPass, FlatJaxpr, JaxprValue, upstream
 
@@ -31,8 +32,8 @@ class Arguments:
         self, step: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         self._args, self._kwargs = args, kwargs
-        settings = getattr(step, "_jit_info", None)
-        static = places(args, kwargs, settings, "static")
+        options = _internals.jit_options(step)
+        static = options.static.places(args, kwargs) if options else []
         self._positions = [place for place in range(len(args)) if place not in static]
         tree = (
             tuple(args[place] for place in self._positions),
@@ -58,16 +59,6 @@ class Arguments:
         for place, value in zip(self._positions, dynamic, strict=True):
             args[place] = value
         return args, {**self._kwargs, **keywords}
-
-
-def places(
-    args: Sequence[Any], kwargs: Mapping[str, Any], settings: Any, kind: str
-) -> list[int | str]:
-    """Return the positions and keywords in a call that `jit` treats as "static" or "donate"."""
-    numbers = getattr(settings, f"{kind}_argnums", None) or ()
-    keywords = getattr(settings, f"{kind}_argnames", None) or ()
-    found = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
-    return [*found, *(keyword for keyword in keywords if keyword in kwargs)]
 
 
 def _parameter_names(step: Callable[..., Any]) -> list[str]:

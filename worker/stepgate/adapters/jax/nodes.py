@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.arrays import is_float, output_of
 from stepgate.adapters.jax.layout import Layout
 from stepgate.adapters.jax.program import AutodiffPass, FlatJaxpr, JaxprOp, JaxprValue, upstream
@@ -55,9 +56,9 @@ class JaxprNodes:
 
 def _user_frames(traceback: Any) -> list[Location]:
     return [
-        Location(frame.file_name, frame.line_num, frame.function_name.rpartition(".")[2])
-        for frame in (traceback.frames if traceback else ())
-        if is_user_file(frame.file_name)
+        Location(file, line, function.rpartition(".")[2])
+        for file, line, function in _internals.frames_in(traceback)
+        if is_user_file(file)
     ]
 
 

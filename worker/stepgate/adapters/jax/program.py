@@ -5,13 +5,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from jax.extend import core
+from stepgate.adapters.jax import _internals
 
 MAX_OPS = 500_000
-_CALLS = frozenset(
-    ("jit", "call", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
-)
-_PRINTS = ("debug_callback", "debug_print")
 
 
 class AutodiffPass(IntEnum):
@@ -20,6 +16,9 @@ class AutodiffPass(IntEnum):
     OUTSIDE = 0
     FORWARD = 1
     BACKWARD = 2
+
+
+_PASSES = {"jvp": AutodiffPass.FORWARD, "transpose": AutodiffPass.BACKWARD}
 
 
 @dataclass(eq=False, slots=True)
@@ -41,14 +40,13 @@ class EnclosingCalls:
 
     def at(self, eqn: Any) -> "EnclosingCalls":
         scopes, within = list(self.scopes), self.within
-        for entry in eqn.source_info.name_stack.stack:
-            if type(entry).__name__ == "Scope":
-                scopes.append(entry.name)
-            elif entry.name in ("jvp", "transpose"):
-                within = max(
-                    within, AutodiffPass.FORWARD if entry.name == "jvp" else AutodiffPass.BACKWARD
-                )
-        return EnclosingCalls(tuple(scopes), (eqn.source_info.traceback, *self.tracebacks), within)
+        for name, is_scope in _internals.name_stack(eqn):
+            if is_scope:
+                scopes.append(name)
+            else:
+                within = max(within, _PASSES.get(name, within))
+        tracebacks = _internals.traceback_of(eqn), *self.tracebacks
+        return EnclosingCalls(tuple(scopes), tracebacks, within)
 
     def inside(self, scope: str) -> "EnclosingCalls":
         return EnclosingCalls((*self.scopes, scope), self.tracebacks, self.within)
@@ -77,7 +75,7 @@ class JaxprCond:
 
 @dataclass(slots=True)
 class JaxprLoop:
-    eqn: Any
+    parts: _internals.LoopParts
     operands: list[JaxprValue]
     entries: list[JaxprOp]
     body: list["JaxprItem"]
@@ -96,7 +94,7 @@ class FlatJaxpr:
         self.ops: list[JaxprOp] = []
         self.effect = ""
         """A primitive whose side effect a replay could neither repeat nor leave out."""
-        self.arguments = [JaxprValue(var.aval) for var in closed.jaxpr.invars]
+        self.arguments = [JaxprValue(var.aval) for var in _internals.opened(closed)[0].invars]
         self.items: list[JaxprItem] = []
         self.results = self._inline(closed, self.arguments, EnclosingCalls(), self.items)
 
@@ -114,14 +112,14 @@ class FlatJaxpr:
         outer: EnclosingCalls,
         items: list[JaxprItem],
     ) -> list[JaxprValue]:
-        jaxpr = getattr(closed, "jaxpr", closed)
+        jaxpr, constants = _internals.opened(closed)
         known = dict(zip(jaxpr.invars, arguments, strict=True))
-        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
             items.append(op := self._add(JaxprOp("const", [], outer, constant=value), [var.aval]))
             known[var] = op.outputs[0]
 
         def find(atom: Any) -> JaxprValue:
-            literal = isinstance(atom, core.Literal)
+            literal = _internals.is_literal(atom)
             return JaxprValue(atom.aval, literal=atom.val) if literal else known[atom]
 
         for eqn in jaxpr.eqns:
@@ -133,29 +131,31 @@ class FlatJaxpr:
         self, eqn: Any, inputs: list[JaxprValue], context: EnclosingCalls, items: list[JaxprItem]
     ) -> list[JaxprValue]:
         kind = eqn.primitive.name
-        if kind in _PRINTS:
+        if kind in _internals.PRINTS:
             return []
-        if kind in _CALLS:
-            body = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-            if name := str(eqn.params.get("name", "")).strip("_<>"):
-                context = context.inside(name)
-            return self._inline(body, inputs, context, items)
-        if kind == "cond":
-            return self._branches(eqn, inputs, context, items)
-        if kind in ("scan", "while"):
-            return self._loop(eqn, inputs, context, items)
+        if call := _internals.called(eqn):
+            body, name = call[0], call[1].strip("_<>")
+            return self._inline(body, inputs, context.inside(name) if name else context, items)
+        if branches := _internals.branches(eqn):
+            return self._branches(eqn, branches, inputs, context, items)
+        if parts := _internals.loop_parts(eqn):
+            return self._loop(eqn, parts, inputs, context, items)
         if eqn.effects:
             self.effect = kind
-        items.append(
-            op := self._add(JaxprOp(kind, inputs, context, eqn), [v.aval for v in eqn.outvars])
-        )
+        op = self._add(JaxprOp(kind, inputs, context, eqn), [var.aval for var in eqn.outvars])
+        items.append(op)
         return op.outputs
 
     def _branches(
-        self, eqn: Any, inputs: list[JaxprValue], context: EnclosingCalls, items: list[JaxprItem]
+        self,
+        eqn: Any,
+        branches: Sequence[Any],
+        inputs: list[JaxprValue],
+        context: EnclosingCalls,
+        items: list[JaxprItem],
     ) -> list[JaxprValue]:
         blocks = []
-        for number, branch in enumerate(eqn.params["branches"]):
+        for number, branch in enumerate(branches):
             body: list[JaxprItem] = []
             results = self._inline(branch, inputs[1:], context.inside(f"branch_{number}"), body)
             blocks.append((body, results))
@@ -168,32 +168,32 @@ class FlatJaxpr:
         return [op.outputs[0] for op in exits]
 
     def _loop(
-        self, eqn: Any, inputs: list[JaxprValue], context: EnclosingCalls, items: list[JaxprItem]
+        self,
+        eqn: Any,
+        parts: _internals.LoopParts,
+        inputs: list[JaxprValue],
+        context: EnclosingCalls,
+        items: list[JaxprItem],
     ) -> list[JaxprValue]:
-        kind, params = eqn.primitive.name, eqn.params
         if not eqn.outvars:
             return []
-        if kind == "scan":
-            closed, tested, fixed = params["jaxpr"], 0, params["num_consts"]
-            carries = params["num_carry"]
-        else:
-            closed, tested = params["body_jaxpr"], params["cond_nconsts"]
-            fixed, carries = params["body_nconsts"], len(eqn.outvars)
+        kind, tested, fixed = eqn.primitive.name, parts.test_constants, parts.body_constants
+        variables = _internals.opened(parts.body)[0].invars
         inner = context.inside(kind)
         entries = [
             self._add(JaxprOp("loop_input", [operand], inner), [var.aval])
-            for operand, var in zip(inputs[tested:], closed.jaxpr.invars, strict=True)
+            for operand, var in zip(inputs[tested:], variables, strict=True)
         ]
         body: list[JaxprItem] = []
-        results = self._inline(closed, [op.outputs[0] for op in entries], inner, body)
+        results = self._inline(parts.body, [op.outputs[0] for op in entries], inner, body)
         exits = []
         for place, var in enumerate(eqn.outvars):
             reads = [results[place], *inputs[:tested]]
-            if place < carries:
+            if place < parts.carries:
                 entries[fixed + place].carried = results[place]
                 reads += entries[fixed + place].inputs
             exits.append(self._add(JaxprOp(kind, reads, context), [var.aval]))
-        items.append(JaxprLoop(eqn, inputs, entries, body, results, exits))
+        items.append(JaxprLoop(parts, inputs, entries, body, results, exits))
         return [op.outputs[0] for op in exits]
 
     def downstream(self, of: AutodiffPass) -> set[JaxprOp]:

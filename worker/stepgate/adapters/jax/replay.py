@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
+from stepgate.adapters.jax import _internals
+from stepgate.adapters.jax._internals import LoopParts
 from stepgate.adapters.jax.arrays import is_float
 from stepgate.adapters.jax.program import (
     FlatJaxpr,
@@ -92,27 +93,21 @@ class JaxprReplay:
             elif item.eqn is None:
                 self._done(item, [item.constant])
             else:
-                primitive = item.eqn.primitive
-                with item.eqn.ctx.manager:
-                    params = primitive.get_bind_params(item.eqn.params)
-                    made = primitive.bind(*self._read(item.inputs), **params)
-                self._done(item, made if primitive.multiple_results else [made])
+                self._done(item, _internals.evaluate(item.eqn, self._read(item.inputs)))
 
     def _loop(self, loop: JaxprLoop) -> None:
-        operands, params = self._read(loop.operands), loop.eqn.params
-        scans = loop.eqn.primitive.name == "scan"
-        first = params["num_consts"] if scans else params["cond_nconsts"] + params["body_nconsts"]
-        carries = params["num_carry"] if scans else len(loop.exits)
+        operands, parts = self._read(loop.operands), loop.parts
+        first, carries = parts.test_constants + parts.body_constants, parts.carries
         finals = operands[first : first + carries]
         rows: list[Values] = []
         chooser = _TurnChooser(carries)
-        for turn in (_scan_turns if scans else _while_turns)(params, operands):
+        for turn in (_scan_turns if parts.test is None else _while_turns)(parts, operands):
             if len(rows) >= MAX_TURNS:
                 raise OverflowError(f"a loop has over {MAX_TURNS:,} turns")
             chooser.see(turn)
             finals = list(turn.outputs[:carries])
             rows.append(turn.outputs[carries:])
-        if scans and params["reverse"]:
+        if parts.reverse:
             rows.reverse()
         for place, op in enumerate(loop.exits[carries:]):
             aval = op.outputs[0].aval
@@ -167,24 +162,24 @@ def _stack(column: Values) -> Any:
 def _callable(closed: Any) -> Callable[..., Values]:
     """Return a function that runs a jaxpr, without whatever it prints."""
     if not closed.effects:
-        return jax.jit(core.jaxpr_as_fun(closed))  # type: ignore[no-any-return]
+        return jax.jit(_internals.as_function(closed))  # type: ignore[no-any-return]
     program = FlatJaxpr(closed)
     return lambda *arguments: JaxprReplay(program, lambda tensor, value: None).run(arguments)
 
 
-def _scan_turns(params: Any, operands: Values) -> Iterator[_Turn]:
-    fixed, carries, body = params["num_consts"], params["num_carry"], _callable(params["jaxpr"])
-    carry, order = operands[fixed : fixed + carries], range(params["length"])
-    for number, index in enumerate(reversed(order) if params["reverse"] else order):
+def _scan_turns(parts: LoopParts, operands: Values) -> Iterator[_Turn]:
+    fixed, carries, body = parts.body_constants, parts.carries, _callable(parts.body)
+    carry, order = operands[fixed : fixed + carries], range(parts.length)
+    for number, index in enumerate(reversed(order) if parts.reverse else order):
         inputs = [*operands[:fixed], *carry, *(xs[index] for xs in operands[fixed + carries :])]
         outputs = body(*inputs)
         yield _Turn(number, inputs, outputs)
         carry = outputs[:carries]
 
 
-def _while_turns(params: Any, operands: Values) -> Iterator[_Turn]:
-    tested, first = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    goes_on, body = _callable(params["cond_jaxpr"]), _callable(params["body_jaxpr"])
+def _while_turns(parts: LoopParts, operands: Values) -> Iterator[_Turn]:
+    tested, first = parts.test_constants, parts.test_constants + parts.body_constants
+    goes_on, body = _callable(parts.test), _callable(parts.body)
     carry, number = operands[first:], 0
     # Under vmap the test has one answer for each lane, and a lane that is done keeps its values.
     while (lanes := np.asarray(goes_on(*operands[:tested], *carry)[0])).any():

@@ -8,6 +8,7 @@ from typing import Any
 from jax import tree_util
 
 from stepgate.adapters.compiled.frame import LOSS, Obstacle
+from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.arrays import output_of, readable_in_place
 from stepgate.adapters.jax.layout import Arguments, Layout, find_layout
 from stepgate.adapters.jax.nodes import JaxprNodes
@@ -21,6 +22,7 @@ _NOT_JITTED = Obstacle(
     "Put stepgate.watch directly around jax.jit: stepgate.watch(jax.jit(step)).",
 )
 _LOOK = "Look at the step's inputs and results with `lt` and `pt`."
+_UNREADABLE = Obstacle(f"With {_internals.RELEASE}, the step cannot be replayed.", _LOOK)
 
 
 @dataclass
@@ -81,13 +83,11 @@ class WatchedStep:
 
     def __init__(self, function: Callable[..., Any], copy_donated: bool) -> None:
         self.function, self.copy_donated = function, copy_donated
-        self.settings = getattr(function, "_jit_info", None)
-        """The options given to `jax.jit`; None if the function is not jitted."""
-        donated = (getattr(self.settings, f"donate_arg{how}", ()) for how in ("nums", "names"))
-        self.donates = any(donated)
-        static = (getattr(self.settings, f"static_arg{how}", ()) for how in ("nums", "names"))
-        self.has_static = any(static)
-        self.info = RunInfo(partial=self.settings is None)
+        self.options = options = _internals.jit_options(function)
+        """What `jax.jit` was given; None if the function is not jitted, or that is unknown."""
+        self.donated = options.donated if options else _internals.ArgumentSet()
+        self.static = options.static if options else _internals.ArgumentSet()
+        self.info = RunInfo(partial=options is None or not _internals.HAS_EQUATIONS)
         self.infinite: set[str] = set()
         """The arguments that held an Inf before the first step."""
         self._traces: list[TracedStep] = []
@@ -101,7 +101,9 @@ class WatchedStep:
     def trace(
         self, args: Sequence[Any], kwargs: dict[str, Any], arguments: Arguments
     ) -> TracedStep:
-        if self.settings is None:  # To trace it would run the script's Python a second time.
+        if not _internals.HAS_EQUATIONS:
+            return TracedStep(_UNREADABLE)
+        if self.options is None:  # To trace it would run the script's Python a second time.
             return TracedStep(_NOT_JITTED)
         try:
             traced = self.function.trace(*args, **kwargs)  # type: ignore[attr-defined]

@@ -4,17 +4,13 @@ from collections.abc import Callable
 from threading import local
 from typing import Any
 
-from jax.extend import core
-
 from stepgate.adapters.compiled.driver import run_step
 from stepgate.adapters.drops import Drops
+from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.frame import JaxFrame
 from stepgate.adapters.jax.tracing import WatchedStep
 from stepgate.agent.agent import Agent
 from stepgate.agent.log import warn
-
-with core.take_current_trace():
-    _NOT_TRACING = type(core.find_top_trace(()))
 
 
 class _Nesting(local):
@@ -35,7 +31,7 @@ class Watcher:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         agent, step = self._agent, self._step
-        if not agent.active or _nesting.inside or self._is_traced():
+        if not agent.active or _nesting.inside or self._is_traced((args, kwargs)):
             return step.function(*args, **kwargs)
         frame = JaxFrame(step, args, kwargs)
         _nesting.inside = True
@@ -56,8 +52,8 @@ class Watcher:
         except Exception as error:
             self._agent.fail(error)
 
-    def _is_traced(self) -> bool:
-        if type(core.find_top_trace(())) is _NOT_TRACING:
+    def _is_traced(self, arguments: Any) -> bool:
+        if not _internals.is_tracing(arguments):
             return False
         if not self._warned and not self._started:
             self._warned = True

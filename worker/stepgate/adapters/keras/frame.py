@@ -12,6 +12,7 @@ from keras import tree
 from stepgate.adapters.compiled.frame import LOSS, NEW, CompiledFrame, Obstacle, StepStage
 from stepgate.adapters.compiled.names import Names
 from stepgate.adapters.compiled.replay_values import ReplayValues
+from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import KerasBackend
 from stepgate.adapters.keras.replay import GRADIENTS, LayerReplay, defined_at
 from stepgate.adapters.keras.tensors import dtype_of, is_float, output_of, size_of
@@ -34,6 +35,14 @@ _DISTRIBUTED = Obstacle(
 _UNBUILT = Obstacle(
     "The model makes its variables inside its first step, so that step cannot be replayed.",
     "Build the model and its optimizer before `fit`.",
+)
+_GROUPED = Obstacle(
+    f"With {_internals.RELEASE}, a group of batches cannot be replayed.",
+    "To find the layer, compile the model with steps_per_execution=1.",
+)
+_NO_MASKS = Obstacle(
+    f"With {_internals.RELEASE}, the step cannot be replayed.",
+    "Look at the step's inputs and weights with `lt` and `pt`.",
 )
 _RELEASED = Obstacle("The step has returned.", "Stop at a later step to see inside one.")
 _UNDOABLE = "The step was checked after its update; `skip` puts back the weights from before it."
@@ -76,7 +85,7 @@ class Fit:
         """The weights that held an Inf before the first step, as a mask may."""
         small = sum(map(size_of, variables)) <= MAX_COPIED_BYTES
         self.copies = small if self._copy_state is None else bool(self._copy_state)
-        tracker = getattr(backend.model, "_loss_tracker", None)
+        tracker = next((metric for metric in backend.model.metrics if metric.name == LOSS), None)
         sums = [id(getattr(tracker, part, None)) for part in ("total", "count")]
         ids = [] if backend.distributed else list(map(id, variables))
         self.tracker = [ids.index(each) for each in sums if each in ids]
@@ -102,12 +111,14 @@ class KerasFrame(CompiledFrame):
         self.info.feeds = list(self._inputs)
 
     def restored_steps(self) -> int:
-        """Return how many batches the optimizer has had. Its public count is only of updates."""
-        optimizer = getattr(self._backend.model, "optimizer", None)
-        counter, backend = getattr(optimizer, "inner_optimizer", optimizer), self._backend
+        """Return how many batches the optimizer has had."""
+        backend, optimizer = self._backend, getattr(self._backend.model, "optimizer", None)
+        if not isinstance(optimizer, keras.Optimizer):
+            return 0
+        counter = _internals.batch_counter(getattr(optimizer, "inner_optimizer", optimizer))
         # On JAX a variable is empty during `fit`, so its value is asked of the backend.
         for place, variable in enumerate(backend.variables):
-            if variable is getattr(counter, "_iterations", None):
+            if variable is counter:
                 return int(backend.to_array(backend.value(place)))
         return 0
 
@@ -117,6 +128,8 @@ class KerasFrame(CompiledFrame):
 
     @cached_property
     def _inputs(self) -> dict[str, Any]:
+        if self._backend.grouped:
+            return {}
         names, found = Names([LOSS, *self._fit.names]), {}
         parts = self._batch if isinstance(self._batch, tuple | list) else [self._batch]
         for head, part in zip(("x", "y", "sample_weight"), parts, strict=False):
@@ -172,16 +185,12 @@ class KerasFrame(CompiledFrame):
         non_finite = [
             place for place in backend.non_finite(fit.checked) if self._became_non_finite(place)
         ]
-        if loss is None:  # One NaN spoils Keras's sums of the loss until the epoch ends.
-            bad_loss = (
-                fit.dropping and self.reversible and not (non_finite or self._weights_moved())
-            )
-        else:
-            bad_loss = not math.isfinite(loss)
+        # One NaN spoils Keras's sums until the epoch ends. The loss is then unknown, and is taken
+        # to be still bad for as long as the job goes on dropping its steps.
+        suspect = fit.dropping and self.reversible if loss is None else not math.isfinite(loss)
+        fit.dropping = suspect and not non_finite and not self._weights_moved()
+        bad_loss = fit.dropping if loss is None else suspect
         bad = [LOSS] if bad_loss else [NEW + fit.names[place] for place in non_finite]
-        fit.dropping = (
-            bad_loss and not non_finite and not (self.reversible and self._weights_moved())
-        )
         note = _UNDOABLE if self.reversible else _APPLIED
         if bad and fit.own_step and self.reversible:
             note = f"{note} {_OWN_STEP}"
@@ -189,6 +198,7 @@ class KerasFrame(CompiledFrame):
         return Sentinels(loss, bad, note=note, applied=not self.reversible, dropped=fit.dropping)
 
     def _weights_moved(self) -> bool:
+        """Whether a weight is seen to have changed, which takes the copy from before the step."""
         trainable = (self._before or [])[: self._backend.groups[0]]
         pairs = ((old, self._backend.value(place)) for place, old in enumerate(trainable))
         return any(bool(keras.ops.any(keras.ops.not_equal(old, new))) for old, new in pairs)
@@ -238,6 +248,10 @@ class KerasFrame(CompiledFrame):
             return _RELEASED
         if self._backend.distributed:
             return _DISTRIBUTED
+        if self._backend.grouped:
+            return _GROUPED
+        if not _internals.HAS_MASKS:
+            return _NO_MASKS
         if self.stage is StepStage.READY:
             return None if self._backend.model.built else _UNBUILT
         if self.reversible:

@@ -13,6 +13,7 @@ from keras import ops, tree
 from stepgate.adapters.compiled.frame import LOSS
 from stepgate.adapters.compiled.names import Names
 from stepgate.adapters.compiled.replay_values import ReplayValues
+from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import KerasBackend, Values
 from stepgate.adapters.keras.tensors import is_float, output_of, size_of
 from stepgate.agent.usercode import is_user_file
@@ -34,6 +35,11 @@ def defined_at(thing: Any) -> tuple[Location, ...]:
         if (thing := next(filter(callable, inner), None)) is None:
             break
     return ()
+
+
+def _training(function: Callable[..., Any]) -> dict[str, bool]:
+    """Return the argument that tells a function that it is training, if it takes one."""
+    return {"training": True} if "training" in inspect.signature(function).parameters else {}
 
 
 @contextmanager
@@ -125,8 +131,8 @@ class LayerReplay:
         mapping = list(zip(self._backend.variables, values, strict=True))
         with keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False):
             with _intercepting(interceptor):
-                made = model(x, training=True) if model._call_has_training_arg else model(x)
-            loss = model._compute_loss(x=x, y=y, y_pred=made, sample_weight=weight, training=True)
+                made = model(x, **_training(model.call))
+            loss = model.compute_loss(x, y, made, weight, **_training(model.compute_loss))
         return ops.sum(loss)
 
     def _record(self, original: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> Any:
@@ -208,8 +214,7 @@ class LayerReplay:
             for offset in offsets:
                 plain = leaves[offset.place]
                 leaves[offset.place] = plain + offset.zeros
-                if (mask := getattr(plain, "_keras_mask", None)) is not None:
-                    leaves[offset.place]._keras_mask = mask
+                _internals.copy_mask(plain, leaves[offset.place])
             args, kwargs = tree.pack_sequence_as((args, kwargs), leaves)
         return original(layer, *args, **kwargs)
 

@@ -26,6 +26,8 @@ class KerasBackend(ABC):
 
     distributed = False
     """True if a step involves other replicas, so that this one can neither replay nor undo it."""
+    grouped = False
+    """True if what `train` gives as a batch is a whole `steps_per_execution` group."""
     edited = False
     """Set when a console changes a value or skips a step."""
 

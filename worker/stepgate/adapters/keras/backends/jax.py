@@ -1,13 +1,13 @@
 """On JAX the variables are empty during an epoch: their values go from one step to the next."""
 
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import jax
-from keras.src.trainers.data_adapters.data_adapter_utils import PartialBatchList
 
 from stepgate.adapters.jax import arrays
+from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
 from stepgate_common.frame import Array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -19,6 +19,9 @@ class JaxBackend(KerasBackend):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.distributed = jax.process_count() > 1
+        stacked = _internals.STACKS_BATCHES and model.steps_per_execution > 1
+        self.grouped = stacked and not _internals.HAS_UNSTACKED_GROUP
+        self._unstacked = _internals.unstacked_group() if stacked and not self.grouped else None
         self._values: list[Any] = []
         self._sizes: list[int] = []
         self._in_place: bool | None = None
@@ -26,9 +29,11 @@ class JaxBackend(KerasBackend):
     def train(self, function: Function, arguments: Values, step: Function) -> Any:
         state, iterator = arguments
         feed, whole = next(iterator), False
-        if self.model.steps_per_execution == 1:
-            batches = [feed]
-        elif isinstance(feed, PartialBatchList):
+        batches: Iterable[Any]
+        if self._unstacked is None:
+            more = 0 if self.grouped else self.model.steps_per_execution - 1
+            batches = chain([feed], islice(iterator, more))
+        elif isinstance(feed, self._unstacked):
             batches = feed
         else:
             count = jax.tree.leaves(feed)[0].shape[0]
@@ -57,7 +62,7 @@ class JaxBackend(KerasBackend):
         return tuple(list(islice(values, size)) for size in self._sizes)
 
     def run(self, batch: Any) -> Any:
-        feed = batch if self.model.steps_per_execution == 1 else PartialBatchList([batch])
+        feed = batch if self._unstacked is None else self._unstacked([batch])
         logs, state = self._function(self._state(), iter([feed]))
         self._take(state)
         return logs

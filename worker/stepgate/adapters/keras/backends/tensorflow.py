@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
 
 
@@ -31,7 +32,7 @@ class TensorFlowBackend(KerasBackend):
         # Keras does this itself on the other backends. A step of the script's may build otherwise.
         if type(self.model).train_step is keras.Model.train_step and not self.distributed:
             with suppress(Exception):  # The step will fail too, and say why.
-                self.model._symbolic_build(data_batch=batch)
+                _internals.build_for(self.model, batch)
 
     def train(self, function: Function, arguments: Values, step: Function) -> Any:
         (iterator,) = arguments
