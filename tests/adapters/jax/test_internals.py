@@ -12,6 +12,11 @@ from tests.support.renaming import after, our_lines
 pytestmark = pytest.mark.frameworks
 SCRIPT = Path(__file__).with_name("scanning.py")
 BAD_STEP = 2
+NO_REPLAY = {
+    "jit options": "rename('jax', '_jit_info')",
+    "binding": "rename('jax', 'get_bind_params')",
+    "literals": "import jax.extend.core; del jax.extend.core.Literal",
+}
 NO_FRAMES = "from jaxlib import _jax; del _jax.Traceback.frames"
 
 
@@ -33,9 +38,9 @@ def run_without(lab, statement, lost):
     return finding
 
 
-@pytest.mark.parametrize("name", ["_jit_info", "get_bind_params", "Literal"])
-def test_with_no_replay_a_nan_is_still_caught_and_no_op_is_blamed(lab, name):
-    finding = run_without(lab, f"rename('jax', {name!r})", "checked but not replayed")
+@pytest.mark.parametrize("removal", NO_REPLAY.values(), ids=NO_REPLAY)
+def test_with_no_replay_a_nan_is_still_caught_and_no_op_is_blamed(lab, removal):
+    finding = run_without(lab, removal, "checked but not replayed")
     assert (finding["op"], finding["evidence"]) == (None, "observed")
     assert f"JAX {jax.__version__}, the step cannot be replayed" in finding["message"]
 
