@@ -4,12 +4,12 @@ import sys as _sys
 import typing as _typing
 
 from stepgate import _connection
-from stepgate.graph import namespace as _namespace
-from stepgate.graph import observer as _observer
 from stepgate.graph.api.core import *  # noqa: F403
-from stepgate.graph.api.ops import *  # noqa: F403
 from stepgate.graph.api.training import *  # noqa: F403
 from stepgate.graph.app import compat as _compat
+from stepgate.graph.base import namespace as _namespace
+from stepgate.graph.op_api.ops import *  # noqa: F403
+from stepgate.graph.runtime import observer as _observer
 
 __version__ = VERSION = "1.15.0"
 """The release of TensorFlow whose names these are."""

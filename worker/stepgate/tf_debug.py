@@ -13,7 +13,7 @@ from stepgate.adapters.graph.wrappers import (
     WatchOptions,
     has_inf_or_nan,
 )
-from stepgate.graph import namespace as _namespace
+from stepgate.graph.base import namespace as _namespace
 from stepgate_common.recording.dump_dir import DebugDumpDir
 
 __all__ = [

@@ -71,5 +71,5 @@ def agent():
 def sess(agent):
     """A default session on a fresh graph, which reports to `agent`."""
     with tf.Session(graph=tf.Graph()) as session:
-        session.state.observer = GraphObserver(agent)
+        session.set_observer(GraphObserver(agent))
         yield session

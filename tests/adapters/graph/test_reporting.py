@@ -7,8 +7,9 @@ from stepgate import tf
 from stepgate.adapters.drops import LASTING
 from stepgate.adapters.graph.history import Epochs
 from stepgate.agent.interface import Verdict
-from stepgate.graph.observer import unobserved
-from stepgate.graph.state import InputProgress
+from stepgate.graph.framework.state import InputProgress
+from stepgate.graph.runtime.observer import unobserved
+from tests.graph.marks import needs_bfloat16
 
 STEP = ["run", "before_update", "step_done"]
 NO_STEP = ["run", "run_done"]
@@ -79,7 +80,9 @@ def test_sentinels_come_after_collectives_and_before_any_change(sess, agent):
     assert weights == [1]
 
 
-@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32, tf.float64])
+@pytest.mark.parametrize(
+    "dtype", [tf.float16, pytest.param(tf.bfloat16, marks=needs_bfloat16), tf.float32, tf.float64]
+)
 def test_a_bad_gradient_trips_though_the_loss_is_finite(sess, agent, dtype):
     w = tf.Variable([0.0, 1.0], dtype=dtype)
     (grad,) = tf.gradients(tf.reduce_sum(tf.sqrt(w)), w)

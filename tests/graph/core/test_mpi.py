@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from stepgate import tf
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
+needs_mpi = pytest.mark.skipif(not MPIEXEC.exists(), reason="needs mpiexec")
 JOB = """
 import json, sys
 import numpy as np
@@ -39,6 +42,7 @@ def test_a_lone_process_is_a_job_of_one(sess):
     assert tf.mpi.all_reduce(tf.constant(3.0), average=True).eval() == 3
 
 
+@needs_mpi
 def test_ranks_agree_whatever_the_order_of_their_fetches(tmp_path):
     command = [MPIEXEC, "-n", "2", sys.executable, "-c", JOB, tmp_path]
     subprocess.run(command, check=True, timeout=120)
@@ -46,6 +50,7 @@ def test_ranks_agree_whatever_the_order_of_their_fetches(tmp_path):
         assert json.loads((tmp_path / rank).read_text()) == [[3], [15], 2, [1, 0.5, 0, 0], [1]]
 
 
+@needs_mpi
 def test_a_rank_that_crashes_does_not_leave_its_peers_waiting():
     script = "from stepgate import tf; tf.Session().run(tf.mpi.all_reduce(1 / tf.mpi.rank()))"
     command = [MPIEXEC, "-n", "2", sys.executable, "-c", script]

@@ -110,7 +110,8 @@ def test_py_func(sess):
 
 def test_numpy_stays_silent(sess):
     x = tf.placeholder(tf.float32)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         got = sess.run([tf.log(x), x / x, tf.log(-1.0), tf.constant(1e300, tf.float32)], {x: 0})
     assert str(np.array(got)) == "[-inf  nan  nan  inf]"
 
@@ -140,3 +141,12 @@ def test_a_chain_of_50_000_ops_needs_no_recursion(sess):
     (slope,) = tf.gradients(y, x)
     assert len(sess.graph.get_operations()) > 50_000
     assert sess.run([y, slope], {x: 3}) == [3, 1]
+
+
+def test_a_scalar_keeps_its_type(sess):
+    """On numpy 1, arithmetic with a Python number widens a scalar to 64 bits."""
+    x, counter = tf.placeholder(tf.float32, []), tf.Variable(0)
+    sess.run(counter.initializer)
+    fetches = [tf.sigmoid(x), tf.reduce_mean([x, x]), counter.count_up_to(2), counter]
+    values = sess.run(fetches, {x: 0.5})
+    assert [value.dtype.name for value in values] == ["float32", "float32", "int32", "int32"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stepgate import tf
+from tests.graph.marks import needs_bfloat16
 from tests.graph.ops.cases import INPUTS, LINES, Case, answers
 
 
@@ -61,7 +62,7 @@ def test_channels_may_come_first(sess, build):
     )
 
 
-@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+@pytest.mark.parametrize("dtype", [tf.float16, pytest.param(tf.bfloat16, marks=needs_bfloat16)])
 def test_kernels_return_the_type_and_shape_that_was_inferred(dtype):
     wrong = []
     for line in (line for line in LINES if "values" in answers()[line.lstrip("~")]):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from stepgate import tf
-from stepgate.graph.registry import NO_GRADIENT, OP_DEFS, defop, like_input
+from stepgate.graph.framework.building import NO_GRADIENT, OP_DEFS
+from stepgate.graph.registry import defop, like_input
 from tests.graph.ops.cases import LINES, Case, answers, weights
 
 STEP = 1e-6

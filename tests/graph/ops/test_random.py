@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stepgate import tf
+from tests.graph.marks import needs_bfloat16
 
 COUNT = 20_000
 DRAWS = [
@@ -39,7 +40,9 @@ def test_either_seed_fixes_the_sequence(draw):
     np.testing.assert_equal(np.random.get_state()[1:3], before)
 
 
-@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16, tf.float32, tf.float64])
+@pytest.mark.parametrize(
+    "dtype", [tf.float16, pytest.param(tf.bfloat16, marks=needs_bfloat16), tf.float32, tf.float64]
+)
 def test_distributions(sess, dtype):
     tf.set_random_seed(0)
     drawn = sess.run(

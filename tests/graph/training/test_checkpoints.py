@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from stepgate import tf
+from tests.graph.marks import needs_bfloat16
 
 VERSION_1 = Path(__file__).parents[2] / "formats" / "checkpoint_v1"
 
@@ -47,7 +48,10 @@ def test_a_version_1_checkpoint_is_still_read(model):
     np.testing.assert_equal(model.sess.run(model.variables), model.saved)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "float16", "bfloat16", "uint8", "complex64"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["bool", "float16", pytest.param("bfloat16", marks=needs_bfloat16), "uint8", "complex64"],
+)
 def test_each_type_comes_back_as_it_was(tmp_path, dtype):
     value = np.array([1, 0]).astype(tf.as_dtype(dtype).as_numpy_dtype)
     variable, sess = tf.Variable(value), tf.Session()

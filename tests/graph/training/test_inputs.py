@@ -3,11 +3,10 @@
 import threading
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from stepgate import tf
-from stepgate.graph.state import THIS_RUN
+from stepgate.graph.framework.state import THIS_RUN
 
 TEN = np.arange(10)
 
@@ -111,6 +110,7 @@ def test_closing_the_session_ends_runners_that_have_no_coordinator():
 
 
 def test_a_data_frame_is_batched_across_its_epochs():
+    pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"size": [1.5, 2.5, 3.5], "job": ["a", "b", "c"]})
     input_fn = tf.estimator.inputs.pandas_input_fn(frame, pd.Series([1, 0, 1]), 4, 2, False)
     batch, sess = input_fn(), tf.Session()
@@ -122,6 +122,7 @@ def test_a_data_frame_is_batched_across_its_epochs():
 
 
 def test_missing_text_in_a_data_frame_is_named():
+    pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"job": ["a", None]})
     with pytest.raises(TypeError, match="missing values"):
         tf.estimator.inputs.pandas_input_fn(frame, shuffle=False)()

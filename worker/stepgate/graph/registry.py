@@ -1,29 +1,15 @@
 """The one place where an op is declared: its kernel, its shapes, its gradient and its traits."""
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from stepgate.graph.dtypes import DType
-from stepgate.graph.errors import OpError
-from stepgate.graph.graph import graph_of
-from stepgate.graph.tensor import Operation, Tensor
-
-MAX_FOLDED_ELEMENTS = 4096
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.framework.building import add_op, declare
+from stepgate.graph.framework.constants import convert_alike, convert_to_tensor
+from stepgate.graph.framework.default_graph import graph_of
+from stepgate.graph.framework.graph import Operand, Operation, OpKind, Tensor
 
 Spec = tuple[DType, Any]
-Kernel = Callable[..., Any]
-OP_DEFS: dict[str, OpDef] = {}
-
-
-def NO_GRADIENT(op: Operation, *grads: Any) -> list[None]:
-    """The gradient of an op through which nothing flows back."""
-    return [None] * len(op.inputs)
 
 
 def like_input(x: Tensor, *others: Tensor, **attrs: Any) -> Spec:
@@ -31,28 +17,15 @@ def like_input(x: Tensor, *others: Tensor, **attrs: Any) -> Spec:
     return x.dtype, x.shape
 
 
-@dataclass(frozen=True, eq=False)
-class OpDef:
-    """A kind of op. Calling it builds one. `docs/graph-engine.md` explains each field."""
+def _reference_to(value: Any) -> Tensor:
+    """Return the tensor through which an op holds a variable."""
+    if isinstance(value, Operand) and value.op.type == "VariableV2":
+        return value.op.outputs[0]
+    raise TypeError(f"Expected a tf.Variable, but got {value!r}; only a variable can be changed.")
 
-    type: str
-    infer: Callable[..., Any]
-    kernel: Kernel | None = None
-    bind: Callable[[Operation], Kernel] | None = None
-    grad: Callable[..., Sequence[Any]] | None = None
-    partial: Callable[[Operation], Sequence[int | None] | None] | None = None
-    args: Sequence[str] = ()
-    same_dtype: bool | Sequence[int] = False
-    sparse_grad: bool = False
-    stateful: bool = False
-    random: bool = False
-    source: bool = False
-    collective: bool = False
-    update: bool = False
-    refs: int = 0
-    gradient_input: int | None = None
-    foldable: bool = True
-    merges: bool = False
+
+class OpDef(OpKind):
+    """A kind of op that can be called on tensors, variables or Python values, to build one."""
 
     def __call__(self, *inputs: Any, name: str | None = None, **attrs: Any) -> Tensor:
         """Build the op and return its first output."""
@@ -73,7 +46,7 @@ class OpDef:
                     f"Input '{tensor.name}' of '{self.type}' Op has type {tensor.dtype.name} that "
                     f"does not match type {alike[0].dtype.name} of '{alike[0].name}'. Use tf.cast."
                 )
-        return graph.add_op(self, tensors, attrs, scope[:-1])
+        return add_op(graph, self, tensors, attrs, scope[:-1])
 
     def _alike(self, count: int) -> Sequence[int]:
         if isinstance(self.same_dtype, bool):
@@ -81,11 +54,7 @@ class OpDef:
         return self.same_dtype
 
     def _convert(self, inputs: Sequence[Any]) -> list[Tensor]:
-        # Constants and variables are themselves ops, so their modules import this one.
-        from stepgate.graph.constants import convert_alike, convert_to_tensor
-        from stepgate.graph.variables import reference_to
-
-        values = [*map(reference_to, inputs[: self.refs]), *inputs[self.refs :]]
+        values = [*map(_reference_to, inputs[: self.refs]), *inputs[self.refs :]]
         names = [*self.args, *[None] * len(values)]
         alike = self._alike(len(values))
         converted = convert_alike([values[i] for i in alike], [names[i] for i in alike])
@@ -93,58 +62,11 @@ class OpDef:
             values[index] = tensor
         return [convert_to_tensor(v, name=name) for v, name in zip(values, names, strict=False)]
 
-    def infer_for(self, op: Operation) -> Any:
-        """Return the types and shapes of a new op's outputs."""
-        try:
-            return self.infer(*op.inputs, **op.attrs)
-        except ValueError as error:
-            shapes = ", ".join(str(tensor.shape) for tensor in op.inputs)
-            inputs = f" with input shapes: {shapes}" if shapes else ""
-            reason = str(error).removesuffix(".")
-            raise ValueError(f"{reason} for '{op.name}' (op: '{self.type}'){inputs}.") from None
-
-    def kernel_for(self, op: Operation) -> Kernel:
-        """Return the function from `op`'s input values to its outputs."""
-        if self.bind is not None:
-            return self.bind(op)
-        assert self.kernel is not None
-        return functools.partial(self.kernel, **op.attrs) if op.attrs else self.kernel
-
-    def fold(self, op: Operation) -> None:
-        """Work out what is already known of a new op's values, for shape inference."""
-        if self.stateful or not self.foldable or not op.outputs:
-            return
-        if all(tensor.constant is not None for tensor in op.inputs):
-            sizes = [tensor.shape.num_elements() for tensor in op.outputs]
-            if not op.inputs or all(n is not None and n <= MAX_FOLDED_ELEMENTS for n in sizes):
-                self._evaluate(op)
-        output = op.outputs[0]
-        known = self.partial(op) if self.partial and output.constant is None else None
-        if known is not None:
-            output.partial = list(known)
-            if None not in output.partial and output.shape.rank in (0, 1):
-                value = np.array(output.partial, output.dtype.np)
-                output.constant = value if output.shape.rank else value.reshape(())
-
-    def _evaluate(self, op: Operation) -> None:
-        try:
-            with np.errstate(all="ignore"):
-                result = self.kernel_for(op)(*(tensor.constant for tensor in op.inputs))
-        except (OpError, ValueError, TypeError, IndexError, ArithmeticError):
-            return  # The run that needs this op will raise it, as in TensorFlow.
-        for tensor, value in zip(
-            op.outputs, result if op.returns_sequence else [result], strict=True
-        ):
-            tensor.constant = value
-
 
 def defop(type: str, **fields: Any) -> OpDef:
-    """Declare a kind of op; `fields` are those of `OpDef`."""
-    if type in OP_DEFS:
-        raise ValueError(f"The op type {type} is declared twice.")
+    """Declare a kind of op; `fields` are those of `OpKind`."""
     if ("kernel" in fields) == ("bind" in fields):
         raise ValueError(f"The op type {type} needs either `kernel` or `bind`.")
     traits = ("stateful", "random", "source", "collective", "update", "refs")
     fields["stateful"] = any(fields.get(trait) for trait in traits)
-    OP_DEFS[type] = OpDef(type, **fields)
-    return OP_DEFS[type]
+    return declare(OpDef(type, **fields))

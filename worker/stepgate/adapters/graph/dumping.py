@@ -25,8 +25,8 @@ from stepgate.agent.identity import discover
 from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate.agent.log import warn
 from stepgate.agent.usercode import source_lines, user_stack, with_text
-from stepgate.graph.errors import CancelledError, OpError, OutOfRangeError
-from stepgate.graph.executor import Run
+from stepgate.graph.base.errors import CancelledError, OpError, OutOfRangeError
+from stepgate.graph.runtime.executor import PlanRun
 from stepgate_common.errors import RecordingError
 from stepgate_common.frame import Node
 from stepgate_common.inspection.inspector import Inspector
@@ -66,7 +66,7 @@ class Dumper:
         self._findings: list[Finding] = []
         self._folders: deque[tuple[int, Path]] = deque()
 
-    def observe(self, run: Run, fetches: Any, feed_dict: Any) -> None:
+    def observe(self, run: PlanRun, fetches: Any, feed_dict: Any) -> None:
         kind: RunKind | None = run.plan.notes
         if kind is None or not kind.listed:
             kind = kind_of(run)

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from stepgate.graph import state_ops
-from stepgate.graph.executor import Run
-from stepgate.graph.flow import loop_of
-from stepgate.graph.plan import RUN_SLOT
-from stepgate.graph.replay import Replay
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.framework.flow import loop_of
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.runtime.executor import PlanRun
+from stepgate.graph.runtime.plan import RUN_SLOT
+from stepgate.graph.runtime.replay import PlanReplay
+from stepgate.graph.variables import state_ops
 from stepgate_common.errors import StepgateError
 
 
-def _is_over(run: Run) -> bool:
+def _is_over(run: PlanRun) -> bool:
     return run.finished or run.failed is not None
 
 
-def set_variable(run: Run, variable: Tensor, value: Any, dry_run: bool) -> None:
+def set_variable(run: PlanRun, variable: Tensor, value: Any, dry_run: bool) -> None:
     """Give a variable a new value. A run that has yet to update goes on as if it had read that."""
     if not _is_over(run) and run.reached <= len(run.plan.schedule.early):
         reads = [
@@ -29,7 +29,7 @@ def set_variable(run: Run, variable: Tensor, value: Any, dry_run: bool) -> None:
         run.state.cell(variable.op).write(value)
 
 
-def set_tensor(run: Run, tensor: Tensor, value: Any, dry_run: bool) -> None:
+def set_tensor(run: PlanRun, tensor: Tensor, value: Any, dry_run: bool) -> None:
     """Put `value` in place of a tensor for the rest of this run."""
     if _is_over(run):
         raise StepgateError(
@@ -50,7 +50,7 @@ def set_tensor(run: Run, tensor: Tensor, value: Any, dry_run: bool) -> None:
         place[0][place[1]] = value
 
 
-def _check_not_shared(run: Run, tensor: Tensor) -> None:
+def _check_not_shared(run: PlanRun, tensor: Tensor) -> None:
     affected = {tensor}
     for step in run.plan.steps[: run.reached]:
         op = step.op
@@ -65,8 +65,8 @@ def _check_not_shared(run: Run, tensor: Tensor) -> None:
             affected.update(op.outputs)
 
 
-def _recompute(run: Run, overrides: dict[Tensor, Any], dry_run: bool) -> None:
-    replay = Replay(run, overrides)
+def _recompute(run: PlanRun, overrides: dict[Tensor, Any], dry_run: bool) -> None:
+    replay = PlanReplay(run, overrides)
     if replay.error is not None:
         raise StepgateError(
             f"With that value {replay.error.op.name} fails: {replay.error.message} "

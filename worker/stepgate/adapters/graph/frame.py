@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.adapters.graph import edits
-from stepgate.adapters.graph.history import History, RunKind
-from stepgate.adapters.graph.nodes import Absences, describe
+from stepgate.adapters.graph import edits, saving
+from stepgate.adapters.graph.history import RunHistory, RunKind
+from stepgate.adapters.graph.nodes import NotRunReasons, describe
 from stepgate.agent.interface import LiveFrame
-from stepgate.graph import dtypes, mpi, state_ops
-from stepgate.graph.executor import MAX_LOOP_RECORDS, Run
-from stepgate.graph.flow import Branch, loop_of, outermost, outward
-from stepgate.graph.graph import Graph, GraphKeys
-from stepgate.graph.replay import Replay
-from stepgate.graph.tensor import Operation, Tensor
-from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate.graph.base import dtypes
+from stepgate.graph.distributed import mpi
+from stepgate.graph.framework.default_graph import GraphKeys
+from stepgate.graph.framework.flow import loop_of, outermost, outward
+from stepgate.graph.framework.graph import Branch, Graph, Operation, Tensor
+from stepgate.graph.runtime.executor import MAX_LOOP_RECORDS, PlanRun
+from stepgate.graph.runtime.replay import PlanReplay
+from stepgate.graph.variables import state_ops
+from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
 from stepgate_common.frame import Array, Node
 
 _NOT_YET = "it has not run yet in this run; `until` or `stepi` goes to it"
@@ -30,11 +32,11 @@ class GraphFrame(LiveFrame):
     """Reads what the run still holds, and replays it for the rest."""
 
     error: Exception | None = None
-    _replay: Replay | None = None
+    _replay: PlanReplay | None = None
     _replay_at: Any = None
 
     def __init__(
-        self, run: Run, kind: RunKind, step: Callable[[], int], with_stacks: bool = True
+        self, run: PlanRun, kind: RunKind, step: Callable[[], int], with_stacks: bool = True
     ) -> None:
         self.run = run
         self.step = step
@@ -57,18 +59,18 @@ class GraphFrame(LiveFrame):
             nodes[key] = describe(op, self._kind.fed, self._with_stacks)
         return nodes[key]
 
-    def replay(self) -> Replay:
+    def replay(self) -> PlanReplay:
         at = self.run.reached, self.run.failed
         if self._replay is None or self._replay_at != at:
-            self._replay, self._replay_at = Replay(self.run), at
+            self._replay, self._replay_at = PlanReplay(self.run), at
         self.replayed = True
         return self._replay
 
     def nodes(self) -> Sequence[Node]:
         run, kind = self.run, self._kind
-        history = run.state.resource(History, History)
+        history = run.state.resource(RunHistory, RunHistory)
         counts = history.run_counts()
-        absences = Absences(run.plan.schedule, history, self.graph.variables.values())
+        absences = NotRunReasons(run.plan.schedule, history, self.graph.variables.values())
         reasons = {feed.op: "" for feed in run.plan.schedule.feeds}
         reasons.update((op, self._why_not(op)) for op in kind.ops if op not in reasons)
         held = (tensor.op for op in kind.ops for tensor in op.inputs[: op.op_def.refs])
@@ -150,12 +152,15 @@ class GraphFrame(LiveFrame):
             self._replay = None
 
     def profile(self) -> Mapping[str, float]:
-        return {op.name: seconds for op, seconds in Replay(self.run).seconds.items()}
+        return {op.name: seconds for op, seconds in PlanReplay(self.run).seconds.items()}
 
     def save(self) -> bytes:
-        from stepgate.adapters.graph.bundle import save
-
-        return save(self)
+        run = self.run
+        if not run.reached and run.failed is None:
+            raise UnsupportedError("Nothing has run yet. Save at a later stop, as after `step`.")
+        lines = [at for node in self.nodes() if not node.why_not for at in node.stack]
+        lines += self.node(run.failed).stack if run.failed else ()
+        return saving.save(run, self.replay().recorded, self.error, self.step(), lines)
 
     def notes(self) -> Sequence[str]:
         notes = []

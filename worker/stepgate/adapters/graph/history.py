@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stepgate.graph import state_ops
-from stepgate.graph.plan import Plan, Program
-from stepgate.graph.state import InputProgress
-from stepgate.graph.tensor import Operation
+from stepgate.graph.framework.graph import Operation
+from stepgate.graph.framework.state import InputProgress
+from stepgate.graph.runtime.plan import BoundOps, ExecutionPlan
+from stepgate.graph.variables import state_ops
 from stepgate_common.frame import Node, RunInfo
 
 MAX_RUN_KINDS = 64
 
 
-def ops_of(program: Program) -> Iterator[Operation]:
+def ops_of(program: BoundOps) -> Iterator[Operation]:
     """Yield a program's ops in order, with each loop's own just before it."""
     for section in program.sections:
         for step in section.steps:
@@ -28,7 +28,7 @@ def ops_of(program: Program) -> Iterator[Operation]:
 class RunKind:
     """What all runs of one plan have in common."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExecutionPlan) -> None:
         schedule = plan.schedule
         self.info = RunInfo(
             fetches=[fetch.name for fetch in schedule.fetches],
@@ -54,7 +54,7 @@ class RunKind:
         self.slow_sentinels = [t for t in others if t.dtype.np.char not in "fd"]
 
 
-class History:
+class RunHistory:
     """The kinds of run that one session has made."""
 
     def __init__(self) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.adapters.graph.history import History
+from stepgate.adapters.graph.history import RunHistory
 from stepgate.agent.usercode import is_user_file
-from stepgate.graph import state_ops
-from stepgate.graph.flow import Loop, loop_of, needed_ops, outermost
-from stepgate.graph.schedule import Schedule
-from stepgate.graph.stacks import Site
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.framework.flow import loop_of, needed_ops, outermost
+from stepgate.graph.framework.graph import Operation, Tensor, WhileLoop
+from stepgate.graph.framework.stacks import Site
+from stepgate.graph.runtime.schedule import Schedule
+from stepgate.graph.variables import state_ops
 from stepgate_common.frame import Location, Node, Output, Role
 
 MAX_ATTRIBUTE_TEXT = 120
@@ -52,7 +52,7 @@ def _attribute(value: Any) -> str:
 def _inputs(op: Operation) -> list[str]:
     """A loop's outputs come from its body, and its variables from outside or the turn before."""
     inputs = list(op.inputs)
-    if isinstance(loop := op.attrs.get("loop"), Loop):
+    if isinstance(loop := op.attrs.get("loop"), WhileLoop):
         inputs += loop.results
     elif (loop := loop_of(op.flow)) and loop.op and op.type == "LoopVariable":
         inputs += [t for a, t in zip(loop.arguments, loop.op.inputs, strict=False) if a.op is op]
@@ -82,10 +82,10 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(names[:MAX_NAMED_FETCHES]) + more
 
 
-class Absences:
+class NotRunReasons:
     """Says why an op is no part of a schedule, and which fetch would run it."""
 
-    def __init__(self, schedule: Schedule, history: History, variables: Iterable[Any]) -> None:
+    def __init__(self, schedule: Schedule, history: RunHistory, variables: Iterable[Any]) -> None:
         self._schedule = schedule
         self._history = history
         self._initializers = set(needed_ops(v.initializer for v in variables))

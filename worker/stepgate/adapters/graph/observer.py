@@ -10,13 +10,13 @@ import numpy as np
 
 from stepgate.adapters.drops import Drops
 from stepgate.adapters.graph.frame import GraphFrame
-from stepgate.adapters.graph.history import Epochs, History, RunKind
+from stepgate.adapters.graph.history import Epochs, RunHistory, RunKind
 from stepgate.agent.agent import Agent
 from stepgate.agent.interface import UNKNOWN, Sentinels, Verdict
-from stepgate.graph.errors import CancelledError, OpError, OutOfRangeError
-from stepgate.graph.executor import Run
-from stepgate.graph.state import THIS_RUN
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.base.errors import CancelledError, OpError, OutOfRangeError
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.framework.state import THIS_RUN
+from stepgate.graph.runtime.executor import PlanRun
 from stepgate.graph.train.global_step import get_global_step
 from stepgate_common.errors import StepgateError
 from stepgate_common.tensors.stats import has_non_finite
@@ -42,7 +42,7 @@ class GraphObserver:
         self._drops = Drops()
         self._epochs = _epochs.setdefault(agent, Epochs())
 
-    def observe(self, run: Run, fetches: Any, feed_dict: Any) -> None:
+    def observe(self, run: PlanRun, fetches: Any, feed_dict: Any) -> None:
         agent = self.agent
         kind: RunKind | None = run.plan.notes
         if agent.active and (kind is None or not kind.listed):
@@ -87,14 +87,14 @@ class GraphObserver:
             agent.set_epoch(self._epochs.complete)
         agent.step_done(frame)
 
-    def _new_kind(self, run: Run) -> RunKind | None:
+    def _new_kind(self, run: PlanRun) -> RunKind | None:
         try:
             return kind_of(run)
         except Exception as error:
             self.agent.fail(error)
             return None
 
-    def _new_frame(self, run: Run, kind: RunKind) -> GraphFrame | None:
+    def _new_frame(self, run: PlanRun, kind: RunKind) -> GraphFrame | None:
         try:
             return GraphFrame(run, kind, self._step, self._with_stacks)
         except Exception as error:
@@ -106,7 +106,7 @@ class GraphObserver:
             if (global_step := get_global_step(frame.graph)) is not None:
                 self.agent.resume_from(int(frame.read(global_step.name)))
 
-    def _count_epoch(self, run: Run) -> None:
+    def _count_epoch(self, run: PlanRun) -> None:
         if (progress := THIS_RUN.progress) is not None:
             self.agent.set_epoch(self._epochs.hand_over(progress, weakref.ref(run.state)))
 
@@ -136,7 +136,7 @@ class GraphObserver:
         else:
             self.agent.collective(op.name)
 
-    def _sentinels(self, run: Run, kind: RunKind) -> Sentinels | None:
+    def _sentinels(self, run: PlanRun, kind: RunKind) -> Sentinels | None:
         """None if the run is no step. One whose update is left out because of a NaN still is."""
         try:
             sentinels = sentinels_of(run, kind)
@@ -151,13 +151,13 @@ class GraphObserver:
             return Sentinels()
 
 
-def kind_of(run: Run) -> RunKind:
+def kind_of(run: PlanRun) -> RunKind:
     kind = run.plan.notes = run.plan.notes or RunKind(run.plan)
-    run.state.resource(History, History).add(kind)
+    run.state.resource(RunHistory, RunHistory).add(kind)
     return kind
 
 
-def sentinels_of(run: Run, kind: RunKind) -> Sentinels:
+def sentinels_of(run: PlanRun, kind: RunKind) -> Sentinels:
     values, squares = run.values, 0.0
     loss = _loss(values[kind.loss_slot]) if kind.loss_slot else UNKNOWN
     for slot in kind.quick_slots:
@@ -185,7 +185,7 @@ def _loss(value: Any) -> float:
     return float(np.mean(value, dtype=np.float64) if value.ndim else value)
 
 
-def _infected(run: Run) -> bool:
+def _infected(run: PlanRun) -> bool:
     """Tell whether all that this rank made was finite, until a collective mixed in the others'."""
 
     def any_bad(tensors: Sequence[Tensor]) -> bool:

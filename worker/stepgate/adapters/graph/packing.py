@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.basic_ops import same
-from stepgate.graph.dtypes import DType, as_dtype
-from stepgate.graph.flow import Branch, Flow, Loop, outward
-from stepgate.graph.graph import Graph
+from stepgate.graph.base.dtypes import DType, as_dtype
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.building import OP_DEFS, fold
+from stepgate.graph.framework.flow import outward
+from stepgate.graph.framework.graph import Branch, Flow, Graph, Operation, Tensor, WhileLoop
+from stepgate.graph.framework.stacks import Site
+from stepgate.graph.ops.basic import same
 from stepgate.graph.ops.windows import Window
-from stepgate.graph.registry import OP_DEFS
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.stacks import Site
-from stepgate.graph.tensor import Operation, Tensor
 from stepgate_common.errors import UnsupportedError
 from stepgate_common.frame import Array
 
@@ -34,9 +33,9 @@ def _closure(roots: Iterable[Operation]) -> list[Operation]:
         pending += [*op.control_inputs, *filter(None, [op.forward])]
         if isinstance(op.flow, Branch):
             tensors.append(op.flow.pivot)
-        elif isinstance(op.flow, Loop) and op.flow.op is not None:
+        elif isinstance(op.flow, WhileLoop) and op.flow.op is not None:
             pending.append(op.flow.op)
-        if isinstance(loop := op.attrs.get("loop"), Loop):
+        if isinstance(loop := op.attrs.get("loop"), WhileLoop):
             pending += loop.ops
         pending += [tensor.op for tensor in tensors]
     return sorted(found, key=lambda op: op.id)
@@ -126,7 +125,7 @@ class Unpacker:
         self._flows: list[Any] = []
         for fields in packed["flows"]:
             parent: Any = self.value(fields["parent"])
-            self._flows.append(Branch(parent, parent) if "pivot" in fields else Loop(parent))
+            self._flows.append(Branch(parent, parent) if "pivot" in fields else WhileLoop(parent))
         stacks = [tuple(Site(*site) for site in stack) for stack in packed["stacks"]]
         for fields in packed["ops"]:
             self._op(fields, stacks[fields["stack"]])
@@ -175,4 +174,5 @@ class Unpacker:
         op.control_inputs = list(map(self.graph.get_operation_by_name, fields["controls"]))
         op.flow, op.forward = self.value(fields["flow"]), self.value(fields["forward"])
         op.returns_sequence, op.is_update, op.stack = fields["sequence"], fields["update"], stack
-        self.graph.adopt(op)
+        fold(op)
+        self.graph.register(op)

@@ -14,11 +14,11 @@ from stepgate.adapters.graph.observer import GraphObserver, OpTest
 from stepgate.agent.agent import Agent
 from stepgate.agent.log import warn
 from stepgate.agent.registry import agent_for
-from stepgate.graph.executor import Run
-from stepgate.graph.graph import default_session
-from stepgate.graph.observer import OVERRIDE, Observer
-from stepgate.graph.session import callable_for
-from stepgate.graph.tensor import Operation
+from stepgate.graph.framework.default_graph import default_session
+from stepgate.graph.framework.graph import Operation
+from stepgate.graph.runtime.executor import PlanRun
+from stepgate.graph.runtime.observer import OVERRIDE, Observer
+from stepgate.graph.runtime.session import callable_for
 from stepgate_common.frame import Array, Node, Output
 from stepgate_common.inspection.datum import Datum
 from stepgate_common.tensors.stats import has_non_finite
@@ -66,7 +66,7 @@ class _OnThreads:
     def __init__(self, observer: Observer, pattern: str) -> None:
         self._observer, self._names = observer, re.compile(pattern)
 
-    def observe(self, run: Run, fetches: Any, feed_dict: Any) -> None:
+    def observe(self, run: PlanRun, fetches: Any, feed_dict: Any) -> None:
         if self._names.match(threading.current_thread().name):
             self._observer.observe(run, fetches, feed_dict)
         else:
@@ -198,7 +198,7 @@ class DebugHook(_Debugging):
         """Nothing is added to the graph."""
 
     def after_create_session(self, session: Any, coord: Any) -> None:
-        session.state.observer = self._observer
+        session.set_observer(self._observer)
 
     def before_run(self, run_context: Any) -> None:
         """Nothing more is fetched."""

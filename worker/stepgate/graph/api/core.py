@@ -2,34 +2,11 @@
 
 import builtins as _builtins
 
-from stepgate.graph import dtypes as _dtypes
-from stepgate.graph import errors as _errors
-from stepgate.graph import mpi as _mpi
-from stepgate.graph import nest as _nest
-from stepgate.graph.basic_ops import (
-    Assert,
-    Print,
-    add_n,
-    group,
-    identity,
-    no_op,
-    ones_like,
-    placeholder,
-    placeholder_with_default,
-    py_func,
-    stop_gradient,
-    zeros_like,
-)
-from stepgate.graph.basic_ops import tuple_ as tuple
-from stepgate.graph.config import ConfigProto, GPUOptions, RunMetadata, RunOptions
-from stepgate.graph.constants import (
-    constant,
-    convert_to_tensor,
-    convert_to_tensor_or_indexed_slices,
-)
-from stepgate.graph.constants import constant_value as get_static_value
-from stepgate.graph.control_flow import case, cond, while_loop
-from stepgate.graph.dtypes import (
+from stepgate.graph.autodiff.gradients import gradients
+from stepgate.graph.base import dtypes as _dtypes
+from stepgate.graph.base import errors as _errors
+from stepgate.graph.base import nest as _nest
+from stepgate.graph.base.dtypes import (
     DType,
     as_dtype,
     bfloat16,
@@ -48,12 +25,21 @@ from stepgate.graph.dtypes import (
     uint32,
     uint64,
 )
-from stepgate.graph.dtypes import bool_ as bool
-from stepgate.graph.errors import OpError
-from stepgate.graph.functional import foldl, foldr, map_fn, scan
-from stepgate.graph.gradients import gradients
-from stepgate.graph.graph import (
-    Graph,
+from stepgate.graph.base.dtypes import bool_ as bool
+from stepgate.graph.base.errors import OpError
+from stepgate.graph.base.namespace import Namespace
+from stepgate.graph.base.shapes import Dimension, TensorShape
+from stepgate.graph.control.control_flow import case, cond, while_loop
+from stepgate.graph.control.functional import foldl, foldr, map_fn, scan
+from stepgate.graph.control.tensor_array import TensorArray
+from stepgate.graph.distributed import mpi as _mpi
+from stepgate.graph.framework.constants import (
+    constant,
+    convert_to_tensor,
+    convert_to_tensor_or_indexed_slices,
+)
+from stepgate.graph.framework.constants import constant_value as get_static_value
+from stepgate.graph.framework.default_graph import (
     GraphKeys,
     add_to_collection,
     add_to_collections,
@@ -70,11 +56,26 @@ from stepgate.graph.graph import (
     reset_default_graph,
     set_random_seed,
 )
-from stepgate.graph.namespace import Namespace
+from stepgate.graph.framework.graph import Graph, IndexedSlices, Operation, Tensor, is_tensor
+from stepgate.graph.ops.basic import (
+    Assert,
+    Print,
+    add_n,
+    group,
+    identity,
+    no_op,
+    ones_like,
+    placeholder,
+    placeholder_with_default,
+    py_func,
+    stop_gradient,
+    zeros_like,
+)
+from stepgate.graph.ops.basic import tuple_ as tuple
 from stepgate.graph.ops.casts import cast
-from stepgate.graph.session import InteractiveSession, Session
-from stepgate.graph.shapes import Dimension, TensorShape
-from stepgate.graph.state_ops import (
+from stepgate.graph.runtime.config import ConfigProto, GPUOptions, RunMetadata, RunOptions
+from stepgate.graph.runtime.session import InteractiveSession, Session
+from stepgate.graph.variables.state_ops import (
     assign,
     assign_add,
     assign_sub,
@@ -83,9 +84,7 @@ from stepgate.graph.state_ops import (
     scatter_sub,
     scatter_update,
 )
-from stepgate.graph.tensor import IndexedSlices, Operation, Tensor, is_tensor
-from stepgate.graph.tensor_array import TensorArray
-from stepgate.graph.variable_scope import (
+from stepgate.graph.variables.variable_scope import (
     AUTO_REUSE,
     VariableScope,
     get_local_variable,
@@ -94,7 +93,7 @@ from stepgate.graph.variable_scope import (
     make_template,
     variable_scope,
 )
-from stepgate.graph.variables import (
+from stepgate.graph.variables.variables import (
     Variable,
     global_variables,
     global_variables_initializer,

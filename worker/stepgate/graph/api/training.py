@@ -3,11 +3,12 @@
 import functools
 from typing import Any
 
-from stepgate.graph.api.op_namespaces import nn
 from stepgate.graph.app import flags as _flags
 from stepgate.graph.app import gfile as _gfile
 from stepgate.graph.app import logging as _logging
 from stepgate.graph.app.logging import get_logger
+from stepgate.graph.base.event_protos import Event, HistogramProto, Summary
+from stepgate.graph.base.namespace import Namespace
 from stepgate.graph.data import dataset, iterator, producers, text
 from stepgate.graph.data.queues import FIFOQueue, PaddingFIFOQueue, RandomShuffleQueue
 from stepgate.graph.data.text import decode_csv
@@ -23,7 +24,6 @@ from stepgate.graph.estimator import (
     spec,
 )
 from stepgate.graph.estimator.estimator import Estimator
-from stepgate.graph.event_protos import Event, HistogramProto, Summary
 from stepgate.graph.layers import (
     base,
     cells,
@@ -37,7 +37,7 @@ from stepgate.graph.layers import (
 from stepgate.graph.layers import contrib as contrib_layers
 from stepgate.graph.layers import losses as _losses
 from stepgate.graph.layers import metrics as _metrics
-from stepgate.graph.namespace import Namespace
+from stepgate.graph.op_api.namespaces import nn
 from stepgate.graph.train import (
     checkpoint_file,
     checkpoint_state,
@@ -49,7 +49,6 @@ from stepgate.graph.train import (
     moving_averages,
     optimizers,
     queue_runner,
-    recipes,
     saver,
     saving_hooks,
     scaffold,
@@ -57,6 +56,7 @@ from stepgate.graph.train import (
     session_run_hook,
     summary_ops,
     supervisor,
+    train_ops,
 )
 
 __all__ = [
@@ -220,13 +220,13 @@ feature_column = Namespace(
     **_from(column_kinds, "weighted_categorical_column indicator_column"),
     **_from(columns, "input_layer linear_model"),
 )
-_CANNED = "LinearClassifier LinearRegressor DNNClassifier DNNRegressor DNNLinearCombinedClassifier"
 _INPUTS = _from(inputs, "numpy_input_fn pandas_input_fn")
 estimator = Namespace(
     "tf.estimator",
     **_from(spec, "EstimatorSpec ModeKeys RunConfig"),
     **_from(evaluation, "TrainSpec EvalSpec train_and_evaluate"),
-    **_from(canned, _CANNED),
+    **_from(canned, "LinearClassifier LinearRegressor DNNClassifier DNNRegressor"),
+    **_from(canned, "DNNLinearCombinedClassifier"),
     **_HOOKS,
     Estimator=Estimator,
     inputs=Namespace("tf.estimator.inputs", **_INPUTS),
@@ -256,12 +256,15 @@ contrib = Namespace(
         bucketized_column=column_kinds.bucketized_column,
         input_from_feature_columns=columns.input_from_feature_columns,
         linear=functools.partial(contrib_layers.fully_connected, activation_fn=None),
-        optimize_loss=recipes.optimize_loss,
+        optimize_loss=train_ops.optimize_loss,
     ),
     learn=Namespace(
         "tf.contrib.learn",
-        **_from(learn, "Estimator MetricSpec NotFittedError SKCompat"),
-        **_from(learn_canned, _CANNED),
+        **_from(learn, "Estimator=LearnEstimator MetricSpec NotFittedError SKCompat"),
+        **_from(learn_canned, "LinearClassifier=LearnLinearClassifier"),
+        **_from(learn_canned, "LinearRegressor=LearnLinearRegressor"),
+        **_from(learn_canned, "DNNClassifier=LearnDNNClassifier DNNRegressor=LearnDNNRegressor"),
+        **_from(learn_canned, "DNNLinearCombinedClassifier=LearnDNNLinearCombinedClassifier"),
         **_from(spec, "ModelFnOps=EstimatorSpec ModeKeys RunConfig"),
         **_from(contrib_columns, "infer_real_valued_columns_from_input"),
         io=Namespace("tf.contrib.learn.io", **_LEARN_INPUTS),

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from typing import IO, Any
 
-from stepgate.graph import errors
+from stepgate.graph.base import errors
 
 StrPath = str | os.PathLike[str]
 _ERRORS: dict[type[OSError], type[errors.OpError]] = {

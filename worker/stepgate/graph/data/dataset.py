@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stepgate.graph import dtypes, errors, nest
-from stepgate.graph.constants import constant_value, convert_to_tensor, to_array
+from stepgate.graph.base import dtypes, errors, nest
+from stepgate.graph.base.namespace import missing_name, unsupported
+from stepgate.graph.base.shapes import TensorShape
 from stepgate.graph.data import elements, streams
 from stepgate.graph.data.elements import Component, Position, Stream, components_of
 from stepgate.graph.data.functions import Function, Pipeline
-from stepgate.graph.data.iterator import Iterator, Structured
-from stepgate.graph.graph import get_seed
-from stepgate.graph.namespace import missing_name, unsupported
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.state import generator_for
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.data.iterator import BaseDataset, Iterator
+from stepgate.graph.framework.constants import constant_value, convert_to_tensor, to_array
+from stepgate.graph.framework.default_graph import get_seed
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.framework.state import generator_for
 
 AUTOTUNE = -1
 
@@ -30,15 +30,8 @@ def _count(value: Any, name: str) -> Tensor:
     return convert_to_tensor(value, dtypes.int64, name)
 
 
-class Dataset(Structured):
+class Dataset(BaseDataset):
     """Make one with a `from_*` method or `range`, and refine it with the other methods."""
-
-    def __init__(
-        self, structure: Any, inputs: Iterable[Tensor], stream: Callable[[Pipeline], Stream]
-    ) -> None:
-        super().__init__(structure)
-        self.inputs = list(dict.fromkeys(inputs))
-        self.stream = stream
 
     def _then(
         self, stream: Callable[[Pipeline], Stream], *inputs: Tensor, structure: Any = None

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepgate.graph import dtypes, nest
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.errors import InvalidArgumentError
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.base import dtypes, nest
+from stepgate.graph.base.errors import InvalidArgumentError
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.graph import Tensor
 
 
 class Position(NamedTuple):

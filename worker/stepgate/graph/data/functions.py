@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import nest
-from stepgate.graph.basic_ops import placeholder
+from stepgate.graph.base import nest
 from stepgate.graph.data.elements import components_of, to_tensors
-from stepgate.graph.executor import Run
-from stepgate.graph.graph import get_default_graph, init_scope, name_scope
-from stepgate.graph.plan import Plan
-from stepgate.graph.schedule import schedule
-from stepgate.graph.state import SessionState, generator_for
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.framework.default_graph import get_default_graph, init_scope, name_scope
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.framework.state import SessionState, generator_for
+from stepgate.graph.ops.basic import placeholder
+from stepgate.graph.runtime.executor import PlanRun
+from stepgate.graph.runtime.plan import ExecutionPlan
+from stepgate.graph.runtime.schedule import schedule
 
 Call = Callable[[Sequence[Any]], list[Any]]
 
@@ -35,10 +35,10 @@ class Pipeline:
 
     def compile(self, fetches: Sequence[Tensor], feeds: Sequence[Tensor]) -> Call:
         """Return the function from feeds to fetches. To a debugger it is part of the reading op."""
-        plan = Plan(self.state, schedule(fetches, feeds, watched=False))
+        plan = ExecutionPlan(self.state, schedule(fetches, feeds, watched=False))
 
         def call(values: Sequence[Any]) -> list[Any]:
-            run = Run(plan, self.state, values)
+            run = PlanRun(plan, self.state, values)
             run.compute()
             run.update()
             return [run.value(tensor) for tensor in fetches]

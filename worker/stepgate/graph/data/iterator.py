@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes, errors, nest
-from stepgate.graph.constants import as_bytes_array
+from stepgate.graph.base import dtypes, errors, nest
+from stepgate.graph.base.namespace import unsupported
 from stepgate.graph.data.elements import Component, Stream, describe
 from stepgate.graph.data.functions import Pipeline
 from stepgate.graph.data.lineage import ancestors
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.state import InputProgress, OpContext
-from stepgate.graph.tensor import Operation, Tensor
-
-if TYPE_CHECKING:
-    from stepgate.graph.data.dataset import Dataset
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import as_bytes_array
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.framework.state import InputProgress, OpContext
+from stepgate.graph.registry import defop
 
 
 class Structured:
@@ -31,23 +30,34 @@ class Structured:
         self.output_shapes = nest.map_structure(lambda part: part.shape, structure)
 
 
+class BaseDataset(Structured):
+    """What an iterator reads: a stream, and the tensors that it is made from."""
+
+    def __init__(
+        self, structure: Any, inputs: Iterable[Tensor], stream: Callable[[Pipeline], Stream]
+    ) -> None:
+        super().__init__(structure)
+        self.inputs = list(dict.fromkeys(inputs))
+        self.stream = stream
+
+
 class _Cursor:
     """Where one iterator stands in one session."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.stream: Stream | None = None
-        self.dataset: Dataset | None = None
+        self.dataset: BaseDataset | None = None
         # Starting a dataset again begins its next epoch.
         self.first_epoch = 0
-        self.next_epochs: dict[Dataset | None, int] = {}
+        self.next_epochs: dict[BaseDataset | None, int] = {}
 
-    def start(self, dataset: Dataset, pipeline: Pipeline) -> None:
+    def start(self, dataset: BaseDataset, pipeline: Pipeline) -> None:
         self.dataset, self.first_epoch = dataset, self.next_epochs.get(dataset, 0)
         self.stream = dataset.stream(pipeline)
 
 
-def _initialize(ctx: OpContext, *values: Any, iterator: Iterator, dataset: Dataset) -> None:
+def _initialize(ctx: OpContext, *values: Any, iterator: Iterator, dataset: BaseDataset) -> None:
     # A fed array may be the caller's own buffer, which it is free to reuse.
     kept = {
         tensor: value if value is tensor.constant else np.array(value)
@@ -125,13 +135,15 @@ class Iterator(Structured):
 
     initializer: Operation
 
-    def __init__(self, structure: Any, dataset: Dataset | None = None, handle: Any = None) -> None:
+    def __init__(
+        self, structure: Any, dataset: BaseDataset | None = None, handle: Any = None
+    ) -> None:
         super().__init__(structure)
         self.dataset = dataset
         self._handle = () if handle is None else (handle,)
 
     @staticmethod
-    def one_shot(dataset: Dataset) -> Iterator:
+    def one_shot(dataset: BaseDataset) -> Iterator:
         """Return an iterator that starts itself when it is first read."""
         for op in ancestors(dataset.inputs):
             if op.type in ("Placeholder", "VariableV2"):
@@ -159,7 +171,7 @@ class Iterator(Structured):
     def string_handle(self, name: str | None = None) -> Tensor:
         return _TO_HANDLE(name=name, iterator=self)
 
-    def make_initializer(self, dataset: Dataset, name: str | None = None) -> Operation:
+    def make_initializer(self, dataset: BaseDataset, name: str | None = None) -> Operation:
         if dataset.output_types != self.output_types:
             raise TypeError(
                 f"Expected output types {self.output_types} but got dataset with output types "

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from stepgate.graph.flow import needed_ops
-from stepgate.graph.tensor import Operation
+from stepgate.graph.framework.flow import needed_ops
+from stepgate.graph.framework.graph import Operation
 
 
 def ancestors(elements: Iterable[Any]) -> list[Operation]:

@@ -4,10 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stepgate.graph import dtypes, nest
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import identity
-from stepgate.graph.constants import constant, convert_to_tensor, partial_value
+from stepgate.graph.base import dtypes, nest
 from stepgate.graph.data.lineage import ancestors
 from stepgate.graph.data.queues import (
     DEQUEUE,
@@ -16,10 +13,13 @@ from stepgate.graph.data.queues import (
     QueueBase,
     RandomShuffleQueue,
 )
-from stepgate.graph.graph import GraphKeys, control_dependencies, name_scope
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.framework.constants import constant, convert_to_tensor, partial_value
+from stepgate.graph.framework.default_graph import GraphKeys, control_dependencies, name_scope
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import identity
 from stepgate.graph.train.queue_runner import QueueRunner, add_queue_runner
-from stepgate.graph.variables import Variable
+from stepgate.graph.variables.variables import Variable
 
 
 def limit_epochs(tensor: Any, num_epochs: int | None = None, name: str | None = None) -> Any:

@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes as types
-from stepgate.graph import errors
 from stepgate.graph.app import logging
-from stepgate.graph.constants import constant_value, convert_to_tensor
+from stepgate.graph.base import dtypes as types
+from stepgate.graph.base import errors
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.base.shapes import TensorShape
 from stepgate.graph.data import elements, streams
 from stepgate.graph.data.elements import Component
-from stepgate.graph.graph import get_default_graph, get_seed
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.state import InputProgress, OpContext, generator_for
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import constant_value, convert_to_tensor
+from stepgate.graph.framework.default_graph import get_default_graph, get_seed
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.framework.state import InputProgress, OpContext, generator_for
+from stepgate.graph.registry import defop
 
 STARVED_WARNING_SECONDS = 10.0
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from stepgate.graph.base.errors import InvalidArgumentError
 from stepgate.graph.data.elements import Element, Position, Stream, rows
-from stepgate.graph.errors import InvalidArgumentError
 
 
 def positive(name: str, value: Any) -> int:

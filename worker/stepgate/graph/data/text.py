@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes, errors, nest
-from stepgate.graph.constants import convert_to_tensor
+from stepgate.graph.base import dtypes, errors, nest
+from stepgate.graph.base.namespace import unsupported
 from stepgate.graph.data.dataset import Dataset
 from stepgate.graph.data.elements import Component, Position, Stream
 from stepgate.graph.data.functions import Pipeline
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.registry import defop
 
 
 def TextLineDataset(

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepgate.graph.estimator.estimator import Estimator
 from stepgate.graph.estimator.heads import ClassHead, Head
-from stepgate.graph.estimator.models import Part, linear_part, model_fn_for, network_part
+from stepgate.graph.estimator.models import ModelPart, linear_part, model_fn_for, network_part
 from stepgate.graph.estimator.spec import RunConfig
 from stepgate.graph.layers.losses import Reduction
 from stepgate.graph.train.checkpoint_state import StrPath
@@ -122,7 +122,7 @@ class DNNLinearCombinedClassifier(Estimator):
         batch_norm: bool = False,
         linear_sparse_combiner: str = "sum",
     ) -> None:
-        parts: list[Part] = []
+        parts: list[ModelPart] = []
         if linear_feature_columns:
             wide = (linear_feature_columns, linear_optimizer, linear_sparse_combiner)
             parts.append(linear_part(*wide, highest_rate=_COMBINED_LINEAR_RATE))

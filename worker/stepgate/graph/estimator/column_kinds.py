@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.constants import convert_to_tensor, to_array
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.namespace import unsupported
 from stepgate.graph.estimator import sparse_ops
 from stepgate.graph.estimator.columns import (
     Column,
@@ -20,8 +19,9 @@ from stepgate.graph.estimator.columns import (
     ids_of,
 )
 from stepgate.graph.estimator.sparse_ops import Entries
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.framework.constants import convert_to_tensor, to_array
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
 
 
 def at_least_one(name: str, value: int | None) -> int:

@@ -5,14 +5,14 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import add_n
+from stepgate.graph.base import dtypes
 from stepgate.graph.estimator import sparse_ops
 from stepgate.graph.estimator.sparse_ops import Entries
-from stepgate.graph.graph import GraphKeys
-from stepgate.graph.tensor import Tensor
-from stepgate.graph.variable_scope import get_variable, variable_scope
+from stepgate.graph.framework.default_graph import GraphKeys
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import add_n
+from stepgate.graph.variables.variable_scope import get_variable, variable_scope
 
 Features = Mapping[str, Any]
 WeightMaker = Callable[..., Any]

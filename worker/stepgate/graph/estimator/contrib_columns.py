@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.namespace import unsupported
 from stepgate.graph.estimator import column_kinds as kinds
 from stepgate.graph.estimator.columns import Column, checked_combiner
-from stepgate.graph.namespace import unsupported
+from stepgate.graph.op_api import ops
 
 _SPARSE_KINDS = ("hashed", "identity", "vocabulary")
 

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from stepgate.graph import nest
 from stepgate.graph.app import logging
+from stepgate.graph.base import nest
+from stepgate.graph.base.errors import OutOfRangeError
+from stepgate.graph.base.namespace import missing_name, unsupported
 from stepgate.graph.data.dataset import Dataset
 from stepgate.graph.data.lineage import ancestors
-from stepgate.graph.errors import OutOfRangeError
 from stepgate.graph.estimator.inputs import InputFn, arrays_input_fn
 from stepgate.graph.estimator.spec import EstimatorSpec, ModeKeys, RunConfig
-from stepgate.graph.graph import Graph, GraphKeys, get_collection, set_random_seed
+from stepgate.graph.framework.default_graph import GraphKeys, get_collection, set_random_seed
+from stepgate.graph.framework.graph import Graph, Operand
 from stepgate.graph.layers import metrics
-from stepgate.graph.namespace import missing_name, unsupported
-from stepgate.graph.observer import unobserved
-from stepgate.graph.tensor import Operand
+from stepgate.graph.runtime.observer import unobserved
 from stepgate.graph.train import checkpoint_state, summary_ops
 from stepgate.graph.train.checkpoint_state import StrPath
 from stepgate.graph.train.event_file import FileWriterCache

@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from stepgate.graph.app import logging
+from stepgate.graph.base.namespace import unsupported
 from stepgate.graph.estimator.estimator import Estimator, Hooks
 from stepgate.graph.estimator.inputs import InputFn
-from stepgate.graph.namespace import unsupported
 from stepgate.graph.train.hooks import SecondOrStepTimer, StepHook
 from stepgate.graph.train.saving_hooks import CheckpointSaverListener
 from stepgate.graph.train.session_run_hook import SessionRunContext, SessionRunValues

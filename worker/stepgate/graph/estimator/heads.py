@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import identity, zeros_like
-from stepgate.graph.constants import constant, convert_to_tensor, to_array
-from stepgate.graph.errors import InvalidArgumentError
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.errors import InvalidArgumentError
 from stepgate.graph.estimator import sparse_ops
 from stepgate.graph.estimator.columns import Column, Features, feature
 from stepgate.graph.estimator.spec import EstimatorSpec, ModeKeys
-from stepgate.graph.graph import name_scope
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import constant, convert_to_tensor, to_array
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import losses, metrics
-from stepgate.graph.registry import NO_GRADIENT, defop, like_input
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import identity, zeros_like
+from stepgate.graph.registry import defop, like_input
 
 
 def _check_labels(labels: Any, *, classes: int) -> Any:

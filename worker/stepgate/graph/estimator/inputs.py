@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import nest
-from stepgate.graph.constants import as_bytes_array
+from stepgate.graph.base import nest
 from stepgate.graph.data import streams
 from stepgate.graph.data.dataset import Dataset
 from stepgate.graph.data.elements import Component, Stream, map_leaves
 from stepgate.graph.data.functions import Pipeline
-from stepgate.graph.graph import get_seed, name_scope
+from stepgate.graph.framework.constants import as_bytes_array
+from stepgate.graph.framework.default_graph import get_seed, name_scope
 
 InputFn = Callable[..., Any]
 DEFAULT_BATCH_SIZE = 128

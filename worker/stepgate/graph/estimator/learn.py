@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from stepgate.graph import nest
-from stepgate.graph.basic_ops import placeholder
+from stepgate.graph.base import nest
 from stepgate.graph.data.elements import components_of, to_tensors
 from stepgate.graph.estimator import estimator
 from stepgate.graph.estimator.estimator import Hooks, call_with, choose_input
 from stepgate.graph.estimator.inputs import InputFn
 from stepgate.graph.estimator.spec import EstimatorSpec, ModeKeys, RunConfig
+from stepgate.graph.ops.basic import placeholder
 from stepgate.graph.train.checkpoint_state import StrPath
 from stepgate.graph.train.hooks import FeedFnHook
 from stepgate.graph.train.monitored_session import checked_hooks
@@ -52,7 +52,7 @@ def _pick(values: Any, key: str | None) -> Any:
     return values[key]
 
 
-class Estimator(estimator.Estimator):
+class LearnEstimator(estimator.Estimator):
     """Its `model_fn` takes features and labels first, and returns ModelFnOps or a tuple."""
 
     def __init__(
@@ -169,7 +169,7 @@ class Estimator(estimator.Estimator):
 class SKCompat:
     """An estimator with scikit-learn's `fit`, `score` and `predict`."""
 
-    def __init__(self, estimator: Estimator) -> None:
+    def __init__(self, estimator: LearnEstimator) -> None:
         self._estimator = estimator
 
     def fit(
@@ -188,4 +188,6 @@ class SKCompat:
         return self._estimator.evaluate(x, y, batch_size=batch_size, **kwargs)
 
     def predict(self, x: Any, batch_size: int = 128, outputs: Iterable[str] | None = None) -> Any:
-        return Estimator.predict(self._estimator, x, None, batch_size, outputs, as_iterable=False)
+        return LearnEstimator.predict(
+            self._estimator, x, None, batch_size, outputs, as_iterable=False
+        )

@@ -4,21 +4,21 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
+from stepgate.graph.base.namespace import unsupported
 from stepgate.graph.estimator.estimator import Hooks
 from stepgate.graph.estimator.heads import ClassHead, Head
 from stepgate.graph.estimator.inputs import InputFn
-from stepgate.graph.estimator.learn import Estimator
-from stepgate.graph.estimator.models import Part, linear_part, model_fn_for, network_part
+from stepgate.graph.estimator.learn import LearnEstimator
+from stepgate.graph.estimator.models import ModelPart, linear_part, model_fn_for, network_part
 from stepgate.graph.estimator.spec import RunConfig
 from stepgate.graph.layers.losses import Reduction
-from stepgate.graph.namespace import unsupported
 from stepgate.graph.train.checkpoint_state import StrPath
 
 _linear = functools.partial(linear_part, old_names=True)
 _network = functools.partial(network_part, old_names=True)
 
 
-class _Canned(Estimator):
+class _Canned(LearnEstimator):
     """What the ready-made estimators share: their last arguments, and one main prediction."""
 
     _MAIN: ClassVar[str]
@@ -26,7 +26,7 @@ class _Canned(Estimator):
     def __init__(
         self,
         head: Head,
-        parts: Sequence[Part],
+        parts: Sequence[ModelPart],
         model_dir: StrPath | None,
         *,
         gradient_clip_norm: float | None = None,
@@ -36,7 +36,7 @@ class _Canned(Estimator):
         feature_engineering_fn: Any = None,
     ) -> None:
         unsupported(
-            f"tf.contrib.learn.{type(self).__name__}",
+            f"tf.contrib.learn.{type(self).__name__.removeprefix('Learn')}",
             enable_centered_bias=enable_centered_bias or None,
             embedding_lr_multipliers=embedding_lr_multipliers,
         )
@@ -89,7 +89,7 @@ def _scores(width: int, weights: str | None) -> Head:
     return Head(width, weights, Reduction.SUM_OVER_BATCH_SIZE, True)
 
 
-class LinearClassifier(_Classifier):
+class LearnLinearClassifier(_Classifier):
     def __init__(
         self,
         feature_columns: Any,
@@ -105,7 +105,7 @@ class LinearClassifier(_Classifier):
         super().__init__(head, [_linear(feature_columns, optimizer)], model_dir, **kwargs)
 
 
-class LinearRegressor(_Regressor):
+class LearnLinearRegressor(_Regressor):
     def __init__(
         self,
         feature_columns: Any,
@@ -120,7 +120,7 @@ class LinearRegressor(_Regressor):
         super().__init__(head, [_linear(feature_columns, optimizer)], model_dir, **kwargs)
 
 
-class DNNClassifier(_Classifier):
+class LearnDNNClassifier(_Classifier):
     def __init__(
         self,
         hidden_units: Sequence[int],
@@ -140,7 +140,7 @@ class DNNClassifier(_Classifier):
         super().__init__(head, [part], model_dir, **kwargs)
 
 
-class DNNRegressor(_Regressor):
+class LearnDNNRegressor(_Regressor):
     def __init__(
         self,
         hidden_units: Sequence[int],
@@ -158,7 +158,7 @@ class DNNRegressor(_Regressor):
         super().__init__(_scores(label_dimension, weight_column_name), [part], model_dir, **kwargs)
 
 
-class DNNLinearCombinedClassifier(_Classifier):
+class LearnDNNLinearCombinedClassifier(_Classifier):
     def __init__(
         self,
         model_dir: StrPath | None = None,

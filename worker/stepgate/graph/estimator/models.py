@@ -5,27 +5,27 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import add_n, group
 from stepgate.graph.estimator import columns
 from stepgate.graph.estimator.columns import Column, Features
 from stepgate.graph.estimator.heads import Head
 from stepgate.graph.estimator.spec import EstimatorSpec, ModeKeys
-from stepgate.graph.graph import GraphKeys, control_dependencies, get_collection
+from stepgate.graph.framework.default_graph import GraphKeys, control_dependencies, get_collection
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import contrib, lookup, scoped
-from stepgate.graph.state_ops import assign_add
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import add_n, group
 from stepgate.graph.train.global_step import get_global_step
-from stepgate.graph.train.recipes import apply_clipped, make_optimizer
-from stepgate.graph.variable_scope import variable_scope
-from stepgate.graph.variables import trainable_variables
+from stepgate.graph.train.train_ops import apply_clipped, make_optimizer
+from stepgate.graph.variables.state_ops import assign_add
+from stepgate.graph.variables.variable_scope import variable_scope
+from stepgate.graph.variables.variables import trainable_variables
 
 _LINEAR_RATE, _NETWORK_RATE = 0.2, 0.05
 _BATCH_NORM_MOMENTUM = 0.999
 
 
 @dataclasses.dataclass
-class Part:
+class ModelPart:
     """A part of a model, with its own variable scope and optimizer."""
 
     scope: str
@@ -40,7 +40,7 @@ def linear_part(
     combiner: str = "sum",
     old_names: bool = False,
     highest_rate: float = _LINEAR_RATE,
-) -> Part:
+) -> ModelPart:
     listed = columns.sorted_columns(feature_columns)
 
     def logits(features: Features, width: int, training: bool) -> Any:
@@ -50,7 +50,7 @@ def linear_part(
         return columns.linear_model(features, listed, width, combiner)
 
     rate = min(highest_rate, 1 / math.sqrt(len(listed)))
-    return Part("linear", logits, optimizer or "Ftrl", rate)
+    return ModelPart("linear", logits, optimizer or "Ftrl", rate)
 
 
 def network_part(
@@ -62,7 +62,7 @@ def network_part(
     batch_norm: bool = False,
     old_names: bool = False,
     rate: float = _NETWORK_RATE,
-) -> Part:
+) -> ModelPart:
     listed: list[Column] = columns.sorted_columns(feature_columns)
     if hidden_units is None:
         raise ValueError("A network needs hidden_units, such as [32, 16].")
@@ -90,11 +90,11 @@ def network_part(
                 )
         return layer(net, width, None, "logits")
 
-    return Part("dnn", logits, optimizer or "Adagrad", rate)
+    return ModelPart("dnn", logits, optimizer or "Adagrad", rate)
 
 
 def model_fn_for(
-    head: Head, parts: Sequence[Part], clip_norm: float | None = None
+    head: Head, parts: Sequence[ModelPart], clip_norm: float | None = None
 ) -> Callable[..., EstimatorSpec]:
     if not parts:
         raise ValueError("Either linear_feature_columns or dnn_feature_columns must be defined.")

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import farmhash
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.errors import InvalidArgumentError
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.errors import InvalidArgumentError
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.registry import defop
 
 DEFAULT_HASH_KEY = 0xDECAFCAFFE
 COMBINERS = ("sum", "mean", "sqrtn")

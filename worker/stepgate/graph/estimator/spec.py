@@ -7,11 +7,11 @@ from typing import Any
 
 from typing_extensions import Self
 
-from stepgate.graph.api import ops
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import get_default_graph
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.tensor import Operand, Operation
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import get_default_graph
+from stepgate.graph.framework.graph import Operand, Operation
+from stepgate.graph.op_api import ops
 from stepgate.graph.train.checkpoint_state import StrPath
 from stepgate.graph.train.monitored_session import DEFAULT_CHECKPOINT_SECONDS, checked_hooks
 from stepgate.graph.train.scaffold import Scaffold

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stepgate.graph import dtypes, nest
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import placeholder
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import (
+from stepgate.graph.base import dtypes, nest
+from stepgate.graph.base.namespace import missing_name
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import (
     GraphKeys,
     add_to_collection,
     get_collection_ref,
@@ -18,12 +18,12 @@ from stepgate.graph.graph import (
     graph_of,
     name_scope,
 )
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import lookup
-from stepgate.graph.namespace import missing_name
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Tensor
-from stepgate.graph.variable_scope import get_variable, variable_scope
-from stepgate.graph.variables import Variable
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import placeholder
+from stepgate.graph.variables.variable_scope import get_variable, variable_scope
+from stepgate.graph.variables.variables import Variable
 
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stepgate.graph import nest
-from stepgate.graph.api import ops
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base import nest
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import lookup
 from stepgate.graph.layers.base import ScopedLayer
 from stepgate.graph.layers.core import known_size
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Tensor
-from stepgate.graph.variable_scope import variable_scope
+from stepgate.graph.op_api import ops
+from stepgate.graph.variables.variable_scope import variable_scope
 
-Step = tuple[Any, Any]
+CellOutput = tuple[Any, Any]
 
 
 class LSTMStateTuple(NamedTuple):
@@ -46,7 +46,7 @@ class RNNCell(ScopedLayer):
             )
 
 
-class _Cell(RNNCell):
+class _AffineCell(RNNCell):
     """A cell that is made of affine maps of its input and its last output."""
 
     def __init__(self, units: int, activation: Any, reuse: Any, name: Any, dtype: Any) -> None:
@@ -63,7 +63,7 @@ class _Cell(RNNCell):
         return lambda x, h: ops.nn.bias_add(ops.matmul(ops.concat([x, h], 1), weights), biases)
 
 
-class BasicRNNCell(_Cell):
+class BasicRNNCell(_AffineCell):
     def __init__(
         self,
         num_units: int,
@@ -77,12 +77,12 @@ class BasicRNNCell(_Cell):
     def build(self, input_shape: TensorShape) -> None:
         self._mix = self._affine(input_shape, "", 1)
 
-    def call(self, inputs: Tensor, state: Any = None) -> Step:
+    def call(self, inputs: Tensor, state: Any = None) -> CellOutput:
         output = self._activation(self._mix(inputs, state))
         return output, output
 
 
-class GRUCell(_Cell):
+class GRUCell(_AffineCell):
     def __init__(
         self,
         num_units: int,
@@ -101,7 +101,7 @@ class GRUCell(_Cell):
         self._gates = self._affine(input_shape, "gates/", 2, kernel, bias or "ones")
         self._candidate = self._affine(input_shape, "candidate/", 1, kernel, bias or "zeros")
 
-    def call(self, inputs: Tensor, state: Any = None) -> Step:
+    def call(self, inputs: Tensor, state: Any = None) -> CellOutput:
         reset, kept = ops.split(ops.sigmoid(self._gates(inputs, state)), 2, 1)
         candidate = self._activation(self._candidate(inputs, reset * state))
         output = kept * state + (1 - kept) * candidate
@@ -112,7 +112,7 @@ def _clipped(values: Tensor, limit: float | None) -> Any:
     return values if limit is None else ops.clip_by_value(values, -limit, limit)
 
 
-class LSTMCell(_Cell):
+class LSTMCell(_AffineCell):
     def __init__(
         self,
         num_units: int,
@@ -152,7 +152,7 @@ class LSTMCell(_Cell):
     def _gate(self, gate: str, logits: Tensor, memory: Tensor) -> Tensor:
         return ops.sigmoid(logits + self._peepholes[gate] * memory if self._peeps else logits)
 
-    def call(self, inputs: Tensor, state: Any = None) -> Step:
+    def call(self, inputs: Tensor, state: Any = None) -> CellOutput:
         c, h = state if self._as_tuple else ops.split(state, [self._units, self.output_size], 1)
         admit, candidate, forget, show = ops.split(self._gates(inputs, h), 4, 1)
         kept = self._gate("f", forget + self._forget_bias, c) * c
@@ -202,7 +202,7 @@ class MultiRNNCell(RNNCell):
         with name_scope("MultiRNNCellZeroState"):
             return tuple(cell.zero_state(batch_size, dtype) for cell in self._cells)
 
-    def call(self, inputs: Any, state: Any = None) -> Step:
+    def call(self, inputs: Any, state: Any = None) -> CellOutput:
         if not isinstance(state, list | tuple) or len(state) != len(self._cells):
             raise ValueError(f"Expected a tuple of {len(self._cells)} states, but got {state}.")
         states = []
@@ -251,7 +251,7 @@ class DropoutWrapper(_Wrapper):
             self._seed += 1  # Ops with one seed would all drop the same units.
         return ops.nn.dropout(values, keep, seed=self._seed)
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> Step:
+    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> CellOutput:
         of_input, of_output, of_state = self._keep
         output, state = self.wrapped_cell(self._dropped(inputs, of_input), state, scope)
         return self._dropped(output, of_output), self._dropped(state, of_state)
@@ -262,7 +262,7 @@ class ResidualWrapper(_Wrapper):
         super().__init__(cell)
         self._join = residual_fn or (lambda *both: nest.map_together(ops.add, *both))
 
-    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> Step:
+    def __call__(self, inputs: Any, state: Any, scope: Any = None) -> CellOutput:
         output, state = self.wrapped_cell(inputs, state, scope)
         return self._join(inputs, output), state
 

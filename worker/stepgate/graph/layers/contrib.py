@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import add_n, identity
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import (
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import (
     GraphKeys,
     add_to_collection,
     control_dependencies,
     get_collection,
     get_collection_ref,
 )
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import lookup, scoped
-from stepgate.graph.namespace import unsupported
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import add_n, identity
 from stepgate.graph.ops.common import channels_first
-from stepgate.graph.tensor import Tensor
-from stepgate.graph.variable_scope import variable_scope
+from stepgate.graph.variables.variable_scope import variable_scope
 
 _RENAMED = {"kernel": "weights", "bias": "biases"}
 _TRUNCATION_FACTOR = 1.3 * 0.87962566103423978**2  # contrib's rounder correction, over core's.

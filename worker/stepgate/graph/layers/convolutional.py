@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from stepgate.graph.api import ops
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers.base import Layer
 from stepgate.graph.layers.core import KernelLayer, is_channels_first, known_size
+from stepgate.graph.op_api import ops
 from stepgate.graph.ops.shaping import length
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Tensor
 
 
-class _Window:
+class _LayerWindow:
     """How a layer slides over its inputs."""
 
     def __init__(self, rank: int, size: Any, strides: Any, padding: str, layout: Any) -> None:
@@ -60,7 +60,7 @@ class _Conv(KernelLayer):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.filters = int(filters)
-        self._window = _Window(self.rank, kernel_size, strides, padding, data_format)
+        self._window = _LayerWindow(self.rank, kernel_size, strides, padding, data_format)
         self._dilations = self._window.for_image(self._window.per_axis(dilation_rate))
 
     def build(self, input_shape: TensorShape) -> None:
@@ -103,7 +103,7 @@ class Conv2DTranspose(KernelLayer):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.filters = int(filters)
-        self._window = _Window(2, kernel_size, strides, padding, data_format)
+        self._window = _LayerWindow(2, kernel_size, strides, padding, data_format)
 
     def build(self, input_shape: TensorShape) -> None:
         channels = known_size(self, input_shape, 1 if self._window.channels_first else -1)
@@ -137,7 +137,7 @@ class _Pooling(Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        self._window = _Window(
+        self._window = _LayerWindow(
             self.rank, pool_size, pool_size if strides is None else strides, padding, data_format
         )
 

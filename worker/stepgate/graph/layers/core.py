@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import identity
-from stepgate.graph.constants import constant_value, convert_to_tensor
-from stepgate.graph.control_flow import cond
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.control.control_flow import cond
+from stepgate.graph.framework.constants import constant_value, convert_to_tensor
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import lookup
 from stepgate.graph.layers.base import Layer
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import identity
 from stepgate.graph.train.moving_averages import assign_moving_average
 
 _MIN_FUSED_EPSILON = 1.001e-5

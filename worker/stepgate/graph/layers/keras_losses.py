@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import losses
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.op_api import ops
 
 EPSILON = 1e-7
 
@@ -96,14 +96,14 @@ def sparse_categorical_crossentropy(y_true: Any, y_pred: Any, from_logits: bool 
     return ops.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
 
 
-class Reduction:
+class KerasReduction:
     AUTO, NONE, SUM, SUM_OVER_BATCH_SIZE = "auto", "none", "sum", "sum_over_batch_size"
 
 
 _REDUCTIONS = {
-    Reduction.AUTO: losses.Reduction.SUM_OVER_BATCH_SIZE,
-    Reduction.SUM_OVER_BATCH_SIZE: losses.Reduction.SUM_OVER_BATCH_SIZE,
-    Reduction.SUM: losses.Reduction.SUM,
+    KerasReduction.AUTO: losses.Reduction.SUM_OVER_BATCH_SIZE,
+    KerasReduction.SUM_OVER_BATCH_SIZE: losses.Reduction.SUM_OVER_BATCH_SIZE,
+    KerasReduction.SUM: losses.Reduction.SUM,
 }
 
 
@@ -121,7 +121,7 @@ def _as_class(class_name: str, function: Callable[..., Any], *settings: str) -> 
     class Loss:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             kwargs.update(zip((*settings, "reduction", "name"), args, strict=False))
-            self.reduction = kwargs.pop("reduction", Reduction.AUTO)
+            self.reduction = kwargs.pop("reduction", KerasReduction.AUTO)
             self.name = kwargs.pop("name", None) or class_name
             unsupported(class_name, **{k: True for k in kwargs if k not in settings})
             self._settings = kwargs
@@ -160,7 +160,7 @@ _KINDS: dict[str, tuple[Any, ...]] = {
     ),
 }
 # The first name of each kind is its class, and the others are its function.
-NAMES: dict[str, Any] = {"Reduction": Reduction} | {
+NAMES: dict[str, Any] = {"Reduction": KerasReduction} | {
     name: kind[0] if index else _as_class(name, *kind)
     for names, kind in _KINDS.items()
     for index, name in enumerate(names.split())

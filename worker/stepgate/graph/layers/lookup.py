@@ -1,11 +1,12 @@
 """Activations, initializers and regularizers, which a layer takes as objects or by name."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from stepgate.graph.api import ops
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.base.namespace import named
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
 
 
 def _linear(x: Any) -> Any:
@@ -80,14 +81,6 @@ REGULARIZERS: dict[str, Callable[..., L1L2]] = {
     "l2": lambda l2=0.01, l=None: L1L2(l2=l2 if l is None else l),  # noqa: E741
     "l1_l2": _l1_l2,
 }
-
-
-def named(kind: str, table: Mapping[str, Any], name: str) -> Any:
-    """Return a table's entry; "glorot_uniform" and "GlorotUniform" are one name."""
-    for key, entry in table.items():
-        if key.replace("_", "").lower() == name.replace("_", "").lower():
-            return entry
-    raise ValueError(f"Unknown {kind}: {name!r}. Stepgate has {', '.join(sorted(table))}.")
 
 
 def activation(identifier: Any) -> Any:

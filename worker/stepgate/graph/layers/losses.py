@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import add_n, identity, ones_like, stop_gradient
-from stepgate.graph.constants import constant, convert_to_tensor
-from stepgate.graph.graph import GraphKeys, add_to_collection, get_collection, name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.framework.constants import constant, convert_to_tensor
+from stepgate.graph.framework.default_graph import (
+    GraphKeys,
+    add_to_collection,
+    get_collection,
+    name_scope,
+)
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
 from stepgate.graph.ops import common
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.ops.basic import add_n, identity, ones_like, stop_gradient
 
 
 class Reduction:

@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import identity, ones_like
-from stepgate.graph.constants import constant, convert_to_tensor
-from stepgate.graph.errors import InvalidArgumentError
-from stepgate.graph.graph import GraphKeys, add_to_collections
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.errors import InvalidArgumentError
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import constant, convert_to_tensor
+from stepgate.graph.framework.default_graph import GraphKeys, add_to_collections
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers.losses import match_rank, spread_weights
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.state_ops import assign_add
-from stepgate.graph.tensor import Tensor
-from stepgate.graph.variable_scope import variable_scope
-from stepgate.graph.variables import Variable
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import identity, ones_like
+from stepgate.graph.registry import defop
+from stepgate.graph.variables.state_ops import assign_add
+from stepgate.graph.variables.variable_scope import variable_scope
+from stepgate.graph.variables.variables import Variable
 
 Metric = tuple[Tensor, Tensor]
 Keys = Iterable[str] | None

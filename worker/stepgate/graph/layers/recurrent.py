@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepgate.graph import dtypes, nest
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import zeros_like
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.functional import walk
+from stepgate.graph.base import dtypes, nest
+from stepgate.graph.control.functional import walk
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers.cells import checked_cell
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import zeros_like
 from stepgate.graph.ops.shaping import length
-from stepgate.graph.tensor import Tensor
-from stepgate.graph.variable_scope import get_variable_scope, variable_scope
+from stepgate.graph.variables.variable_scope import get_variable_scope, variable_scope
 
 
 def _first_state(cell: Any, given: Any, dtype: Any, batch_size: Any) -> Any:

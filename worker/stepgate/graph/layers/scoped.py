@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.layers import convolutional, core
 from stepgate.graph.layers.base import Layer, ScopedLayer
-from stepgate.graph.tensor import Tensor
 
 SHARED_LAYERS: dict[str, type[Layer]] = {
     "dense": core.Dense,

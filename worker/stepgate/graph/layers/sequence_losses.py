@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import add_n
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import name_scope
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import add_n
 
 LossFunction = Callable[..., Any] | None
 _TINY = 1e-12  # Keeps a sequence that has no weight from dividing by zero.

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.dtypes import DType
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
 from stepgate.graph.ops import binary, casts, joining, logic, products, reductions, shaping, unary
 from stepgate.graph.ops.common import (
     FLOATS,
@@ -16,13 +17,11 @@ from stepgate.graph.ops.common import (
     invalid,
     known_sizes,
     precisely,
-    ranked,
     require,
     show,
     widened,
 )
-from stepgate.graph.registry import Kernel, OpDef, Spec, defop, like_input
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import OpDef, Spec, defop, like_input
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_FLOOR = 1.7580993408473768  # The scale times alpha: how far below zero it can go.

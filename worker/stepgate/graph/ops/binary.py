@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import add_n
-from stepgate.graph.constants import convert_alike, convert_to_tensor
-from stepgate.graph.dtypes import DType
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_alike, convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import IndexedSlices, Kernel, Operation, Tensor
 from stepgate.graph.ops import casts, logic, shaping, unary
-from stepgate.graph.ops.common import FLOATS, NUMBERS, REALS, invalid, ranked
+from stepgate.graph.ops.basic import add_n
+from stepgate.graph.ops.common import FLOATS, NUMBERS, REALS, invalid
 from stepgate.graph.ops.pairwise import Binary, pairwise
-from stepgate.graph.registry import NO_GRADIENT, Kernel
-from stepgate.graph.tensor import IndexedSlices, Operation, Tensor
 
 # Takes the gradient of the output, both inputs and the output; broadcasting is undone afterwards.
 Slopes = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import convert_to_tensor, partial_value
-from stepgate.graph.dtypes import DType, as_dtype
-from stepgate.graph.errors import UnimplementedError
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import binary, sparse
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType, as_dtype
+from stepgate.graph.base.errors import UnimplementedError
+from stepgate.graph.framework.constants import convert_to_tensor, partial_value
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import IndexedSlices, Kernel, Operation, Tensor
+from stepgate.graph.framework.sparse_tensor import SparseTensor
 from stepgate.graph.ops.common import INDICES
-from stepgate.graph.registry import Kernel, defop
-from stepgate.graph.tensor import IndexedSlices, Operation, Tensor
+from stepgate.graph.registry import defop
 
 
 def _bind(op: Operation) -> Kernel:
@@ -47,31 +47,13 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Any:
     dtype = as_dtype(dtype)
     if isinstance(x, IndexedSlices):
         return IndexedSlices(cast(x.values, dtype, name), x.indices, x.dense_shape)
-    if isinstance(x, sparse.SparseTensor):
+    if isinstance(x, SparseTensor):
         return x.with_values(cast(x.values, dtype, name))
     if isinstance(x, Tensor) and x.dtype is dtype:
         return x
     with name_scope(name, "Cast", [x]) as scope:
         x = convert_to_tensor(x, name="x")
         return x if x.dtype is dtype else _CAST(x, name=scope, DstT=dtype)
-
-
-def saturate_cast(value: Any, dtype: Any, name: str | None = None) -> Any:
-    """Cast, holding values within the range of the new type."""
-    dtype = as_dtype(dtype)
-    with name_scope(name, "saturate_cast", [value]) as scope:
-        value = convert_to_tensor(value, name="value")
-        number = float if value.dtype.is_floating else int
-        if float(value.dtype.min) < float(dtype.min):
-            value = binary.maximum(value, number(dtype.min))
-        if float(value.dtype.max) > float(dtype.max):
-            # Rounded to a float, the largest integer can lie just out of range.
-            slack = 1 - 2.0 ** (-24 if value.dtype.size < 8 else -53)
-            inexact = (
-                value.dtype.is_floating and dtype.is_integer and dtype.size >= value.dtype.size
-            )
-            value = binary.minimum(value, number(dtype.max) * (slack if inexact else 1))
-        return cast(value, dtype, scope)
 
 
 def _caster(dtype: DType, default_name: str) -> Callable[..., Any]:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.basic_ops import Assert, identity
-from stepgate.graph.constants import constant_value, convert_alike, convert_to_tensor
-from stepgate.graph.graph import control_dependencies, name_scope
+from stepgate.graph.framework.constants import constant_value, convert_alike, convert_to_tensor
+from stepgate.graph.framework.default_graph import control_dependencies, name_scope
+from stepgate.graph.framework.graph import Operation, Tensor
 from stepgate.graph.ops import logic, reductions, shaping
+from stepgate.graph.ops.basic import Assert, identity
 from stepgate.graph.ops.common import either, invalid, like_float
 from stepgate.graph.registry import defop
-from stepgate.graph.tensor import Operation, Tensor
 
 
 def _check_numerics(x: Any, *, message: str) -> Any:

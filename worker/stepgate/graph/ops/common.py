@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import constant_value, convert_to_tensor, partial_value
-from stepgate.graph.dtypes import DType
-from stepgate.graph.errors import InvalidArgumentError
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.base.errors import InvalidArgumentError
+from stepgate.graph.base.shapes import Sizes
+from stepgate.graph.framework.constants import constant_value, convert_to_tensor, partial_value
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.registry import Spec
-from stepgate.graph.shapes import Sizes
-from stepgate.graph.tensor import Tensor
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
 FLOATS = (*HALVES, dtypes.float32, dtypes.float64)
@@ -105,13 +105,6 @@ def known_sizes(tensor: Tensor, function: str) -> Sizes:
     if tensor.shape.sizes is None:
         raise ValueError(f"{function} needs the rank of {tensor.name}; give it with set_shape.")
     return tensor.shape.sizes
-
-
-def ranked(tensor: Tensor, rank: int) -> Sizes:
-    """Return the sizes of a tensor that must have this rank."""
-    if tensor.shape.rank not in (None, rank):
-        raise ValueError(f"Shape must be rank {rank} but is rank {tensor.shape.rank}")
-    return tensor.shape.sizes or (None,) * rank
 
 
 def axis_in(axis: int, rank: int) -> int:

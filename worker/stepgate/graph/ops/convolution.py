@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.constants import convert_alike
-from stepgate.graph.graph import name_scope
+from stepgate.graph.framework.constants import convert_alike, ranked
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
 from stepgate.graph.ops import layouts, shaping
 from stepgate.graph.ops.common import (
     FLOATS,
@@ -16,14 +17,12 @@ from stepgate.graph.ops.common import (
     given,
     invalid,
     known_sizes,
-    ranked,
     require,
     show,
     widened,
 )
 from stepgate.graph.ops.windows import Window
-from stepgate.graph.registry import Kernel, OpDef, Spec, defop
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import OpDef, Spec, defop
 
 
 def _check_depth(depth: int | None, filter_depth: int | None) -> None:

@@ -1,56 +1,24 @@
-"""Making new tensors: filled ones, sequences, one-hot rows and masks."""
+"""Making new tensors: filled ones, one-hot rows and masks."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import constant, constant_value, convert_to_tensor, to_array
-from stepgate.graph.dtypes import as_dtype
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import binary, casts, joining, logic, reductions, shaping
-from stepgate.graph.ops.common import (
-    FLOATS,
-    INDICES,
-    INTEGERS,
-    blank,
-    inserted,
-    ints,
-    known_int,
-    ranked,
-    require,
-)
-from stepgate.graph.registry import MAX_FOLDED_ELEMENTS, NO_GRADIENT, Spec, defop
-from stepgate.graph.tensor import Operand, Tensor
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import as_dtype
+from stepgate.graph.framework.building import MAX_FOLDED_ELEMENTS, NO_GRADIENT
+from stepgate.graph.framework.constants import constant, convert_to_tensor, ranked, to_array
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Operand, Tensor
+from stepgate.graph.ops import binary, casts, reductions, shaping
+from stepgate.graph.ops.common import INDICES, INTEGERS, blank, inserted, ints, known_int, require
+from stepgate.graph.ops.ranges import range_
+from stepgate.graph.registry import Spec, defop
 
 
 def _infer_fill(dims: Tensor, value: Tensor) -> Spec:
     ranked(value, 0)
     return value.dtype, shaping.described_by(dims)
-
-
-def _range_length(start: Any, limit: Any, delta: Any) -> int:
-    if delta == 0:
-        raise ValueError(f"Requires delta != 0: {delta}")
-    if (start > limit) if delta > 0 else (start < limit):
-        order = "<= limit when delta > 0" if delta > 0 else ">= limit when delta < 0"
-        raise ValueError(f"Requires start {order}: {start}/{limit}")
-    if start.dtype.kind == "i":
-        return -((int(start) - int(limit)) // int(delta))
-    return math.ceil(float((limit - start) / delta))
-
-
-def _range(start: Any, limit: Any, delta: Any) -> Any:
-    return start + np.arange(_range_length(start, limit, delta)).astype(start.dtype) * delta
-
-
-def _infer_range(*bounds: Tensor) -> Spec:
-    for bound in bounds:
-        ranked(bound, 0)
-    known = [constant_value(bound) for bound in bounds]
-    count = None if any(value is None for value in known) else _range_length(*known)
-    return require(bounds[0], (*FLOATS, *INDICES), "start"), [count]
 
 
 def _one_hot(indices: Any, depth: Any, on: Any, off: Any, *, axis: int) -> Any:
@@ -73,7 +41,6 @@ _FILL = defop(
     grad=lambda op, grad: [None, reductions.reduce_sum(grad)],
     args=("dims", "value"),
 )
-_RANGE = defop("Range", kernel=_range, infer=_infer_range, grad=NO_GRADIENT, same_dtype=True)
 _ONE_HOT = defop(
     "OneHot",
     kernel=_one_hot,
@@ -106,40 +73,6 @@ def ones(shape: Any, dtype: Any = dtypes.float32, name: str | None = None) -> Te
     return _filled(shape, np.ones((), as_dtype(dtype).np), name or "ones")
 
 
-def range_(
-    start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: str | None = None
-) -> Tensor:
-    """Count from `start` up to `limit`, in the widest type among the three unless told."""
-    if limit is None:
-        start, limit = 0, start
-    with name_scope(name, "range", [start, limit, delta]) as scope:
-        named = {"start": start, "limit": limit, "delta": delta}
-        bounds = [convert_to_tensor(v, name=n, preferred_dtype=dtype) for n, v in named.items()]
-        if dtype is None:
-            dtype = max((b.dtype for b in bounds), key=lambda t: (t.is_floating, t.size))
-        return _RANGE(*(casts.cast(bound, dtype) for bound in bounds), name=scope)
-
-
-def linspace(start: Any, stop: Any, num: Any, name: str | None = None, axis: int = 0) -> Tensor:
-    """Return `num` evenly spaced values from `start` to `stop`, along a new axis."""
-    with name_scope(name, "linspace", [start, stop, num]):
-        start = convert_to_tensor(start, name="start")
-        stop = convert_to_tensor(stop, start.dtype, "stop")
-        if start.dtype.is_integer:
-            start, stop = casts.to_double(start), casts.to_double(stop)
-        count = casts.to_int32(num)
-        share = casts.cast(range_(count), start.dtype)
-        share /= casts.cast(binary.maximum(count - 1, 1), start.dtype)
-        rank = max(start.shape.rank or 0, stop.shape.rank or 0)
-        if rank:
-            share = shaping.reshape(share, inserted((1,) * rank, axis, -1))
-            span = shaping.shape(stop - start)
-            start, stop = (
-                shaping.expand_dims(shaping.broadcast_to(end, span), axis) for end in (start, stop)
-            )
-        return logic.where_v2(logic.equal(share, 1), stop, start + (stop - start) * share)
-
-
 def one_hot(
     indices: Any,
     depth: Any,
@@ -164,22 +97,6 @@ def one_hot(
         return _ONE_HOT(indices, depth, on, off, name=scope, axis=-1 if axis is None else axis)
 
 
-def eye(
-    num_rows: Any,
-    num_columns: Any = None,
-    batch_shape: Any = None,
-    dtype: Any = dtypes.float32,
-    name: str | None = None,
-) -> Tensor:
-    with name_scope(name, "eye", [num_rows, num_columns, batch_shape]):
-        columns = num_rows if num_columns is None else num_columns
-        matrix = one_hot(range_(num_rows), columns, dtype=dtype)
-        if batch_shape is None:
-            return matrix
-        sizes = joining.concat([ints(batch_shape), shaping.shape(matrix)], 0)
-        return shaping.broadcast_to(matrix, sizes)
-
-
 def sequence_mask(
     lengths: Any, maxlen: Any = None, dtype: Any = dtypes.bool_, name: str | None = None
 ) -> Any:
@@ -191,19 +108,3 @@ def sequence_mask(
         places = range_(maxlen)
         limits = casts.cast(shaping.expand_dims(lengths, -1), places.dtype)
         return casts.cast(places < limits, dtype)
-
-
-def meshgrid(*args: Any, indexing: str = "xy", name: str | None = None) -> list[Tensor]:
-    """Return one grid of coordinates for each vector."""
-    if indexing not in ("xy", "ij"):
-        raise ValueError(f"`indexing` must be 'xy' or 'ij', but is {indexing!r}.")
-    with name_scope(name, "meshgrid", args):
-        axes = list(range(len(args)))
-        if indexing == "xy":
-            axes[:2] = axes[:2][::-1]
-        sizes = [shaping.size(args[axis]) for axis in axes]
-        lines = [[-1 if other == axis else 1 for other in range(len(args))] for axis in axes]
-        return [
-            shaping.broadcast_to(shaping.reshape(vector, line), sizes)
-            for vector, line in zip(args, lines, strict=True)
-        ]

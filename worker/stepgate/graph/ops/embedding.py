@@ -1,29 +1,30 @@
 """Looking rows up in embedding tables. The gradients stay sparse."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from stepgate.graph.basic_ops import identity, ones_like
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import name_scope
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.framework.sparse_tensor import SparseTensor
 from stepgate.graph.ops import (
     binary,
     casts,
-    creation,
     gathering,
     joining,
     logic,
     norms,
+    ranges,
     reductions,
     segments,
     shaping,
     sparse,
     unary,
 )
+from stepgate.graph.ops.basic import identity, ones_like
 from stepgate.graph.ops.common import known_sizes
-from stepgate.graph.tensor import Tensor
 
 
 def _from_shards(shards: Sequence[Tensor], ids: Tensor, strategy: str) -> Tensor:
@@ -35,7 +36,7 @@ def _from_shards(shards: Sequence[Tensor], ids: Tensor, strategy: str) -> Tensor
         starts = joining.stack([0, *accumulate(lengths[:-1], operator.add)])
         owners = reductions.count_nonzero(flat[:, None] >= starts[1:], 1)
         rows = flat - gathering.gather(starts, owners)
-    places = gathering.dynamic_partition(creation.range_(shaping.size(flat)), owners, count)
+    places = gathering.dynamic_partition(ranges.range_(shaping.size(flat)), owners, count)
     found = map(gathering.gather, shards, gathering.dynamic_partition(rows, owners, count))
     sizes = joining.concat([shaping.shape(ids), shaping.shape(shards[0])[1:]], 0)
     return shaping.reshape(gathering.dynamic_stitch(places, list(found)), sizes)
@@ -69,7 +70,11 @@ def embedding_lookup(
 
 
 def _combined(
-    rows: Tensor, sp_ids: "sparse.SparseTensor", weights: Any, combiner: str | None, count: Any
+    rows: Tensor,
+    sp_ids: SparseTensor,
+    weights: Any,
+    combiner: str | None,
+    count: Any,
 ) -> Tensor:
     """Combine the rows that each example's ids found; an example with none gets zeros."""
     if combiner not in (None, "mean", "sqrtn", "sum"):
@@ -149,3 +154,20 @@ def safe_embedding_lookup_sparse(
             default = shaping.broadcast_to(lookup([default_id]), shaping.shape(result))
             result = logic.where(sparse.empty_rows(ids), default, result)
         return shaping.reshape(result, joining.concat([batch, shaping.shape(rows)[1:]], 0))
+
+
+def _of_rows(default_name: str, reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def build(
+        data: Any, indices: Any, segment_ids: Any, name: str | None = None, num_segments: Any = None
+    ) -> Tensor:
+        """Reduce only the rows of `data` that `indices` picks."""
+        with name_scope(name, default_name, [data, indices, segment_ids]) as scope:
+            count = segments.count_segments(segment_ids) if num_segments is None else num_segments
+            return reduce(gathering.gather(data, indices), segment_ids, count, scope)
+
+    return build
+
+
+sparse_segment_sum = _of_rows("SparseSegmentSum", segments.unsorted_segment_sum)
+sparse_segment_mean = _of_rows("SparseSegmentMean", segments.unsorted_segment_mean)
+sparse_segment_sqrt_n = _of_rows("SparseSegmentSqrtN", segments.unsorted_segment_sqrt_n)

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.basic_ops import stop_gradient
-from stepgate.graph.constants import convert_alike, convert_to_tensor
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base.shapes import broadcast_shapes
+from stepgate.graph.framework.constants import convert_alike, convert_to_tensor
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
 from stepgate.graph.ops import activations, binary, casts, logic, reductions, shaping, unary
+from stepgate.graph.ops.basic import stop_gradient
 from stepgate.graph.ops.common import (
     FLOATS,
     INDICES,
@@ -22,9 +24,7 @@ from stepgate.graph.ops.common import (
     static_int,
     widened,
 )
-from stepgate.graph.registry import Kernel, OpDef, Spec, defop
-from stepgate.graph.shapes import broadcast_shapes
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import OpDef, Spec, defop
 
 
 def _exponentials(logits: Any, axis: int) -> tuple[Any, Any, Any]:

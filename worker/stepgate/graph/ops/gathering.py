@@ -6,29 +6,45 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import zeros_like
-from stepgate.graph.constants import convert_alike, convert_to_tensor
-from stepgate.graph.dtypes import as_dtype
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import binary, casts, creation, joining, logic, reductions, shaping
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import as_dtype
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import (
+    convert_alike,
+    convert_to_tensor,
+    partial_value,
+    ranked,
+)
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import IndexedSlices, Operation, Tensor
+from stepgate.graph.ops import (
+    binary,
+    casts,
+    creation,
+    joining,
+    logic,
+    ranges,
+    reductions,
+    shaping,
+    transposition,
+)
+from stepgate.graph.ops.basic import zeros_like
 from stepgate.graph.ops.common import (
     INDICES,
     axis_in,
     blank,
     check_indices,
+    combine,
     either,
     given,
     ints,
     invalid,
     known_sizes,
-    ranked,
     require,
     show,
     static_int,
 )
-from stepgate.graph.registry import NO_GRADIENT, Spec, defop
-from stepgate.graph.tensor import IndexedSlices, Operation, Tensor
+from stepgate.graph.registry import Spec, defop
 
 
 def _blocks(sizes: Sequence[int], indices: Any, axis: int, batch_dims: int) -> tuple[Any, Any]:
@@ -270,7 +286,7 @@ def dynamic_partition(
     with name_scope(name, "DynamicPartition", [data, partitions]):
         data = convert_to_tensor(data)
         # Looking the numbers up refuses those that are out of range.
-        partitions = gather(creation.range_(num_partitions), partitions)
+        partitions = gather(ranges.range_(num_partitions), partitions)
         return [boolean_mask(data, logic.equal(partitions, n)) for n in range(num_partitions)]
 
 
@@ -304,8 +320,26 @@ def reverse_sequence(
         axes = range(len(known_sizes(x, "tf.reverse_sequence")))
         front = [axis_in(batch_axis, len(axes)), axis_in(seq_axis, len(axes))]
         order = front + [axis for axis in axes if axis not in front]
-        steps = creation.range_(shaping.length(x, seq_axis))
+        steps = ranges.range_(shaping.length(x, seq_axis))
         lengths = casts.to_int32(seq_lengths)[:, None]
         sources = logic.where_v2(steps < lengths, lengths - 1 - steps, steps)
-        result = gather(shaping.transpose(x, order), sources, batch_dims=1)
-        return shaping.transpose(result, np.argsort(order), scope)
+        result = gather(transposition.transpose(x, order), sources, batch_dims=1)
+        return transposition.transpose(result, np.argsort(order), scope)
+
+
+def repeat(input: Any, repeats: Any, axis: int | None = None, name: str | None = None) -> Tensor:
+    """Repeat each element along `axis`, or of the flattened input."""
+    with name_scope(name, "Repeat", [input, repeats]):
+        x = shaping.reshape(input, [-1]) if axis is None else convert_to_tensor(input)
+        counts = shaping.broadcast_to(repeats, [shaping.length(x, axis or 0)])
+        return gather(x, _REPEATED_PLACES(counts), axis=axis or 0)
+
+
+_REPEATED_PLACES = defop(
+    "RepeatedPlaces",
+    kernel=lambda counts: np.repeat(np.arange(len(counts), dtype=counts.dtype), counts),
+    infer=lambda counts: (
+        require(counts, INDICES, "repeats"),
+        [combine(sum, partial_value(counts) or [None])],
+    ),
+)

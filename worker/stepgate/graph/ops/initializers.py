@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import constant
-from stepgate.graph.dtypes import DType, as_dtype
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.ops import creation, random, shaping
-from stepgate.graph.registry import NO_GRADIENT, defop, like_input
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Operand, Tensor
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType, as_dtype
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import constant
+from stepgate.graph.framework.graph import Operand, Tensor
+from stepgate.graph.ops import creation, linalg, random, shaping
+from stepgate.graph.registry import defop, like_input
 
 # The standard deviation that is left of a unit normal once its tails are cut off.
 _TAIL_DENSITY = math.exp(-(random.TRUNCATION**2) / 2) / math.sqrt(2 * math.pi)
@@ -70,7 +71,7 @@ class random_uniform_initializer(Initializer):
         return random.random_uniform(shape, self.minval or 0, self.maxval, dtype, self.seed)
 
 
-class _BellShaped(Initializer):
+class _NormalInitializer(Initializer):
     def __init__(
         self, mean: Any = 0.0, stddev: Any = 1.0, seed: Any = None, dtype: Any = dtypes.float32
     ) -> None:
@@ -78,12 +79,12 @@ class _BellShaped(Initializer):
         self.mean, self.stddev, self.seed = mean, stddev, seed
 
 
-class random_normal_initializer(_BellShaped):
+class random_normal_initializer(_NormalInitializer):
     def _make(self, shape: Any, dtype: DType) -> Tensor:
         return random.random_normal(shape, self.mean, self.stddev, dtype, self.seed)
 
 
-class truncated_normal_initializer(_BellShaped):
+class truncated_normal_initializer(_NormalInitializer):
     def _make(self, shape: Any, dtype: DType) -> Tensor:
         return random.truncated_normal(shape, self.mean, self.stddev, dtype, self.seed)
 
@@ -185,4 +186,4 @@ class identity_initializer(Initializer):
     def _make(self, shape: Any, dtype: DType) -> Tensor:
         if len(shape) != 2:
             raise ValueError(f"The identity initializer makes only matrices, not shape {shape}.")
-        return creation.eye(shape[0], shape[1], dtype=dtype) * self.gain
+        return linalg.eye(shape[0], shape[1], dtype=dtype) * self.gain

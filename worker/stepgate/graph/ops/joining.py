@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.basic_ops import identity
-from stepgate.graph.constants import constant_value, convert_to_tensor, partial_value
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import creation, gathering, reductions, segments, shaping, slicing
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.constants import constant_value, convert_to_tensor, partial_value
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.ops import ranges, reductions, segments, shaping, slicing
+from stepgate.graph.ops.basic import identity
 from stepgate.graph.ops.common import (
     INDICES,
     axis_in,
@@ -25,8 +27,6 @@ from stepgate.graph.ops.common import (
     static_ints,
 )
 from stepgate.graph.registry import Spec, defop
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Operation, Tensor
 
 
 def _concat(*parts: Any, axis: int) -> Any:
@@ -245,7 +245,7 @@ def _infer_tile(x: Tensor, multiples: Tensor) -> Spec:
 def _tile_gradient(op: Operation, grad: Tensor) -> list[Tensor | None]:
     x, multiples = op.inputs
     sizes = shaping.reshape(stack([multiples, shaping.shape(x, out_type=multiples.dtype)], 1), [-1])
-    copies = creation.range_(0, shaping.size(sizes), 2)
+    copies = ranges.range_(0, shaping.size(sizes), 2)
     total = reductions.reduce_sum(shaping.reshape(grad, sizes), copies)
     total.set_shape(x.shape)
     return [total, None]
@@ -258,24 +258,6 @@ _TILE = defop(
 
 def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
     return _TILE(input, ints(multiples), name=name)
-
-
-def repeat(input: Any, repeats: Any, axis: int | None = None, name: str | None = None) -> Tensor:
-    """Repeat each element along `axis`, or of the flattened input."""
-    with name_scope(name, "Repeat", [input, repeats]):
-        x = shaping.reshape(input, [-1]) if axis is None else convert_to_tensor(input)
-        counts = shaping.broadcast_to(repeats, [shaping.length(x, axis or 0)])
-        return gathering.gather(x, _REPEATED_PLACES(counts), axis=axis or 0)
-
-
-_REPEATED_PLACES = defop(
-    "RepeatedPlaces",
-    kernel=lambda counts: np.repeat(np.arange(len(counts), dtype=counts.dtype), counts),
-    infer=lambda counts: (
-        require(counts, INDICES, "repeats"),
-        [combine(sum, partial_value(counts) or [None])],
-    ),
-)
 
 
 def _infer_pad(x: Tensor, paddings: Tensor, *value: Tensor, **attrs: Any) -> Spec:
@@ -317,7 +299,7 @@ def _mirror_gradient(op: Operation, grad: Tensor) -> list[Tensor | None]:
     """Mirror each element's position, and sum the gradient by where it came from."""
     x, paddings = op.inputs
     sizes, count = shaping.shape(x), shaping.size(x)
-    sources = pad(shaping.reshape(creation.range_(count), sizes), paddings, op.attrs["mode"])
+    sources = pad(shaping.reshape(ranges.range_(count), sizes), paddings, op.attrs["mode"])
     return [shaping.reshape(segments.unsorted_segment_sum(grad, sources, count), sizes), None]
 
 

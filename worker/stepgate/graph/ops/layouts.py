@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.ops import joining, shaping
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.ops import joining, transposition
 from stepgate.graph.ops.common import channels_first, static_ints
 from stepgate.graph.ops.windows import Padding, Window
-from stepgate.graph.tensor import Tensor
 
 
 def _spatial_part(items: tuple[Any, ...], neutral: Any, layout: Any, what: str) -> tuple[Any, ...]:
@@ -56,8 +56,8 @@ def channels_last(
     if not channels_first(data_format):
         return build(images)
     last = len(window.strides) + 1
-    result = build(shaping.transpose(images, [0, *range(2, last + 1), 1]))
-    return shaping.transpose(result, [0, last, *range(1, last)])
+    result = build(transposition.transpose(images, [0, *range(2, last + 1), 1]))
+    return transposition.transpose(result, [0, last, *range(1, last)])
 
 
 def sizes_last(sizes: Any, data_format: str | None) -> Tensor:

@@ -4,13 +4,33 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import casts, creation, joining, logic, products, reductions, shaping
-from stepgate.graph.ops.common import FLOATS, combine, invalid, known_sizes, precisely, require
-from stepgate.graph.registry import Kernel, Spec, defop
-from stepgate.graph.shapes import TensorShape, merge_size
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.shapes import TensorShape, merge_size
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
+from stepgate.graph.ops import (
+    casts,
+    creation,
+    joining,
+    logic,
+    products,
+    ranges,
+    reductions,
+    shaping,
+)
+from stepgate.graph.ops.common import (
+    FLOATS,
+    combine,
+    ints,
+    invalid,
+    known_sizes,
+    precisely,
+    require,
+)
+from stepgate.graph.ops.creation import one_hot
+from stepgate.graph.ops.ranges import range_
+from stepgate.graph.registry import Spec, defop
 
 
 def _square(matrix: Tensor) -> TensorShape:
@@ -92,7 +112,7 @@ _CHOLESKY = defop(
 )
 _SWAP = defop(
     "MatrixTranspose",
-    kernel=lambda x: x.mT,
+    kernel=lambda x: x.swapaxes(-1, -2),
     infer=lambda x: (x.dtype, x.shape.with_rank_at_least(2)[:-2] + x.shape[:-3:-1]),
     grad=lambda op, grad: [matrix_transpose(grad)],
 )
@@ -171,7 +191,23 @@ def band_part(input: Any, num_lower: Any, num_upper: Any, name: str | None = Non
     with name_scope(name, "MatrixBandPart", [input, num_lower, num_upper]) as scope:
         x = convert_to_tensor(input)
         lower, upper = casts.to_int32(num_lower), casts.to_int32(num_upper)
-        rows, columns = (creation.range_(shaping.length(x, axis)) for axis in (-2, -1))
+        rows, columns = (ranges.range_(shaping.length(x, axis)) for axis in (-2, -1))
         below = rows[:, None] - columns
         kept = ((lower < 0) | (below <= lower)) & ((upper < 0) | (-below <= upper))
         return logic.where_v2(kept, x, creation.zeros([], x.dtype), scope)
+
+
+def eye(
+    num_rows: Any,
+    num_columns: Any = None,
+    batch_shape: Any = None,
+    dtype: Any = dtypes.float32,
+    name: str | None = None,
+) -> Tensor:
+    with name_scope(name, "eye", [num_rows, num_columns, batch_shape]):
+        columns = num_rows if num_columns is None else num_columns
+        matrix = one_hot(range_(num_rows), columns, dtype=dtype)
+        if batch_shape is None:
+            return matrix
+        sizes = joining.concat([ints(batch_shape), shaping.shape(matrix)], 0)
+        return shaping.broadcast_to(matrix, sizes)

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import zeros_like
-from stepgate.graph.dtypes import DType
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.base.shapes import broadcast_shapes
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
 from stepgate.graph.ops import shaping
+from stepgate.graph.ops.basic import zeros_like
 from stepgate.graph.ops.common import BOOLS, FLOATS, NUMBERS, REALS, invalid, require, show
 from stepgate.graph.ops.pairwise import pairwise
-from stepgate.graph.registry import NO_GRADIENT, Kernel, Spec, defop
-from stepgate.graph.shapes import broadcast_shapes
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import Spec, defop
 
 _ANY = (*NUMBERS, dtypes.bool_, dtypes.string)
 

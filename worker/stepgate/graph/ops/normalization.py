@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import add_n, stop_gradient
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.ops import binary, casts, joining, logic, random, reductions, shaping, unary
-from stepgate.graph.ops.common import channels_first, either, given, ranked, static_ints
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.ops.basic import add_n, stop_gradient
+from stepgate.graph.ops.common import channels_first, either, given, static_ints
 
 
 def moments(

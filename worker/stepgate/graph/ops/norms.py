@@ -5,13 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.basic_ops import identity
-from stepgate.graph.constants import convert_to_tensor, convert_to_tensor_or_indexed_slices
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base.dtypes import as_dtype
+from stepgate.graph.framework.constants import (
+    convert_to_tensor,
+    convert_to_tensor_or_indexed_slices,
+)
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import IndexedSlices, Tensor
 from stepgate.graph.ops import binary, casts, joining, logic, reductions, shaping, unary
+from stepgate.graph.ops.basic import identity
+from stepgate.graph.ops.casts import cast
 from stepgate.graph.ops.common import FLOATS, either, precisely, require
 from stepgate.graph.registry import defop
-from stepgate.graph.tensor import IndexedSlices, Tensor
 
 _L2_LOSS = defop(
     "L2Loss",
@@ -123,3 +128,21 @@ def clip_by_global_norm(
             for t in tensors
         ]
         return clipped, size
+
+
+def saturate_cast(value: Any, dtype: Any, name: str | None = None) -> Any:
+    """Cast, holding values within the range of the new type."""
+    dtype = as_dtype(dtype)
+    with name_scope(name, "saturate_cast", [value]) as scope:
+        value = convert_to_tensor(value, name="value")
+        number = float if value.dtype.is_floating else int
+        if float(value.dtype.min) < float(dtype.min):
+            value = binary.maximum(value, number(dtype.min))
+        if float(value.dtype.max) > float(dtype.max):
+            # Rounded to a float, the largest integer can lie just out of range.
+            slack = 1 - 2.0 ** (-24 if value.dtype.size < 8 else -53)
+            inexact = (
+                value.dtype.is_floating and dtype.is_integer and dtype.size >= value.dtype.size
+            )
+            value = binary.minimum(value, number(dtype.max) * (slack if inexact else 1))
+        return cast(value, dtype, scope)

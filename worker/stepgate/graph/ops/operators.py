@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from stepgate.graph.ops import binary, logic, products, slicing, unary
-from stepgate.graph.tensor import install_operators
+import numpy as np
+
+from stepgate.graph.framework.graph import Operand, Tensor, install_operators
+from stepgate.graph.ops import binary, gathering, logic, products, slicing, unary
 
 _PAIRED: dict[str, Callable[..., Any]] = {
     "add": binary.add,
@@ -19,6 +21,12 @@ _PAIRED: dict[str, Callable[..., Any]] = {
     "or": logic.logical_or,
     "xor": logic.logical_xor,
 }
+
+
+def _getitem(tensor: Any, key: Any) -> Tensor:
+    if isinstance(key, Operand | np.ndarray) and key.dtype == np.bool_:
+        return gathering.boolean_mask(tensor, key)
+    return slicing.getitem(tensor, key)
 
 
 def _both_ways(name: str, build: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
@@ -39,6 +47,6 @@ install_operators(
         "__neg__": unary.negative,
         "__abs__": unary.abs_,
         "__invert__": logic.logical_not,
-        "__getitem__": slicing.getitem,
+        "__getitem__": _getitem,
     }
 )

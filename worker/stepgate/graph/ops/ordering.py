@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.dtypes import DType, as_dtype
-from stepgate.graph.graph import name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType, as_dtype
+from stepgate.graph.base.shapes import merge_size
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.ops import shaping
 from stepgate.graph.ops.common import (
     BOOLS,
@@ -18,14 +21,11 @@ from stepgate.graph.ops.common import (
     either,
     invalid,
     known_int,
-    ranked,
     replaced,
     require,
     static_int,
 )
-from stepgate.graph.registry import NO_GRADIENT, Spec, defop
-from stepgate.graph.shapes import merge_size
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.registry import Spec, defop
 
 
 def _arg_extreme(type: str, find: Callable[..., Any], worst: float) -> Callable[..., Tensor]:

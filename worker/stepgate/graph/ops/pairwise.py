@@ -5,11 +5,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stepgate.graph.dtypes import DType
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.base.shapes import broadcast_shapes
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.graph import Kernel, Tensor
 from stepgate.graph.ops.common import invalid, require, show
-from stepgate.graph.registry import NO_GRADIENT, Kernel, Spec, defop
-from stepgate.graph.shapes import broadcast_shapes
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.registry import Spec, defop
 
 
 class Binary(Protocol):

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import name_scope
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.ops import layouts, reductions, shaping
-from stepgate.graph.ops.common import FLOATS, REALS, either, given, ranked, require
+from stepgate.graph.ops.common import FLOATS, REALS, either, given, require
 from stepgate.graph.ops.windows import Window
 from stepgate.graph.registry import OpDef, Spec, defop, like_input
-from stepgate.graph.tensor import Tensor
 
 Size = tuple[int, ...]
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.basic_ops import ones_like
-from stepgate.graph.constants import convert_alike
-from stepgate.graph.graph import name_scope
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.ops import creation, shaping
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.base.shapes import broadcast_shapes, merge_size
+from stepgate.graph.framework.constants import convert_alike
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
+from stepgate.graph.ops import creation, ranges, shaping, transposition
+from stepgate.graph.ops.basic import ones_like
 from stepgate.graph.ops.common import (
     NUMBERS,
     axis_in,
@@ -22,9 +24,7 @@ from stepgate.graph.ops.common import (
     static_ints,
     widened,
 )
-from stepgate.graph.registry import Kernel, Spec, defop
-from stepgate.graph.shapes import broadcast_shapes, merge_size
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import Spec, defop
 
 
 def _bind_matmul(op: Operation) -> Kernel:
@@ -35,7 +35,7 @@ def _bind_matmul(op: Operation) -> Kernel:
         if a.ndim < 2 or b.ndim < 2:
             raise invalid(f"In[0] {show(a.shape)} and In[1] {show(b.shape)} must be matrices")
         try:
-            return (a.mT if flip_a else a) @ (b.mT if flip_b else b)
+            return (a.swapaxes(-1, -2) if flip_a else a) @ (b.swapaxes(-1, -2) if flip_b else b)
         except ValueError:
             problem = "Matrix size-incompatible"
             if batched and a.shape[-1 - flip_a] == b.shape[-2 + flip_b]:
@@ -132,7 +132,8 @@ def _einsum_gradient(op: Operation, grad: Tensor) -> list[Tensor]:
         for axis, label in enumerate(term):
             if label in target:  # The operand's diagonal was taken.
                 target += fresh.pop()
-                diagonal = creation.eye(shaping.length(x, axis), dtype=x.dtype)
+                size = shaping.length(x, axis)
+                diagonal = creation.one_hot(ranges.range_(size), size, dtype=x.dtype)
                 factors.append((label + target[-1], diagonal))
             else:
                 target += label
@@ -200,5 +201,5 @@ def _as_matrix(x: Tensor, summed: list[int]) -> tuple[Tensor, list[Any]]:
     free = [axis for axis in range(len(x.shape)) if axis not in summed]
     rows, columns = ([shaping.length(x, axis) for axis in axes] for axes in (free, summed))
     if free + summed != sorted(free + summed):
-        x = shaping.transpose(x, free + summed)
+        x = transposition.transpose(x, free + summed)
     return shaping.reshape(x, [math.prod(rows), math.prod(columns)]), rows

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.dtypes import DType, as_dtype
-from stepgate.graph.graph import get_seed, name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType, as_dtype
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import get_seed, name_scope
+from stepgate.graph.framework.graph import Kernel, Tensor
+from stepgate.graph.framework.state import OpContext
 from stepgate.graph.ops import binary, shaping, slicing
-from stepgate.graph.ops.common import FLOATS, INDICES, ints, invalid, known_int, ranked
-from stepgate.graph.registry import NO_GRADIENT, Kernel, OpDef, defop, like_input
-from stepgate.graph.state import OpContext
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.ops.common import FLOATS, INDICES, ints, invalid, known_int
+from stepgate.graph.registry import OpDef, defop, like_input
 
 TRUNCATION = 2.0  # In standard deviations.
 

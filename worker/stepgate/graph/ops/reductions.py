@@ -5,18 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import stop_gradient
-from stepgate.graph.constants import constant_value, convert_to_tensor
-from stepgate.graph.dtypes import DType
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import binary, casts, creation, logic, shaping, unary
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.base.shapes import Sizes
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import constant, constant_value, convert_to_tensor
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
+from stepgate.graph.ops import binary, casts, logic, ranges, shaping, unary
+from stepgate.graph.ops.basic import stop_gradient
 from stepgate.graph.ops.common import (
     BOOLS,
     INDICES,
     NUMBERS,
     REALS,
     axis_in,
+    blank,
     either,
     ints,
     like_float,
@@ -24,9 +28,7 @@ from stepgate.graph.ops.common import (
     static_int,
     widened,
 )
-from stepgate.graph.registry import NO_GRADIENT, Kernel, OpDef, Spec, defop
-from stepgate.graph.shapes import Sizes
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import OpDef, Spec, defop
 
 Axes = tuple[int, ...]
 
@@ -183,7 +185,7 @@ def _reducer(default_name: str, build: Callable[..., Tensor]) -> Callable[..., T
             if axis is not None:
                 return build(x, ints(axis), name=scope, keep_dims=keep)
             rank = x.shape.rank
-            axes = creation.range_(shaping.rank(x)) if rank is None else ints(range(rank))
+            axes = ranges.range_(shaping.rank(x)) if rank is None else ints(range(rank))
             result = build(x, axes, name=scope, keep_dims=keep)
             result.set_shape(None if keep else ())
             return result
@@ -231,7 +233,8 @@ def count_nonzero(
     values = either("input", input, "input_tensor", input_tensor)
     with name_scope(name, "count_nonzero", [values]):
         x = convert_to_tensor(values)
-        hits = casts.cast(logic.not_equal(x, creation.zeros([], x.dtype)), dtypes.int64)
+        zero = constant(blank((), x.dtype.np), name="zeros")
+        hits = casts.cast(logic.not_equal(x, zero), dtypes.int64)
         return casts.cast(
             reduce_sum(hits, axis, keepdims, None, reduction_indices, keep_dims), dtype
         )

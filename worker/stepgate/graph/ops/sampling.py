@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import ones_like, stop_gradient, zeros_like
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import get_seed, name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import get_seed, name_scope
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.framework.state import OpContext
 from stepgate.graph.ops import (
     casts,
     embedding,
@@ -21,9 +23,8 @@ from stepgate.graph.ops import (
     shaping,
     unary,
 )
-from stepgate.graph.registry import NO_GRADIENT, Spec, defop
-from stepgate.graph.state import OpContext
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.ops.basic import ones_like, stop_gradient, zeros_like
+from stepgate.graph.registry import Spec, defop
 
 
 class Candidates(NamedTuple):

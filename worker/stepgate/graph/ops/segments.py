@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import ones_like
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.dtypes import as_dtype
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import binary, casts, creation, gathering, logic, reductions, shaping, unary
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import as_dtype
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.ops import binary, casts, logic, shaping, unary
+from stepgate.graph.ops.basic import ones_like
 from stepgate.graph.ops.common import (
     INDICES,
     REALS,
     check_indices,
     invalid,
     known_int,
-    ranked,
     require,
     show,
 )
-from stepgate.graph.registry import NO_GRADIENT, Spec, defop
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import Spec, defop
 
 
 def _infer(data: Tensor, ids: Tensor, count: Tensor) -> Spec:
@@ -151,58 +151,3 @@ segment_sum = _sorted("SegmentSum", unsorted_segment_sum)
 segment_mean = _sorted("SegmentMean", unsorted_segment_mean)
 segment_max = _sorted("SegmentMax", unsorted_segment_max)
 segment_min = _sorted("SegmentMin", unsorted_segment_min)
-
-
-def _of_rows(default_name: str, reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def build(
-        data: Any, indices: Any, segment_ids: Any, name: str | None = None, num_segments: Any = None
-    ) -> Tensor:
-        """Reduce only the rows of `data` that `indices` picks."""
-        with name_scope(name, default_name, [data, indices, segment_ids]) as scope:
-            count = count_segments(segment_ids) if num_segments is None else num_segments
-            return reduce(gathering.gather(data, indices), segment_ids, count, scope)
-
-    return build
-
-
-sparse_segment_sum = _of_rows("SparseSegmentSum", unsorted_segment_sum)
-sparse_segment_mean = _of_rows("SparseSegmentMean", unsorted_segment_mean)
-sparse_segment_sqrt_n = _of_rows("SparseSegmentSqrtN", unsorted_segment_sqrt_n)
-
-
-def bincount(
-    arr: Any,
-    weights: Any = None,
-    minlength: Any = None,
-    maxlength: Any = None,
-    dtype: Any = dtypes.int32,
-) -> Tensor:
-    """Count how often each integer from 0 occurs, or sum its weights."""
-    with name_scope("bincount", values=[arr, weights]):
-        ids = casts.to_int32(arr)
-        count = binary.maximum(
-            reductions.reduce_max(ids) + 1, 0 if minlength is None else minlength
-        )
-        if maxlength is not None:
-            count = binary.minimum(count, maxlength)
-        weights = ones_like(ids, dtype) if weights is None else weights
-        return unsorted_segment_sum(weights, logic.where_v2(ids < count, ids, -1), count)
-
-
-def confusion_matrix(
-    labels: Any,
-    predictions: Any,
-    num_classes: Any = None,
-    dtype: Any = dtypes.int32,
-    name: str | None = None,
-    weights: Any = None,
-) -> Any:
-    """Count examples by label (rows) and prediction (columns)."""
-    with name_scope(name, "confusion_matrix", [labels, predictions, weights]):
-        sides = [shaping.reshape(casts.to_int32(side), [-1]) for side in (labels, predictions)]
-        pairs = shaping.transpose(sides)
-        count = reductions.reduce_max(pairs) + 1 if num_classes is None else num_classes
-        rows = [shaping.length(pairs, 0)]
-        weights = creation.ones([], dtype) if weights is None else casts.cast(weights, dtype)
-        sizes = [casts.to_int32(count)] * 2
-        return gathering.scatter_nd(pairs, shaping.broadcast_to(weights, rows), sizes)

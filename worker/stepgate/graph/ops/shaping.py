@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import (
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import as_dtype
+from stepgate.graph.base.shapes import Sizes, TensorShape, broadcast_shapes
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import (
     constant,
     constant_shape,
-    constant_value,
     convert_to_tensor,
     partial_value,
 )
-from stepgate.graph.dtypes import as_dtype
-from stepgate.graph.graph import name_scope
-from stepgate.graph.ops import casts, creation, ordering, sparse
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Kernel, Operation, Tensor
+from stepgate.graph.framework.sparse_tensor import SparseTensor
+from stepgate.graph.ops import casts
 from stepgate.graph.ops.common import (
     INDICES,
     axis_in,
@@ -31,9 +34,7 @@ from stepgate.graph.ops.common import (
     static_ints,
     widened,
 )
-from stepgate.graph.registry import NO_GRADIENT, Kernel, OpDef, Spec, defop
-from stepgate.graph.shapes import Sizes, TensorShape, broadcast_shapes
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.registry import OpDef, Spec, defop
 
 _SHAPE = defop(
     "Shape",
@@ -69,7 +70,7 @@ def _measure(op_def: OpDef, value: Any, name: str | None, out_type: Any) -> Tens
 
 
 def shape(input: Any, name: str | None = None, out_type: Any = None) -> Any:
-    if isinstance(input, sparse.SparseTensor):
+    if isinstance(input, SparseTensor):
         return casts.cast(input.dense_shape, out_type or dtypes.int32, name)
     return _measure(_SHAPE, input, name, out_type)
 
@@ -79,7 +80,7 @@ def size(input: Any, name: str | None = None, out_type: Any = None) -> Tensor:
 
 
 def rank(input: Any, name: str | None = None) -> Tensor:
-    if isinstance(input, sparse.SparseTensor):
+    if isinstance(input, SparseTensor):
         return size(input.dense_shape, name)
     return _measure(_RANK, input, name, None)
 
@@ -145,22 +146,6 @@ def _squeezed(sizes: Sizes | None, axes: tuple[int, ...]) -> Sizes | None:
     return tuple(n for axis, n in enumerate(sizes) if axis not in dropped)
 
 
-def _infer_transpose(x: Tensor, perm: Tensor) -> Spec:
-    require(perm, INDICES, "perm")
-    order, sizes = constant_value(perm), x.shape.sizes
-    if order is None or sizes is None:
-        count = perm.shape.num_elements() if sizes is None else len(sizes)
-        return x.dtype, None if count is None else [None] * count
-    if len(order) != len(sizes):
-        raise ValueError(f"{show(order)} is not a permutation of {len(sizes)} dimensions")
-    return x.dtype, [sizes[axis_in(axis, len(sizes))] for axis in order]
-
-
-def _transpose_gradient(op: Operation, grad: Tensor) -> list[Tensor | None]:
-    perm = op.inputs[1]
-    return [transpose(grad, ordering.argsort(perm % size(perm, out_type=perm.dtype))), None]
-
-
 def _broadcast(x: Any, sizes: Any) -> Any:
     result = np.empty(sizes.tolist(), x.dtype)
     if x.ndim > result.ndim:
@@ -210,13 +195,6 @@ _SQUEEZE = defop(
     grad=restore_shape,
     args=("input",),
 )
-_TRANSPOSE = defop(
-    "Transpose",
-    kernel=lambda x, perm: x.transpose(perm.tolist()),
-    infer=_infer_transpose,
-    grad=_transpose_gradient,
-    args=("a", "perm"),
-)
 _BROADCAST_TO = defop(
     "BroadcastTo",
     kernel=_broadcast,
@@ -262,18 +240,6 @@ def squeeze(
     axis = either("axis", axis, "squeeze_dims", squeeze_dims)
     axes = () if axis is None else static_ints(axis, "axis")
     return _SQUEEZE(input, name=name, squeeze_dims=axes)
-
-
-def transpose(a: Any, perm: Any = None, name: str | None = None, conjugate: bool = False) -> Tensor:
-    """Reorder the axes; reverse them if `perm` is None."""
-    with name_scope(name, "transpose", [a]) as scope:
-        a = convert_to_tensor(a, name="a")
-        if conjugate and a.dtype.is_complex:
-            raise NotImplementedError("Stepgate's graph engine cannot conjugate complex tensors.")
-        if perm is None:
-            count = a.shape.rank
-            perm = creation.range_(rank(a) - 1, -1, -1) if count is None else range(count)[::-1]
-        return _TRANSPOSE(a, ints(perm), name=scope)
 
 
 def broadcast_to(input: Any, shape: Any, name: str | None = None) -> Tensor:

@@ -7,17 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import convert_to_tensor, partial_value
-from stepgate.graph.graph import name_scope
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.ops import gathering, joining, logic, shaping
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.base.shapes import Sizes
+from stepgate.graph.framework.constants import convert_to_tensor, partial_value
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import BaseVariable, Kernel, Operand, Operation, Tensor
+from stepgate.graph.ops import joining, logic, shaping
 from stepgate.graph.ops.common import INDICES, ints, invalid, known_int, require
-from stepgate.graph.registry import Kernel, Spec, defop
-from stepgate.graph.shapes import Sizes
-from stepgate.graph.state_ops import assign
-from stepgate.graph.tensor import Operand, Operation, Tensor
-from stepgate.graph.variables import Variable
+from stepgate.graph.registry import Spec, defop
 
 # In a key, this stands for the next of the op's scalar inputs.
 _FED = "?"
@@ -118,9 +115,7 @@ _STRIDED_SLICE_GRAD: Any = defop(
 
 
 def getitem(tensor: Any, key: Any, name: str | None = None) -> Tensor:
-    """Index as numpy does, with integers, slices, `...`, None, scalar tensors or one mask."""
-    if isinstance(key, Operand | np.ndarray) and key.dtype == dtypes.bool_.np:
-        return gathering.boolean_mask(tensor, key)
+    """Index as numpy does, with integers, slices, `...`, None or scalar tensors."""
     scalars: list[Any] = []
 
     def mark(part: Any) -> Any:
@@ -145,12 +140,14 @@ def getitem(tensor: Any, key: Any, name: str | None = None) -> Tensor:
     # With an ellipsis in the key, numpy always returns an array and never a bare element.
     parts = parts if ... in parts else (*parts, ...)
     part = _STRIDED_SLICE(tensor, *scalars, name=name or "strided_slice", key=parts)
-    if isinstance(tensor, Variable):
+    if isinstance(tensor, BaseVariable):
         vars(part)["assign"] = functools.partial(_assign_part, tensor, part)
     return part
 
 
-def _assign_part(variable: Variable, part: Tensor, value: Any, name: str | None = None) -> Tensor:
+def _assign_part(
+    variable: BaseVariable, part: Tensor, value: Any, name: str | None = None
+) -> Tensor:
     """`variable[key].assign(value)`: returns the whole variable's new value."""
     with name_scope(name, "strided_slice_assign", [variable]) as scope:
         old, new = variable.read_value(), convert_to_tensor(value, variable.dtype, "value")
@@ -159,7 +156,8 @@ def _assign_part(variable: Variable, part: Tensor, value: Any, name: str | None 
             _STRIDED_SLICE_GRAD(x, shaping.shape(old), *part.op.inputs[1:], **part.op.attrs)
             for x in (True, new)
         )
-        return assign(variable, logic.where_v2(marks, values, old), name=scope)
+        result: Tensor = variable.assign(logic.where_v2(marks, values, old), name=scope)
+    return result
 
 
 def strided_slice(

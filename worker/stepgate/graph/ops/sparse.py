@@ -1,17 +1,19 @@
-"""Tensors that list only their nonzero elements, and the ops that wide models need on them."""
+"""The ops that wide models need on sparse tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.basic_ops import ones_like, placeholder
-from stepgate.graph.constants import constant_shape, convert_to_tensor
-from stepgate.graph.defaults import session_for
-from stepgate.graph.graph import control_dependencies, name_scope
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.shapes import TensorShape, merge_size
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.default_graph import control_dependencies, name_scope
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.framework.sparse_tensor import SparseTensor, SparseTensorValue
 from stepgate.graph.ops import (
     casts,
     checks,
@@ -22,55 +24,11 @@ from stepgate.graph.ops import (
     reductions,
     segments,
     shaping,
+    transposition,
 )
-from stepgate.graph.ops.common import (
-    axis_in,
-    either,
-    invalid,
-    known_sizes,
-    ranked,
-    show,
-    static_ints,
-)
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.shapes import TensorShape, merge_size
-from stepgate.graph.tensor import Operation, Sparse, Tensor
-
-
-class SparseTensorValue(NamedTuple):
-    """What a SparseTensor is fed, and what fetching one returns."""
-
-    indices: Any
-    values: Any
-    dense_shape: Any
-
-
-class SparseTensor(Sparse):
-    """`values` at the coordinates that are the rows of `indices`, in a tensor of `dense_shape`."""
-
-    def __init__(self, indices: Any, values: Any, dense_shape: Any) -> None:
-        with name_scope(None, "SparseTensor", [indices, values, dense_shape]):
-            self.indices = convert_to_tensor(indices, dtypes.int64, "indices")
-            self.values = convert_to_tensor(values, name="values")
-            self.dense_shape = convert_to_tensor(dense_shape, dtypes.int64, "dense_shape")
-        count, rank = ranked(self.indices, 2)
-        merge_size(count, ranked(self.values, 1)[0])
-        merge_size(rank, ranked(self.dense_shape, 1)[0])
-        self.shape = constant_shape(self.dense_shape)
-
-    def get_shape(self) -> TensorShape:
-        return self.shape
-
-    def with_values(self, new_values: Any) -> SparseTensor:
-        result = SparseTensor(self.indices, new_values, self.dense_shape)
-        result.shape = self.shape
-        return result
-
-    def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
-        return session_for(self.values, session).run(self, feed_dict)
-
-    def __repr__(self) -> str:
-        return f"SparseTensor(indices={self.indices}, values={self.values}, shape={self.shape})"
+from stepgate.graph.ops.basic import ones_like, placeholder
+from stepgate.graph.ops.common import axis_in, either, invalid, known_sizes, show, static_ints
+from stepgate.graph.registry import defop
 
 
 def require_sparse(value: Any, parameter: str = "sp_input") -> SparseTensor:
@@ -269,7 +227,7 @@ def sparse_dense_matmul(
     outer, inner = (1, 0) if adjoint_a else (0, 1)
     with name_scope(name, "SparseTensorDenseMatMul", [sp.values, b]):
         b = convert_to_tensor(b, sp.dtype, "b")
-        b = shaping.transpose(b) if adjoint_b else b
+        b = transposition.transpose(b) if adjoint_b else b
         merge_size(sp.shape[inner].value, ranked(b, 2)[0])
         terms = gathering.gather(b, sp.indices[:, inner]) * sp.values[:, None]
         return segments.unsorted_segment_sum(terms, sp.indices[:, outer], sp.dense_shape[outer])

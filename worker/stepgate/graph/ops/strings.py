@@ -6,15 +6,16 @@ from typing import Any
 import farmhash
 import numpy as np
 
-from stepgate.graph import dtypes
 from stepgate.graph.app.compat import as_bytes
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.dtypes import DType, as_dtype
-from stepgate.graph.ops.common import BOOLS, REALS, either, invalid, ranked, require
-from stepgate.graph.ops.sparse import SparseTensor
-from stepgate.graph.registry import NO_GRADIENT, OpDef, Spec, defop
-from stepgate.graph.shapes import TensorShape
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.dtypes import DType, as_dtype
+from stepgate.graph.base.shapes import TensorShape
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor, ranked
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.framework.sparse_tensor import SparseTensor
+from stepgate.graph.ops.common import BOOLS, REALS, either, invalid, require
+from stepgate.graph.registry import OpDef, Spec, defop
 
 _STRINGS = (dtypes.string,)
 

@@ -6,11 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from stepgate.graph.basic_ops import zeros_like
-from stepgate.graph.dtypes import DType
+from stepgate.graph.base.dtypes import DType
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.graph import Kernel, Tensor
+from stepgate.graph.ops.basic import zeros_like
 from stepgate.graph.ops.common import FLOATS, NUMBERS, REALS, precisely, require
-from stepgate.graph.registry import NO_GRADIENT, Kernel, OpDef, defop, like_input
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.registry import OpDef, defop, like_input
 
 # Takes the gradient of the output, the input and the output.
 Slope = Callable[[Tensor, Tensor, Tensor], Tensor]

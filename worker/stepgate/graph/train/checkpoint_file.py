@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepgate.graph import errors
+from stepgate.graph.base import errors
 from stepgate_common.files import atomic_write
 from stepgate_common.tensors.arrays import NUMERIC_DTYPES
 

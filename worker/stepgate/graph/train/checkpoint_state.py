@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from stepgate.graph import errors
 from stepgate.graph.app import logging
+from stepgate.graph.base import errors
 from stepgate.graph.train import checkpoint_file
 from stepgate.graph.train.checkpoint_file import CheckpointReader
 from stepgate_common.files import atomic_write

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stepgate.graph import errors
 from stepgate.graph.app import logging
+from stepgate.graph.base import errors
 
 STOP_GRACE_SECONDS = 120
 _JOIN_POLL_SECONDS = 0.05

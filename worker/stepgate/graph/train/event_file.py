@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from stepgate.graph import errors
-from stepgate.graph.event_protos import Event, Summary
-from stepgate.graph.graph import Graph
+from stepgate.graph.base import errors
+from stepgate.graph.base.event_protos import Event, Summary
+from stepgate.graph.framework.graph import Graph
 from stepgate.graph.train.checkpoint_state import StrPath
 
 _FILE_VERSION = "brain.Event:2"

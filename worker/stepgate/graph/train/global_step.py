@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import constant
-from stepgate.graph.graph import Graph, GraphKeys, get_default_graph
-from stepgate.graph.variable_scope import get_variable
-from stepgate.graph.variables import variable_of
+from stepgate.graph.base import dtypes
+from stepgate.graph.framework.constants import constant
+from stepgate.graph.framework.default_graph import GraphKeys, get_default_graph
+from stepgate.graph.framework.graph import Graph
+from stepgate.graph.variables.variable_scope import get_variable
+from stepgate.graph.variables.variables import variable_of
 
 
 def get_global_step(graph: Graph | None = None) -> Any:

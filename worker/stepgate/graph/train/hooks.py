@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stepgate.graph.app import logging
-from stepgate.graph.errors import OutOfRangeError
-from stepgate.graph.graph import get_default_graph
+from stepgate.graph.base.errors import OutOfRangeError
+from stepgate.graph.framework.default_graph import get_default_graph
 from stepgate.graph.train.global_step import get_global_step, global_step
 from stepgate.graph.train.session_run_hook import (
     SessionRunArgs,

@@ -6,10 +6,11 @@ from typing import Any
 
 from typing_extensions import Self
 
-from stepgate.graph.config import RunMetadata
-from stepgate.graph.errors import OutOfRangeError
-from stepgate.graph.graph import Graph, get_default_graph
-from stepgate.graph.namespace import unsupported
+from stepgate.graph.base.errors import OutOfRangeError
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.default_graph import get_default_graph
+from stepgate.graph.framework.graph import Graph
+from stepgate.graph.runtime.config import RunMetadata
 from stepgate.graph.train.checkpoint_state import StrPath, latest_checkpoint
 from stepgate.graph.train.coordinator import STOP_GRACE_SECONDS, Coordinator
 from stepgate.graph.train.queue_runner import start_queue_runners

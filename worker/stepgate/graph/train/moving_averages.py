@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import group
-from stepgate.graph.graph import GraphKeys, add_to_collection, name_scope
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.state_ops import assign_sub
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.default_graph import GraphKeys, add_to_collection, name_scope
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import group
 from stepgate.graph.train.slots import create_filled_slot, create_slot
-from stepgate.graph.variable_scope import get_variable_scope
-from stepgate.graph.variables import (
+from stepgate.graph.variables.state_ops import assign_sub
+from stepgate.graph.variables.variable_scope import get_variable_scope
+from stepgate.graph.variables.variables import (
     Variable,
     global_variables,
     moving_average_variables,

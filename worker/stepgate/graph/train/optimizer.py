@@ -3,21 +3,24 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stepgate.graph import nest
-from stepgate.graph.basic_ops import group
-from stepgate.graph.constants import convert_to_tensor, convert_to_tensor_or_indexed_slices
-from stepgate.graph.gradients import gradients
-from stepgate.graph.graph import (
+from stepgate.graph.autodiff.gradients import gradients
+from stepgate.graph.base import nest
+from stepgate.graph.framework.constants import (
+    convert_to_tensor,
+    convert_to_tensor_or_indexed_slices,
+)
+from stepgate.graph.framework.default_graph import (
     GraphKeys,
     control_dependencies,
     get_default_graph,
     init_scope,
     name_scope,
 )
-from stepgate.graph.state_ops import assign, assign_add
-from stepgate.graph.tensor import IndexedSlices, Operation, Tensor
+from stepgate.graph.framework.graph import IndexedSlices, Operation, Tensor
+from stepgate.graph.ops.basic import group
 from stepgate.graph.train.slots import create_filled_slot, create_slot
-from stepgate.graph.variables import Variable, variable_of
+from stepgate.graph.variables.state_ops import assign, assign_add
+from stepgate.graph.variables.variables import Variable, variable_of
 
 
 class Optimizer:

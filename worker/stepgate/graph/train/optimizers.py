@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import group
-from stepgate.graph.constants import convert_to_tensor
-from stepgate.graph.graph import control_dependencies
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.state import Cell, OpContext
-from stepgate.graph.tensor import Operation, Tensor
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import convert_to_tensor
+from stepgate.graph.framework.default_graph import control_dependencies
+from stepgate.graph.framework.graph import Operation, Tensor
+from stepgate.graph.framework.state import Cell, OpContext
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import group
+from stepgate.graph.registry import defop
 from stepgate.graph.train import update_rules as rules
 from stepgate.graph.train.optimizer import Optimizer
 from stepgate.graph.train.update_ops import UpdateRule
-from stepgate.graph.variables import Variable
+from stepgate.graph.variables.variables import Variable
 
 
 class _RuleOptimizer(Optimizer):

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stepgate.graph import errors
 from stepgate.graph.app import logging
-from stepgate.graph.graph import GraphKeys, add_to_collection, get_default_session
-from stepgate.graph.observer import unobserved
+from stepgate.graph.base import errors
+from stepgate.graph.framework.default_graph import GraphKeys, add_to_collection, get_default_session
+from stepgate.graph.runtime.observer import unobserved
 from stepgate.graph.train.coordinator import Coordinator
 
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import errors
 from stepgate.graph.app import logging
-from stepgate.graph.dtypes import as_dtype
-from stepgate.graph.graph import Graph, GraphKeys, get_default_graph
-from stepgate.graph.namespace import unsupported
+from stepgate.graph.base import errors
+from stepgate.graph.base.dtypes import as_dtype
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.default_graph import GraphKeys, get_default_graph
+from stepgate.graph.framework.graph import Graph
 from stepgate.graph.train import checkpoint_file, checkpoint_state
 from stepgate.graph.train.checkpoint_state import StrPath
 from stepgate.graph.train.global_step import global_step as read_step
-from stepgate.graph.variables import Variable, global_variables, variable_of
+from stepgate.graph.variables.variables import Variable, global_variables, variable_of
 
 _SECONDS_PER_HOUR = 3600
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from stepgate.graph import nest
 from stepgate.graph.app import logging
+from stepgate.graph.base import nest
 from stepgate.graph.train.checkpoint_state import StrPath, get_checkpoint_state
 from stepgate.graph.train.event_file import FileWriter, FileWriterCache
 from stepgate.graph.train.hooks import SecondOrStepTimer, StepHook

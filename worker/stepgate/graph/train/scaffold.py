@@ -5,14 +5,14 @@ from typing import Any
 
 from typing_extensions import Self
 
-from stepgate.graph.basic_ops import group
-from stepgate.graph.graph import GraphKeys, get_collection, get_default_graph
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.observer import unobserved
-from stepgate.graph.session import Session
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.default_graph import GraphKeys, get_collection, get_default_graph
+from stepgate.graph.ops.basic import group
+from stepgate.graph.runtime.observer import unobserved
+from stepgate.graph.runtime.session import Session
 from stepgate.graph.train.saver import Saver, default_saver
 from stepgate.graph.train.summary_ops import merge_all
-from stepgate.graph.variables import (
+from stepgate.graph.variables.variables import (
     global_variables_initializer,
     local_variables_initializer,
     report_uninitialized_variables,

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from stepgate.graph import dtypes
-from stepgate.graph.api import ops
-from stepgate.graph.basic_ops import identity
-from stepgate.graph.constants import convert_alike, convert_to_tensor
-from stepgate.graph.graph import name_scope
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.base import dtypes
+from stepgate.graph.framework.constants import convert_alike, convert_to_tensor
+from stepgate.graph.framework.default_graph import name_scope
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.op_api import ops
+from stepgate.graph.ops.basic import identity
 
 
 @contextmanager

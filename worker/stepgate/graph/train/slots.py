@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from stepgate.graph.constants import constant
-from stepgate.graph.graph import init_scope, name_scope
-from stepgate.graph.variable_scope import get_variable_scope
-from stepgate.graph.variables import Variable
+from stepgate.graph.framework.constants import constant
+from stepgate.graph.framework.default_graph import init_scope, name_scope
+from stepgate.graph.variables.variable_scope import get_variable_scope
+from stepgate.graph.variables.variables import Variable
 
 
 def create_slot(primary: Any, initial_value: Any, name: str) -> Variable:

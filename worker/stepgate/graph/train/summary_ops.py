@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph import dtypes
-from stepgate.graph.constants import as_bytes_array, convert_to_tensor
-from stepgate.graph.errors import InvalidArgumentError
-from stepgate.graph.event_protos import HistogramProto, Summary
-from stepgate.graph.graph import (
+from stepgate.graph.base import dtypes
+from stepgate.graph.base.errors import InvalidArgumentError
+from stepgate.graph.base.event_protos import HistogramProto, Summary
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.constants import as_bytes_array, convert_to_tensor
+from stepgate.graph.framework.default_graph import (
     GraphKeys,
     add_to_collections,
     get_collection,
     get_collection_ref,
     name_scope,
 )
-from stepgate.graph.registry import NO_GRADIENT, OpDef, defop
-from stepgate.graph.tensor import Tensor
+from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.registry import OpDef, defop
 
 _PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}
 

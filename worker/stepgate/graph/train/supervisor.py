@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from stepgate.graph.errors import OutOfRangeError
-from stepgate.graph.graph import Graph, GraphKeys, get_default_graph
-from stepgate.graph.namespace import unsupported
-from stepgate.graph.observer import unobserved
+from stepgate.graph.base.errors import OutOfRangeError
+from stepgate.graph.base.namespace import unsupported
+from stepgate.graph.framework.default_graph import GraphKeys, get_default_graph
+from stepgate.graph.framework.graph import Graph
+from stepgate.graph.runtime.observer import unobserved
 from stepgate.graph.train.checkpoint_state import StrPath, latest_checkpoint
 from stepgate.graph.train.coordinator import STOP_GRACE_SECONDS, Coordinator, LooperThread
 from stepgate.graph.train.event_file import FileWriter

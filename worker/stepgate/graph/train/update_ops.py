@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.graph.errors import InvalidArgumentError
-from stepgate.graph.registry import NO_GRADIENT, defop
-from stepgate.graph.state import Cell, OpContext
-from stepgate.graph.tensor import IndexedSlices, Operation, Tensor
-from stepgate.graph.variables import Variable
+from stepgate.graph.base.errors import InvalidArgumentError
+from stepgate.graph.framework.building import NO_GRADIENT
+from stepgate.graph.framework.graph import IndexedSlices, Operation, Tensor
+from stepgate.graph.framework.state import Cell, OpContext
+from stepgate.graph.registry import defop
+from stepgate.graph.variables.variables import Variable
 
 
 def sum_repeats(values: Any, indices: Any, row_count: int) -> tuple[Any, Any]:

@@ -1,0 +1,1 @@
+"""What needs no graph: element types, static shapes, errors and nested structures."""

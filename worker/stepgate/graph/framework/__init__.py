@@ -1,0 +1,1 @@
+"""The graph's data structure, and how ops are added to it."""

@@ -1,0 +1,1 @@
+"""Running a graph: sessions, plans, the executor and replays."""

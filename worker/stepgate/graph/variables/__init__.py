@@ -1,0 +1,1 @@
+"""Variables, the ops that change them, and their scopes."""
