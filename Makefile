@@ -1,5 +1,6 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 PROTOS := $(wildcard protos/stepgate_protos/v1/*.proto)
 PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --pyi_out=$(1) \
@@ -7,8 +8,10 @@ PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=$(1)
 # The tests start hundreds of processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -n 2
+VERSION_TESTS ?= tests/jobs/test_main_job.py tests/adapters/torch/test_findings.py
 
-.PHONY: demo test test-faults test-frameworks test-stacks test-browser test-slow bench lint docs stubs
+.PHONY: demo test test-faults test-frameworks test-stacks test-browser test-slow test-oldest \
+	test-newest bench lint docs stubs
 
 demo: .venv/demo.stamp
 	$(BIN)/stepgate demo
@@ -27,6 +30,10 @@ test-stacks: .venv/dev.stamp .venv/dev-stacks.stamp
 
 test-slow: .venv/dev.stamp .venv/dev-stacks.stamp
 	$(PYTEST) -m slow
+
+test-oldest test-newest: test-%: .versions/%.stamp
+	.versions/$*/bin/stepgate demo < /dev/null | grep 'rank 2 · step 37 · forward · loss/Log'
+	.versions/$*/bin/python -m pytest -n 2 $(VERSION_TESTS)
 
 bench: .venv/dev.stamp .venv/dev-frameworks.stamp
 	$(BIN)/python -m benchmarks $(CASES)
@@ -63,4 +70,16 @@ $(BIN)/python:
 
 .venv/%.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# An environment that trains, and then Stepgate in it. The install must change nothing that was there.
+.versions/%.stamp: tests/versions/%.yml pyproject.toml
+	@command -v $(CONDA) > /dev/null || \
+	{ echo "Other versions of PyTorch come from conda-forge: install $(CONDA)."; exit 1; }
+	rm -rf .versions/$*
+	$(CONDA) env create --quiet --yes --prefix $(CURDIR)/.versions/$* --file $<
+	.versions/$*/bin/pip list --format freeze > .versions/$*.before
+	.versions/$*/bin/pip install --quiet --editable '.[demo,dev-tests]'
+	@! .versions/$*/bin/pip list --format freeze | grep -vxFf - .versions/$*.before || \
+	{ echo "The install replaced the packages above."; exit 1; }
 	touch $@

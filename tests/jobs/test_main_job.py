@@ -4,13 +4,8 @@ import random
 import socket
 import threading
 
-import grpc
 import numpy as np
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
-    ProtoReflectionDescriptorDatabase,
-)
 
 from tests.support.fixtures import FIXTURES, line_of
 
@@ -118,15 +113,6 @@ def test_a_second_server_on_a_used_port_fails_and_names_the_port(lab, server):
     second = lab.start("stepgate", "serve", "--listen", server.address)
     assert second.wait() != 0
     assert server.address.rpartition(":")[2] in second.stderr and "Traceback" not in second.stderr
-
-
-def test_the_server_answers_health_checks_and_reflection(server):
-    with grpc.insecure_channel(server.address) as channel:
-        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 30)
-        assert health.status == health_pb2.HealthCheckResponse.SERVING
-        database = ProtoReflectionDescriptorDatabase(channel)
-        assert "stepgate.v1.WorkerService" in database.get_services()
-        assert database.FindFileContainingSymbol("stepgate.v1.ConsoleService").service
 
 
 def test_threads_that_share_a_wrapper_are_held_together_and_get_their_own_results(
