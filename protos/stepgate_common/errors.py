@@ -17,7 +17,7 @@ class ExpressionError(StepgateError, ValueError):
     """An expression, a condition or a pattern is malformed, or past a limit."""
 
 
-class UnavailableError(StepgateError):
+class NoValueError(StepgateError):
     """A tensor exists but has no value now. The message is a short phrase: "uninitialised"."""
 
 

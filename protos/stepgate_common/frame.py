@@ -147,13 +147,13 @@ class Frame(ABC):
     def read(self, tensor: str) -> Array:
         """Return the value of one of the nodes' outputs. A variable gives its present value.
 
-        Of a sharded tensor it is this rank's part. Raises UnavailableError if it has none.
+        Of a sharded tensor it is this rank's part. Raises NoValueError if it has none.
         """
 
     def summary(self, tensor: str) -> TensorStats:
         """Summarise one of the nodes' outputs, where it lives. This is the usual way to look.
 
-        Raises UnavailableError if it was not seen.
+        Raises NoValueError if it was not seen.
         """
         return summarise(tensor, self.read(tensor))
 

@@ -183,10 +183,10 @@ def test_failed_writes_are_logged_once_and_counted_when_the_disk_is_back(tmp_pat
     def fail(writer):
         raise RecordingError("disk full")
 
-    scribe = WriteQueue(lambda: RecordingWriter(tmp_path))
+    queue = WriteQueue(lambda: RecordingWriter(tmp_path))
     for task in (Task(fail, STOPS), Task(fail, STOPS), Task(lambda writer: writer.add_job("j"))):
-        scribe.submit(task)
-    scribe.close()
+        queue.submit(task)
+    queue.close()
     assert caplog.text.count("disk full") == 1
     with closing(RecordingReader(tmp_path)) as recording:
         assert recording.dropped() == {STOPS: 2}

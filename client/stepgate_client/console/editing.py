@@ -35,7 +35,7 @@ def line_editor(connection: Connection, status: Callable[[], str]) -> PromptSess
         complete_in_thread=True,
         complete_while_typing=False,
         complete_style=CompleteStyle.MULTI_COLUMN,
-        history=_History(),
+        history=_CommandHistory(),
         enable_history_search=True,
         key_bindings=_key_bindings(),
         enable_suspend=True,
@@ -67,7 +67,7 @@ class _ServerCompleter(Completer):
             yield from (Completion(one_line(candidate), -replace) for candidate in candidates)
 
 
-class _History(History):
+class _CommandHistory(History):
     """One command per line of a file. The console works without it if it cannot be used."""
 
     def __init__(self) -> None:

@@ -47,7 +47,7 @@ def run_job(
         closing(JobMonitor(address, ignores)) as monitor,
     ):
         job = JobProcess(command, address, monitor.local_workers, keeps_input=keeps_input)
-        run = _Run(address, job, monitor)
+        run = _AttendedJob(address, job, monitor)
         with run.passing_signals():
             try:
                 if prompts:
@@ -63,7 +63,7 @@ def run_job(
         return job.status
 
 
-class _Run:
+class _AttendedJob:
     def __init__(self, address: str, job: JobProcess, monitor: JobMonitor) -> None:
         self._address, self._job, self._monitor = address, job, monitor
         self._endings = 0

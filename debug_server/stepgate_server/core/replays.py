@@ -21,7 +21,7 @@ STALLED_SECONDS = 5.0
 
 
 @dataclass
-class _Round:
+class _ReplayRound:
     number: int
     step: int
     deadline: float
@@ -32,7 +32,7 @@ class ReplayRounds:
     """One job's joint replays, one at a time."""
 
     def __init__(self) -> None:
-        self._round: _Round | None = None
+        self._round: _ReplayRound | None = None
         self._sending: set[asyncio.Task[None]] = set()
 
     def follow(self, live: Sequence[Worker]) -> None:
@@ -44,7 +44,7 @@ class ReplayRounds:
         if self._round is None:
             # The number names connections, so it must not repeat after a restart of the server.
             step, deadline = asking[0].status.replay.step, time.monotonic() + GATHER_SECONDS
-            self._round = _Round(secrets.randbits(62) + 1, step, deadline)
+            self._round = _ReplayRound(secrets.randbits(62) + 1, step, deadline)
         present = self._round
         come = {w for w in asking if w.status.replay.step == present.step}
         wishes = [w.status.replay for w in come]
@@ -77,7 +77,7 @@ class ReplayRounds:
         return task
 
 
-def _may_come(worker: Worker, present: _Round, step: int) -> bool:
+def _may_come(worker: Worker, present: _ReplayRound, step: int) -> bool:
     if worker in present.invited:
         return not present.invited[worker].done()
     status = worker.status

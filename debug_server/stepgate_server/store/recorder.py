@@ -38,7 +38,7 @@ _STOP_SHARE = 8
 
 
 @dataclass
-class _RecordedJob:
+class _JobInRecording:
     """One job's place in the recording."""
 
     name: str
@@ -75,9 +75,9 @@ class Recorder:
         self._folder = folder
         self._writes = WriteQueue(open_writer)
         self._stop_bytes = hub.evidence_bytes = min(MAX_STOP_BYTES, max_bytes // _STOP_SHARE)
-        self._entries: WeakKeyDictionary[Job, _RecordedJob] = WeakKeyDictionary()
+        self._entries: WeakKeyDictionary[Job, _JobInRecording] = WeakKeyDictionary()
         self._kept = KeptRuns()
-        self._summaries: list[tuple[_RecordedJob, int, int, pb.Summary]] = []
+        self._summaries: list[tuple[_JobInRecording, int, int, pb.Summary]] = []
         self._summary_bytes = self._unheard_steps = 0
         self._fetches: set[asyncio.Task[None]] = set()
         self._clock = asyncio.create_task(self._keep_time())
@@ -117,9 +117,9 @@ class Recorder:
     def _wants_stop(self, job: Job) -> bool:
         return True
 
-    def _entry(self, job: Job) -> _RecordedJob:
+    def _entry(self, job: Job) -> _JobInRecording:
         if job not in self._entries:
-            self._entries[job] = _RecordedJob(
+            self._entries[job] = _JobInRecording(
                 job.name, [each.hello for each in job.workers.values()]
             )
         return self._entries[job]

@@ -16,7 +16,7 @@ _EVENTS = ("hang", "lost_worker")
 
 @dataclass
 class Past:
-    """A job's row in a recording, and what earlier servers put there. For the scribe's thread."""
+    """A job's row in a recording, and what earlier servers put there. For the writer's thread."""
 
     job: int
     findings: list[Finding] = field(default_factory=list)

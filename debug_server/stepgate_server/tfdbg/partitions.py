@@ -43,7 +43,7 @@ def read_partitions(graphs: Sequence[bytes], feeds: Sequence[str]) -> Partitions
     own = [op for op in ops if not op.name.startswith(("__dbg_", "__copy_"))]
     if len(own) > MAX_OPS:
         return None
-    names = _Names(ops, feeds)
+    names = _OriginalNames(ops, feeds)
     nodes = {node.name: node for node in (_node(op, names) for op in own if op.type != "_Retval")}
     _join_devices(nodes.values())
     watches, outputs = {}, dict[str, list[Output]]()
@@ -72,7 +72,7 @@ def tensor_of(name: str) -> str:
     return name if _TENSOR.fullmatch(name) else f"{name}:0"
 
 
-class _Names:
+class _OriginalNames:
     """Sees through the debugger's copies, and gives a fed tensor its name back."""
 
     def __init__(self, ops: Sequence[Message], feeds: Sequence[str]) -> None:
@@ -98,7 +98,7 @@ class _Names:
         return op_of(self.tensor(f"{name}:0"))
 
 
-def _node(op: Message, names: _Names) -> Node:
+def _node(op: Message, names: _OriginalNames) -> Node:
     name = names.op(op.name)
     controls = (each[1:] for each in op.inputs if each.startswith("^"))
     return Node(

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from stepgate_common.errors import UnavailableError, UnsupportedError
+from stepgate_common.errors import NoValueError, UnsupportedError
 from stepgate_common.frame import Array, Attribute, Frame, Node, Output, Role
 from stepgate_common.tensors.stats import has_non_finite
 from stepgate_server.tfdbg.code import Code
@@ -88,9 +88,9 @@ class StockRun(Frame):
         value = self._values.get(tensor)
         if value is None:
             node = self.program.nodes.get(op_of(tensor))
-            raise UnavailableError(self._why_not(node) if node else _ELSEWHERE)
+            raise NoValueError(self._why_not(node) if node else _ELSEWHERE)
         if isinstance(value, str):
-            raise UnavailableError(value)
+            raise NoValueError(value)
         return value
 
     def nodes(self) -> Sequence[Node]:

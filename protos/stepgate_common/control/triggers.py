@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate_common.errors import StepgateError, NoValueError
 from stepgate_common.frame import Array, Frame, Node, Output
 from stepgate_common.inspection.inspector import NON_FINITE, TensorFilter, find_filter
 from stepgate_common.inspection.nodes import are_compiled, glob_test, made_at
@@ -27,7 +27,7 @@ def values_of(frame: Frame, node: Node) -> list[tuple[Output, Array]]:
     for output in node.outputs:
         try:
             values.append((output, np.asarray(frame.read(output.name))))
-        except UnavailableError:
+        except NoValueError:
             continue
     return values
 
@@ -36,7 +36,7 @@ def summaries_of(frame: Frame, node: Node) -> list[TensorStats]:
     """Return a summary of each of an op's tensors that was seen."""
     summaries = []
     for output in node.outputs:
-        with suppress(UnavailableError):
+        with suppress(NoValueError):
             summaries.append(frame.summary(output.name))
     return summaries
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
+from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
 from stepgate_common.frame import Array, Attribute, Frame, Node, Output, Role
 from stepgate_common.inspection.explain import explain
 from stepgate_common.inspection.nodes import NodeIndex
@@ -63,7 +63,7 @@ class Inspector:
         tensor = self.index.tensor(name).name
         node = self.index.producer[tensor]
         if not node.has_value:
-            raise UnavailableError(node.why_not)
+            raise NoValueError(node.why_not)
         return tensor
 
     def stats(self, name: str) -> TensorStats:
@@ -92,7 +92,7 @@ class Inspector:
             if query.HasField("read"):
                 return self._whole(query.read)
             answer = self._answer(query)
-        except UnavailableError as error:
+        except NoValueError as error:
             answer = pb.Answer(error=f"That tensor has no value here: {error}")
         except StepgateError as error:
             answer = pb.Answer(error=str(error), unsupported=isinstance(error, UnsupportedError))
@@ -127,10 +127,10 @@ class Inspector:
         tensor = self.index.tensor(name).name
         try:
             stats = copy_of(self.frame.summary(self._computed(tensor)))
-        except UnavailableError as error:
+        except NoValueError as error:
             return TensorStats(name=tensor, unavailable=str(error))
         if query.bins or (query.fingerprint and not stats.fingerprint):
-            with suppress(UnavailableError):
+            with suppress(NoValueError):
                 wanted = {"bins": query.bins, "span": query.span, "fingerprint": query.fingerprint}
                 more = summarise(tensor, self.read(tensor), **wanted)  # type: ignore[arg-type]
                 stats.MergeFrom(TensorStats(fingerprint=more.fingerprint, histogram=more.histogram))
@@ -173,7 +173,7 @@ class Inspector:
                 corners = self._take(stats.name, regions.corners(stats.shape))
                 return preview_corners(stats, corners, query)
             return preview(query.expression, self._value(query.expression), query)
-        except UnavailableError as error:
+        except NoValueError as error:
             return pb.Preview(stats=TensorStats(name=query.expression, unavailable=str(error)))
 
     def _match(self, name: str) -> list[str]:
@@ -186,7 +186,7 @@ class Inspector:
                 try:
                     if test(node, output, self.read(output.name)):
                         passed.append(output.name)
-                except UnavailableError:
+                except NoValueError:
                     continue
         return passed
 

@@ -35,7 +35,7 @@ _TERMS = (*_FLAGS, *_MEASURES, "shape")
 _ADVICE = "Write a condition such as: nan or max > 10, zeros > 90%, shape != [32, 10]."
 
 
-class _Verdict(NamedTuple):
+class _Evaluation(NamedTuple):
     holds: bool
     facts: tuple[str, ...]
     """True statements that show why it holds, or why not."""
@@ -68,7 +68,7 @@ class _Subject:
         return finite[0] if finite else math.nan
 
 
-_Test = Callable[[_Subject], _Verdict | None]
+_Test = Callable[[_Subject], _Evaluation | None]
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _change(array: Array, previous: Array | None) -> float:
     return moved / before if before else math.inf if moved else 0.0
 
 
-def _flag(name: str, subject: _Subject) -> _Verdict | None:
+def _flag(name: str, subject: _Subject) -> _Evaluation | None:
     if not subject.has_numbers:
         return None
     stats = subject.stats
@@ -135,10 +135,10 @@ def _flag(name: str, subject: _Subject) -> _Verdict | None:
         f"{count:,} of {stats.count:,} values {'is' if count == 1 else 'are'} {kind}"
         for kind, count in found.items()
     )
-    return _Verdict(bool(facts), facts or (f"no value is {_FLAGS[name]}",))
+    return _Evaluation(bool(facts), facts or (f"no value is {_FLAGS[name]}",))
 
 
-def _compare(name: str, symbol: str, threshold: float, subject: _Subject) -> _Verdict | None:
+def _compare(name: str, symbol: str, threshold: float, subject: _Subject) -> _Evaluation | None:
     if not subject.has_numbers or math.isnan(value := subject.measure(name)):
         return None
     if name in ("min", "max") and value == _as_element(threshold, subject.stats.dtype):
@@ -152,7 +152,7 @@ def _compare(name: str, symbol: str, threshold: float, subject: _Subject) -> _Ve
         if compare(float(shown), float(limit)) == holds:
             break
     fact = f"{name} = {shown}{unit} {symbol if holds else opposite} {limit}{unit}"
-    return _Verdict(holds, (fact,))
+    return _Evaluation(holds, (fact,))
 
 
 def _as_element(number: float, dtype: str) -> float:
@@ -163,20 +163,20 @@ def _as_element(number: float, dtype: str) -> float:
     return rounded if math.isclose(rounded, number, rel_tol=1e-6) else number
 
 
-def _shape(wanted: list[int | None], equal: bool, subject: _Subject) -> _Verdict:
+def _shape(wanted: list[int | None], equal: bool, subject: _Subject) -> _Evaluation:
     shape = list(subject.stats.shard.shape or subject.stats.shape)
     same = len(shape) == len(wanted) and all(
         want in (None, length) for want, length in zip(wanted, shape, strict=True)
     )
-    return _Verdict(same == equal, (f"shape = {shape} {'==' if same else '!='} {wanted}",))
+    return _Evaluation(same == equal, (f"shape = {shape} {'==' if same else '!='} {wanted}",))
 
 
-def _negated(test: _Test, subject: _Subject) -> _Verdict | None:
+def _negated(test: _Test, subject: _Subject) -> _Evaluation | None:
     verdict = test(subject)
-    return None if verdict is None else _Verdict(not verdict.holds, verdict.facts)
+    return None if verdict is None else _Evaluation(not verdict.holds, verdict.facts)
 
 
-def _joined(deciding: bool, tests: list[_Test], subject: _Subject) -> _Verdict | None:
+def _joined(deciding: bool, tests: list[_Test], subject: _Subject) -> _Evaluation | None:
     """Stop at the first deciding verdict: a true one for `or`, a false one for `and`."""
     facts: list[str] = []
     applies = True
@@ -188,7 +188,7 @@ def _joined(deciding: bool, tests: list[_Test], subject: _Subject) -> _Verdict |
             return verdict
         else:
             facts += verdict.facts
-    return _Verdict(not deciding, tuple(facts)) if applies else None
+    return _Evaluation(not deciding, tuple(facts)) if applies else None
 
 
 class _ConditionParser:

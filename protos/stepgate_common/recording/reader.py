@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stepgate_common.errors import RecordingError, UnavailableError
+from stepgate_common.errors import RecordingError, NoValueError
 from stepgate_common.frame import Array, Frame, Node
 from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.inspection.nodes import NodeIndex
@@ -139,11 +139,11 @@ class StoredFrame(Frame):
         if tensor in self.sizes:
             return self._recording.value(self._run, tensor)
         summarised = tensor in self.summaries
-        raise UnavailableError("too large to record" if summarised else "not recorded")
+        raise NoValueError("too large to record" if summarised else "not recorded")
 
     def summary(self, tensor: str) -> TensorStats:
         if tensor not in self.summaries:
-            raise UnavailableError("not recorded")
+            raise NoValueError("not recorded")
         return self.summaries[tensor]
 
     def notes(self) -> Sequence[str]:

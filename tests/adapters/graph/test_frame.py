@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepgate import tf
-from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate_common.errors import StepgateError, NoValueError
 
 
 def noisy_model():
@@ -84,7 +84,7 @@ def test_before_a_run_there_are_feeds_and_variables_only(sess, agent):
         inspector = agent.inspect()
         assert inspector.read("x").tolist() == [b"a"]
         assert inspector.stats("w").unavailable == "uninitialised"
-        with pytest.raises(UnavailableError, match="not run yet"):
+        with pytest.raises(NoValueError, match="not run yet"):
             inspector.read("w/initial_value")
 
     agent.at["run"] = look

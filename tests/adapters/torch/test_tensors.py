@@ -10,6 +10,6 @@ def test_a_total_is_finite_just_when_its_tensors_are(start, value, finite):
     assert start("totals.with_last", value).finish().split() == [str(finite)] * 8
 
 
-@pytest.mark.parametrize("where", ["cpu", "standin"])
+@pytest.mark.parametrize("where", ["cpu", "simulated"])
 def test_a_summary_taken_in_place_is_that_of_the_values(start, where):
     assert start("figures.compare", where).finish() == "14 agree\n"

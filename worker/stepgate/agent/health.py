@@ -17,7 +17,7 @@ import numpy as np
 from stepgate.agent.interface import LiveFrame
 from stepgate_common.control.checks import CHECKS, read_threshold
 from stepgate_common.control.triggers import summaries_of, values_of
-from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate_common.errors import StepgateError, NoValueError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1 import worker_pb2 as pb
@@ -35,7 +35,7 @@ _GRADIENT_ROLES = (Role.BACKWARD, Role.COLLECTIVE)
 Hit = tuple[str, Node | None]
 
 
-class _Step:
+class _StepFigures:
     """What the checks look at. Nothing is computed until one of them needs it."""
 
     def __init__(self, frame: LiveFrame, loss: float) -> None:
@@ -83,19 +83,19 @@ def _shape(stats: TensorStats) -> tuple[int, ...]:
     return tuple(stats.shard.shape or stats.shape)
 
 
-class _Check:
+class _HealthCheck:
     def __init__(self, threshold: float) -> None:
         self.threshold = threshold
 
-    def before_update(self, step: _Step) -> Hit | None:
+    def before_update(self, step: _StepFigures) -> Hit | None:
         return None
 
     def after_update(self, frame: LiveFrame) -> Hit | None:
         return None
 
 
-class _Vanishing(_Check):
-    def before_update(self, step: _Step) -> Hit | None:
+class _Vanishing(_HealthCheck):
+    def before_update(self, step: _StepFigures) -> Hit | None:
         # A bias in front of a normalisation has no gradient by design.
         judged = [each for each in step.gradients if each[3] > 1] or step.gradients
         if not judged:
@@ -105,8 +105,8 @@ class _Vanishing(_Check):
         return (words, node) if norm < self.threshold else None
 
 
-class _Exploding(_Check):
-    def before_update(self, step: _Step) -> Hit | None:
+class _Exploding(_HealthCheck):
+    def before_update(self, step: _StepFigures) -> Hit | None:
         if not step.gradients:
             return None
         norm, name, node, _ = max(step.gradients, key=lambda each: each[0])
@@ -114,8 +114,8 @@ class _Exploding(_Check):
         return (words, node) if norm > self.threshold else None
 
 
-class _Dead(_Check):
-    def before_update(self, step: _Step) -> Hit | None:
+class _Dead(_HealthCheck):
+    def before_update(self, step: _StepFigures) -> Hit | None:
         for node, _, name, value in step.activations(["relu"]):
             share = float(np.mean(np.all(np.atleast_2d(value == 0), axis=0)))
             if share > self.threshold:
@@ -123,8 +123,8 @@ class _Dead(_Check):
         return None
 
 
-class _Saturated(_Check):
-    def before_update(self, step: _Step) -> Hit | None:
+class _Saturated(_HealthCheck):
+    def before_update(self, step: _StepFigures) -> Hit | None:
         for node, kind, name, value in step.activations(list(_RANGES)):
             low, high = _RANGES[kind]
             margin, plain = NEAR_LIMIT * (high - low), value.astype(np.float32)
@@ -134,7 +134,7 @@ class _Saturated(_Check):
         return None
 
 
-class _UpdateRatio(_Check):
+class _UpdateRatio(_HealthCheck):
     """Judges a sample of each matrix. A bias starts at 0, so any update is large beside it."""
 
     def __init__(self, threshold: float) -> None:
@@ -143,7 +143,7 @@ class _UpdateRatio(_Check):
         self._before: dict[str, Array] = {}
         self._last: dict[str, Array] = {}
 
-    def before_update(self, step: _Step) -> Hit | None:
+    def before_update(self, step: _StepFigures) -> Hit | None:
         if not self._names:
             names = list(step.frame.weight_names())
             matrices = [name for name in names if len(step.weight_shapes.get(name, ())) > 1]
@@ -168,7 +168,7 @@ class _UpdateRatio(_Check):
     def _sample(self, frame: LiveFrame) -> dict[str, Array]:
         found, present = {}, set(frame.weight_names())
         for name in filter(present.__contains__, self._names):
-            with suppress(UnavailableError):
+            with suppress(NoValueError):
                 found[name] = frame.sample_weight(name, SAMPLED_ELEMENTS).real.astype(np.float64)
         return found
 
@@ -177,12 +177,12 @@ def _norm(values: Array) -> float:
     return summarise("", values).norm
 
 
-class _Spike(_Check):
+class _Spike(_HealthCheck):
     def __init__(self, threshold: float) -> None:
         super().__init__(threshold)
         self._recent: deque[float] = deque(maxlen=RECENT_LOSSES)
 
-    def before_update(self, step: _Step) -> Hit | None:
+    def before_update(self, step: _StepFigures) -> Hit | None:
         if not math.isfinite(step.loss):
             return None
         usual = statistics.median(self._recent) if len(self._recent) >= FEWEST_LOSSES else 0
@@ -196,14 +196,14 @@ class _Spike(_Check):
         ), None
 
 
-class _NotFalling(_Check):
+class _NotFalling(_HealthCheck):
     def __init__(self, threshold: float) -> None:
         super().__init__(threshold)
         self._recent: deque[float] = deque(maxlen=max(1, min(RECENT_LOSSES, int(threshold / 4))))
         self._lowest = math.inf
         self._steps = 0
 
-    def before_update(self, step: _Step) -> Hit | None:
+    def before_update(self, step: _StepFigures) -> Hit | None:
         if not math.isfinite(step.loss):
             return None
         self._recent.append(step.loss)
@@ -222,7 +222,7 @@ class _NotFalling(_Check):
         ), None
 
 
-_KINDS: dict[str, type[_Check]] = {
+_KINDS: dict[str, type[_HealthCheck]] = {
     "vanishing_gradients": _Vanishing,
     "exploding_gradients": _Exploding,
     "dead_activations": _Dead,
@@ -237,7 +237,7 @@ class Health:
     """The checks that a directive asks for. One that stays set keeps its history."""
 
     def __init__(self) -> None:
-        self.checks: dict[tuple[int, str, str], _Check] = {}
+        self.checks: dict[tuple[int, str, str], _HealthCheck] = {}
 
     def follow(self, directive: pb.Directive) -> None:
         wanted = [(b.id, b.check, b.condition) for b in directive.breakpoints if b.check in CHECKS]
@@ -246,14 +246,14 @@ class Health:
         }
 
     def before_update(self, frame: LiveFrame, loss: float) -> tuple[pb.Stop, Node | None] | None:
-        step = _Step(frame, loss)
+        step = _StepFigures(frame, loss)
         return self._first_hit(lambda check: check.before_update(step))
 
     def after_update(self, frame: LiveFrame) -> tuple[pb.Stop, Node | None] | None:
         return self._first_hit(lambda check: check.after_update(frame))
 
     def _first_hit(
-        self, test: Callable[[_Check], Hit | None]
+        self, test: Callable[[_HealthCheck], Hit | None]
     ) -> tuple[pb.Stop, Node | None] | None:
         """Every check is run, so that none misses a step of its history."""
         hits = []
@@ -263,7 +263,7 @@ class Health:
                     hit = test(check)
             except StepgateError as error:
                 # Silence would pass for health, so it stops once to say that it is blind.
-                hit, self.checks[key] = (f"it cannot be tested here: {error}", None), _Check(0)
+                hit, self.checks[key] = (f"it cannot be tested here: {error}", None), _HealthCheck(0)
             if hit:
                 detail = f"{key[1]}: {hit[0]}"
                 stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=key[0], detail=detail)

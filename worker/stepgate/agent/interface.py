@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from stepgate_common.errors import UnavailableError
+from stepgate_common.errors import NoValueError
 from stepgate_common.frame import Array, Frame, Location, Node
 
 UNKNOWN = float("nan")
@@ -118,7 +118,7 @@ class LiveFrame(Frame):
 
     def sample_weight(self, name: str, limit: int) -> Array:
         """Return at most `limit` elements of a weight, from the same places on every rank."""
-        raise UnavailableError("not sampled")
+        raise NoValueError("not sampled")
 
     def sample_batch(self, limit: int) -> Sequence[Array]:
         """Return at most `limit` elements of each of the step's inputs; none if unknown."""
@@ -130,7 +130,7 @@ class LiveFrame(Frame):
         """Take samples now. The result gives them, or None until they have reached the host."""
         samples = Samples({}, self.sample_batch(limit) if of_batch else ())
         for name in names:
-            with suppress(UnavailableError):
+            with suppress(NoValueError):
                 samples.weights[name] = self.sample_weight(name, limit)
         return lambda: samples
 

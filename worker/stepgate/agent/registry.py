@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import TracebackType
 
+from stepgate._uncaught import on_uncaught
 from stepgate.agent.agent import LEASE_SECONDS, Agent
 from stepgate.agent.identity import Identity, discover
 from stepgate.agent.log import warn
@@ -98,20 +99,17 @@ def _lease(on_lost: str | None) -> float:
     return LEASE_SECONDS
 
 
-def _watch_process() -> None:
-    previous = sys.excepthook
-
-    def on_crash(kind: type[BaseException], error: BaseException, tb: TracebackType | None) -> None:
-        previous(kind, error, tb)
-        if isinstance(error, Exception):
-            with suppress(SystemExit, KeyboardInterrupt):  # The process is ending as it is.
-                for agent in agents():
-                    agent.crashed(error)
-        else:
-            for agent in agents():
+def _report_uncaught(error: BaseException) -> None:
+    with suppress(SystemExit, KeyboardInterrupt):  # The process is ending as it is.
+        for agent in agents():
+            if isinstance(error, Exception):
+                agent.crashed(error)
+            else:
                 agent.interrupted()
 
-    sys.excepthook = on_crash
+
+def _watch_process() -> None:
+    on_uncaught(_report_uncaught)
     atexit.register(_close)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_abandon)

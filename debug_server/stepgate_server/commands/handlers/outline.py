@@ -28,7 +28,7 @@ Scope = tuple[str, ...]
 
 
 @dataclass
-class _Entry:
+class _OutlineRow:
     """One row: an op, a scope, or the rest of a long scope."""
 
     kind: str
@@ -124,7 +124,7 @@ def _opened(words: Sequence[str], index: NodeIndex, op: str) -> set[Scope]:
 
 def _fold(
     index: NodeIndex, nodes: Sequence[Node], scope: Scope, opened: set[Scope], path: set[str]
-) -> Iterator[_Entry]:
+) -> Iterator[_OutlineRow]:
     depth = len(scope)
     members: dict[Scope | str, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -143,13 +143,13 @@ def _fold(
             rest += group
         elif isinstance(key, str) or _is_one_op(group, key):
             group.sort(key=lambda node: len(node.name))
-            yield _Entry("op", depth, group[0].name, group)
+            yield _OutlineRow("op", depth, group[0].name, group)
         else:
-            yield _Entry("scope", depth, _spelled(group[0].name, key), group, key in opened)
+            yield _OutlineRow("scope", depth, _spelled(group[0].name, key), group, key in opened)
             if key in opened:
                 yield from _fold(index, group, key, opened, path)
     if rest:
-        yield _Entry("rest", depth, "/".join((*scope, "...")), rest)
+        yield _OutlineRow("rest", depth, "/".join((*scope, "...")), rest)
 
 
 def _is_one_op(group: Sequence[Node], scope: Scope) -> bool:
@@ -164,7 +164,7 @@ def _tensor_of(node: Node, bad: set[str]) -> str | None:
     return next((name for name in names if name in bad), names[0] if names else None)
 
 
-def _row(entry: _Entry, bad: set[str], stats: dict[str, TensorStats], path: list[str]) -> Row:
+def _row(entry: _OutlineRow, bad: set[str], stats: dict[str, TensorStats], path: list[str]) -> Row:
     nodes = entry.nodes
     sick = sum(_tensor_of(node, bad) in bad for node in nodes)
     ran = any(node.has_value for node in nodes)

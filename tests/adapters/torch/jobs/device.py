@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-NAME = "standin"
+NAME = "simulated"
 state = types.SimpleNamespace(
     reads=0,
     illegal=0,

@@ -45,7 +45,7 @@ def captures():
 def drops_out():
     model = Net(nn.Dropout(0.5)).to(device.NAME)
     train(model, moved(batches()))
-    print(torch.standin.get_rng_state().sum().item())
+    print(torch.simulated.get_rng_state().sum().item())
     digest(model)
 
 

@@ -13,14 +13,12 @@ from stepgate_common.frame import Node
 def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None = None) -> None:
     """Run the frame's step, whatever becomes of the debugger. `epoch` holds once it is done."""
     agent.run(frame)
-    try:
+    with agent.containment:
         if agent.wants_ops:
             _report(agent, frame, frame.upcoming())
         # A console that asks for any of these has opted in to a copy of the old state.
         if agent.active:
             frame.prepare(agent.wants_ops or agent.may_hold_at_gate or agent.skipping)
-    except Exception as error:
-        agent.fail(error)
     try:
         frame.execute()
     except Exception as error:
@@ -28,11 +26,9 @@ def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None
         agent.failed(frame, error)
         raise
     frame.stage = StepStage.RAN
-    try:
+    with agent.containment:
         if agent.active:
             _finish(agent, frame, drops, epoch)
-    except Exception as error:
-        agent.fail(error)
 
 
 def _report(agent: Agent, frame: CompiledFrame, nodes: Iterable[Node]) -> None:

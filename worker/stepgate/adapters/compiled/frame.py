@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.agent.interface import LiveFrame, Sentinels
-from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
+from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_common.inspection.trace import is_bad
 from stepgate_common.tensors.stats import has_non_finite
@@ -189,7 +189,7 @@ class CompiledFrame(LiveFrame):
             replay_values = self._replayed_ops(tensor)[1]
         if tensor not in replay_values.values:
             obstacle = self._replay_obstacle()
-            raise UnavailableError(obstacle.reason if obstacle else "this step did not make it")
+            raise NoValueError(obstacle.reason if obstacle else "this step did not make it")
         return replay_values.values[tensor]
 
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stepgate_common.errors import UnavailableError
+from stepgate_common.errors import NoValueError
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_KEPT_BYTES = 2**31
@@ -44,5 +44,5 @@ class ReplayValues:
             self._bytes -= self._sizes.pop(oldest)
 
     def _drop(self, name: str, value: Any) -> None:
-        with suppress(UnavailableError):
+        with suppress(NoValueError):
             self.summaries[name] = self._summarise(name, value)

@@ -17,7 +17,7 @@ from stepgate.graph.framework.graph import Branch, Graph, Operation, Tensor
 from stepgate.graph.runtime.executor import MAX_LOOP_RECORDS, PlanRun
 from stepgate.graph.runtime.replay import PlanReplay
 from stepgate.graph.variables import state_ops
-from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
+from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
 from stepgate_common.frame import Array, Node
 
 _NOT_YET = "it has not run yet in this run; `until` or `stepi` goes to it"
@@ -133,13 +133,13 @@ class GraphFrame(LiveFrame):
     def read(self, tensor: str) -> Array:
         found = self._tensor(tensor)
         if found.dtype is dtypes.variant:
-            raise UnavailableError("an internal handle")
+            raise NoValueError("an internal handle")
         if self._is_variable(found):
             value, lack = self.run.state.cell(found.op).value, "uninitialised"
         else:
             value, lack = self._value(found), "it has no value in this run"
         if value is None:
-            raise UnavailableError(lack)
+            raise NoValueError(lack)
         return np.asarray(value, object if found.dtype is dtypes.string else None)
 
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:

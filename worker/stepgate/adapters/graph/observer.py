@@ -88,18 +88,14 @@ class GraphObserver:
         agent.step_done(frame)
 
     def _new_kind(self, run: PlanRun) -> RunKind | None:
-        try:
+        with self.agent.containment:
             return kind_of(run)
-        except Exception as error:
-            self.agent.fail(error)
-            return None
+        return None
 
     def _new_frame(self, run: PlanRun, kind: RunKind) -> GraphFrame | None:
-        try:
+        with self.agent.containment:
             return GraphFrame(run, kind, self._step, self._with_stacks)
-        except Exception as error:
-            self.agent.fail(error)
-            return None
+        return None
 
     def _resume(self, frame: GraphFrame) -> None:
         with suppress(ValueError, TypeError, StepgateError):  # The global step is of no use.
@@ -113,18 +109,16 @@ class GraphObserver:
     def _trace(self, frame: GraphFrame, fetches: Any, feed_dict: Any) -> None:
         """Have the rest of the run reported op by op, starting with its feeds."""
         agent, run = self.agent, frame.run
-        try:
+        wanted = None
+        with agent.containment:
             wanted = self._choose_ops(fetches, feed_dict) if self._choose_ops else None
-        except Exception as error:
-            agent.fail(error)
+        if not agent.active:
             return
 
         def report(op: Operation) -> None:
-            try:
+            with agent.containment:
                 if agent.wants_ops and (wanted is None or wanted(op)):
                     agent.op(frame, frame.node(op))
-            except Exception as error:
-                agent.fail(error)
 
         run.on_op = report
         for feed in () if run.reached else run.plan.schedule.feeds:
@@ -138,7 +132,7 @@ class GraphObserver:
 
     def _sentinels(self, run: PlanRun, kind: RunKind) -> Sentinels | None:
         """None if the run is no step. One whose update is left out because of a NaN still is."""
-        try:
+        with self.agent.containment:
             sentinels = sentinels_of(run, kind)
             if kind.always_steps or run.will_step():
                 self._drops.applied()
@@ -146,9 +140,7 @@ class GraphObserver:
             if not sentinels.bad:
                 return None
             return self._drops.judge(sentinels, self.agent.step, hunting=self.agent.hunting)
-        except Exception as error:
-            self.agent.fail(error)
-            return Sentinels()
+        return Sentinels()
 
 
 def kind_of(run: PlanRun) -> RunKind:

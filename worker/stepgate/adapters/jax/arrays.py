@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepgate.adapters.figures import figures, from_figures
-from stepgate_common.errors import UnavailableError
+from stepgate_common.errors import NoValueError
 from stepgate_common.frame import Array, Output
 from stepgate_common.tensors.stats import has_non_finite, join, summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -64,11 +64,11 @@ def differ(old: Any, new: Any) -> bool:
 
 def to_array(value: Any) -> Array:
     if is_deleted(value):
-        raise UnavailableError("it was donated to the step")
+        raise NoValueError("it was donated to the step")
     if not is_local(value) and not value.is_fully_replicated:
-        raise UnavailableError("parts of it are on other processes")
+        raise NoValueError("parts of it are on other processes")
     if not is_tensor(value) or getattr(value, "dtype", None) == jax.dtypes.float0:
-        raise UnavailableError("an internal handle")
+        raise NoValueError("an internal handle")
     return np.asarray(jax.random.key_data(value) if is_key(value) else value)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax import tree_util
 
 from stepgate.adapters.compiled.frame import LOSS, NEW
-from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.arrays import is_float, is_key, is_tensor, shape_of
 from stepgate.adapters.jax.program import AutodiffPass, FlatJaxpr, JaxprValue, upstream
@@ -41,7 +41,7 @@ class Arguments:
         )
         paths, self.tree = tree_util.tree_flatten_with_path(tree)
         self.leaves = [leaf for _, leaf in paths]
-        parameters, names = _parameter_names(step), Names(reserved=[LOSS])
+        parameters, names = _parameter_names(step), UniqueNames(reserved=[LOSS])
         self.names = []
         for (kind, key, *path), _ in paths:
             if kind.idx:
@@ -208,7 +208,7 @@ def find_layout(
     loss = _find_loss({p: paths[p] for p in sorted(scalars) if p not in matcher.pairs}, program)
     matcher.match([part for part in lone if part.start != loss])
     pairs = dict(sorted(matcher.pairs.items()))
-    unique = Names(reserved=[LOSS, *arguments.names])
+    unique = UniqueNames(reserved=[LOSS, *arguments.names])
     names = [
         LOSS
         if place == loss

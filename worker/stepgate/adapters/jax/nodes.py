@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.arrays import is_float, output_of
 from stepgate.adapters.jax.layout import Layout
@@ -24,7 +24,7 @@ class JaxprNodes:
     def __init__(self, program: FlatJaxpr, arguments: Sequence[str], layout: Layout) -> None:
         self.names: dict[JaxprValue, str] = dict(zip(program.arguments, arguments, strict=True))
         self.nodes: dict[JaxprOp, Node] = {}
-        unique, roles = Names([*arguments, *layout.names]), _roles(program, layout)
+        unique, roles = UniqueNames([*arguments, *layout.names]), _roles(program, layout)
         frames_of = lru_cache(maxsize=None)(_user_frames)
         for op in program.ops:
             stack = tuple(at for each in op.context.tracebacks for at in frames_of(each))

@@ -46,11 +46,9 @@ class Watcher:
 
     def _start(self, frame: JaxFrame) -> None:
         self._started = True
-        try:
+        with self._agent.containment:
             frame.foresee()
             self._agent.resume_from(frame.restored_steps())
-        except Exception as error:
-            self._agent.fail(error)
 
     def _is_traced(self, arguments: Any) -> bool:
         if not _internals.is_tracing(arguments):

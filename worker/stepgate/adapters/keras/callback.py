@@ -103,11 +103,9 @@ class _FitWatcher:
         frame = KerasFrame(self._fit, batch)
         self._fit.steps += 1
         if self._fit.steps == 1:
-            try:
+            with self._agent.containment:
                 frame.begin()
                 self._agent.resume_from(frame.restored_steps())
-            except Exception as error:
-                self._agent.fail(error)
         try:
             run_step(self._agent, frame, self._drops, self._epoch + 1 if last else None)
         finally:

@@ -10,7 +10,7 @@ import numpy as np
 from keras import tree
 
 from stepgate.adapters.compiled.frame import LOSS, NEW, CompiledFrame, Obstacle, StepStage
-from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import KerasBackend
@@ -72,7 +72,7 @@ class Fit:
         """Name the variables, and choose which to check. The first step may make more."""
         backend = self.backend
         backend.list_variables()
-        variables, names = backend.variables, Names([LOSS])
+        variables, names = backend.variables, UniqueNames([LOSS])
         model_part, state_part = sum(backend.groups[:2]), sum(backend.groups[:3])
         prefix = f"{backend.model.name}/"
         self.names = [names.unique(variable.path.removeprefix(prefix)) for variable in variables]
@@ -130,7 +130,7 @@ class KerasFrame(CompiledFrame):
     def _inputs(self) -> dict[str, Any]:
         if self._backend.grouped:
             return {}
-        names, found = Names([LOSS, *self._fit.names]), {}
+        names, found = UniqueNames([LOSS, *self._fit.names]), {}
         parts = self._batch if isinstance(self._batch, tuple | list) else [self._batch]
         for head, part in zip(("x", "y", "sample_weight"), parts, strict=False):
             for path, leaf in tree.flatten_with_path(part):

@@ -11,7 +11,7 @@ import keras
 from keras import ops, tree
 
 from stepgate.adapters.compiled.frame import LOSS
-from stepgate.adapters.compiled.names import Names
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import KerasBackend, Values
@@ -109,10 +109,10 @@ class LayerReplay:
         self._made: list[_LayerNode] = []
         self._offsets: dict[int, list[_InputOffset]] = {}
         self._serial = 0
-        self._names = Names()
+        self._names = UniqueNames()
 
     def run(self, batch: Any, inputs: Mapping[str, Any]) -> list[Node]:
-        self._names = Names([LOSS, *inputs, *self._variables])
+        self._names = UniqueNames([LOSS, *inputs, *self._variables])
         self._known = {id(value): (name, value) for name, value in inputs.items()}
         self._calls = [_LayerCall(None, "", list(inputs), [], self._stack)]
         with self._backend.isolated():

@@ -23,7 +23,7 @@ from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.distributed.replicas import Replicas
 from stepgate.adapters.torch.distributed.shards import Part, Weight, part_of
 from stepgate.adapters.torch.modes import without_modes
-from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.sites import stack_of
 from stepgate.adapters.torch.tensors import (
     dtype_name,
@@ -35,7 +35,7 @@ from stepgate.adapters.torch.tensors import (
     to_numpy,
 )
 from stepgate.agent.interface import Samples
-from stepgate_common.errors import StepgateError, UnavailableError
+from stepgate_common.errors import StepgateError, NoValueError
 from stepgate_common.frame import Array, Attribute, Node, Output, Role
 from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -47,7 +47,7 @@ _COMPILED = "No stop is possible inside compiled code. A replay runs it uncompil
 class TorchFrame(Step):
     """Answers the agent's questions about a step."""
 
-    def __init__(self, names: Names, replicas: Replicas) -> None:
+    def __init__(self, names: ModelNames, replicas: Replicas) -> None:
         super().__init__(names)
         self._replicas = replicas
         self._shared: tuple[Any, dict[str, Weight]] = None, {}
@@ -139,7 +139,7 @@ class TorchFrame(Step):
         variables = self.variables()
         if name in variables:
             if (part := variables[name].value()) is None:
-                raise UnavailableError("it has no values here")
+                raise NoValueError("it has no values here")
             return part
         weight = variables.get(name.removesuffix(_GRADIENT))
         return weight.gradient() if weight is not None and self.has_gradients else None
@@ -155,11 +155,11 @@ class TorchFrame(Step):
             ):
                 name = parts[0]
             if name not in shown.graph().values:
-                raise UnavailableError(shown.graph().unseen.get(name, "this run did not make it"))
+                raise NoValueError(shown.graph().unseen.get(name, "this run did not make it"))
             value = shown.graph().values[name]
         if value.summary.parts is None:
             late = "its collective had not finished when the run last read it"
-            raise UnavailableError("its memory is not written yet" if value.is_empty else late)
+            raise NoValueError("its memory is not written yet" if value.is_empty else late)
         return value
 
     def summary(self, tensor: str) -> TensorStats:
@@ -195,13 +195,13 @@ class TorchFrame(Step):
             return found
         value = self._value(name)
         if not value.name or value.variable is not None:
-            raise UnavailableError("only its summary is kept, since it lies inside an op")
+            raise NoValueError("only its summary is kept, since it lies inside an op")
         shown, self._fetched = self.shown(), None
         micro_batch = shown.micro_batch if shown.replayed else self._latest()
         self._fetched = self._replay_alone(micro_batch, Values(value.name))
         if (found := self._at_hand(name)) is None:
             why = self._fetched.obstacle or "a replay gives other values"
-            raise UnavailableError(f"only its summary was kept, and {why}. Stop at it with `until`")
+            raise NoValueError(f"only its summary was kept, and {why}. Stop at it with `until`")
         return found
 
     def read(self, tensor: str) -> Array:
@@ -275,7 +275,7 @@ class TorchFrame(Step):
 
     def sample_weight(self, name: str, limit: int) -> Array:
         if (reading := samples.of_weight(self._shared[1][name], limit)) is None:
-            raise UnavailableError("it has no values here")
+            raise NoValueError("it has no values here")
         return to_numpy(reading.get())
 
     def request_samples(

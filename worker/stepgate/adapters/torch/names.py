@@ -8,6 +8,7 @@ from weakref import WeakSet, ref
 
 from torch import Tensor, nn
 
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.distributed.shards import Weight, is_whole, variables_of
 from stepgate.adapters.torch.sites import listed, locals_of, user_frames
@@ -63,7 +64,7 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-class Names:
+class ModelNames:
     """The models and loose weights met so far. It keeps no model alive."""
 
     def __init__(self) -> None:
@@ -183,7 +184,7 @@ class Names:
             return
         alone = not self._models and not any(id(w) not in mine and sight.owner(w) for w in trained)
         taken = [prefix for prefix, _ in self._models]
-        prefix = same[0] if same else "" if alone else _free(variable, taken)
+        prefix = same[0] if same else "" if alone else UniqueNames(taken).unique(variable)
         self._models.append((prefix, ref(model)))
         self.version += 1
 
@@ -229,12 +230,6 @@ def _kept(module: nn.Module) -> nn.Module:
     while not _internals.is_fsdp1(module) and (inner := wrapped_by(module)) is not None:
         module = inner
     return module
-
-
-def _free(name: str, taken: Iterable[str]) -> str:
-    used = set(taken)
-    numbered = (f"{name}_{count}" if count else name for count in range(len(used) + 1))
-    return next(each for each in numbered if each not in used)
 
 
 def _script_variables() -> Iterator[tuple[str, Any]]:

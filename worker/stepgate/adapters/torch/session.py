@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.attachment import Attachment
 from stepgate.adapters.torch.capture import ends
-from stepgate.adapters.torch.capture.entries import Entry, Kind, Pass
+from stepgate.adapters.torch.capture.entries import Entry, EntryKind, Pass
 from stepgate.adapters.torch.capture.habits import tensor_arguments
 from stepgate.adapters.torch.capture.replay import leaves_of
 from stepgate.adapters.torch.capture.tape import BUDGET_BYTES
@@ -138,7 +138,7 @@ class TorchSession(Attachment):
         elif not updates.optimizers.known:
             return None
         trace = self.trace_for(target if weights else None, (args, kwargs))
-        kind, state = Kind.MODEL if weights else Kind.LAYER, frame.habits.random_state()
+        kind, state = EntryKind.MODEL if weights else EntryKind.LAYER, frame.habits.random_state()
         entry = frame.tape.begin(kind, target, args, kwargs, caller, state)
         entry.training = is_module and target.training
         if trace is not None:
@@ -179,7 +179,7 @@ class TorchSession(Attachment):
         frame = self.frame
         frame.tape.end(entry, result)
         frame.habits.call_done(entry.random_state)
-        if entry.kind is not Kind.MODEL:
+        if entry.kind is not EntryKind.MODEL:
             if not self._modular and any(slot.has_history for slot in entry.made or ()):
                 self._loose_ops()
             self.listening = self.active
@@ -216,10 +216,10 @@ class TorchSession(Attachment):
         tape = self.frame.tape
         if target is None:
             if "generator" not in kwargs or getattr(result, "requires_grad", True):
-                tape.end(tape.begin(Kind.FUNCTION, func, args, kwargs, caller, state), result)
+                tape.end(tape.begin(EntryKind.FUNCTION, func, args, kwargs, caller, state), result)
         # A tensor from outside keeps a change, so later entries need only the tensor.
         elif slots := [slot for tensor in tensors_in(target) if (slot := tape.made(tensor))]:
-            entry = tape.begin(Kind.FUNCTION, func, args, kwargs, caller, state, wrote=True)
+            entry = tape.begin(EntryKind.FUNCTION, func, args, kwargs, caller, state, wrote=True)
             tape.wrote(entry, slots)
             tape.end(entry, target)
             if "generator" in kwargs:
@@ -241,7 +241,7 @@ class TorchSession(Attachment):
 
     @contained
     def function_failed(self, func: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> None:
-        self.frame.tape.begin(Kind.FUNCTION, func, args, kwargs, caller)
+        self.frame.tape.begin(EntryKind.FUNCTION, func, args, kwargs, caller)
 
     # The live trace.
 
@@ -345,7 +345,7 @@ class TorchSession(Attachment):
         tape = frame.tape
         if given := tuple([seed for seed in seeds if seed is not None and seed.numel() > 1]):
             self.handed_on([seed for seed in given if not tape.receipt(seed)])
-        entry = tape.begin(Kind.BACKWARD, None, () if within else (roots, seeds), {}, caller)
+        entry = tape.begin(EntryKind.BACKWARD, None, () if within else (roots, seeds), {}, caller)
         values = [number(root) for root in roots]
         loss = self._unscaled or next((each for each in values if each is not None), None)
         if self._unscaled is None and len(values) > 1 and all(type(v) is float for v in values):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
-from stepgate_common.errors import UnavailableError
+from stepgate_common.errors import NoValueError
 from stepgate_common.frame import Array
 from stepgate_common.tensors.arrays import EXTENSION_DTYPES, is_narrow_float
 
@@ -162,7 +162,7 @@ def to_numpy(tensor: Tensor) -> Array:
     """Return a copy of a tensor's value. Memory that numpy has seen can never be resized again."""
     try:
         if (values := tensor.detach().to_dense() if tensor.is_sparse else local(tensor)) is None:
-            raise UnavailableError("it has no values here")
+            raise NoValueError("it has no values here")
         values = values.to("cpu", copy=True).resolve_conj().resolve_neg()
         narrow = EXTENSION_DTYPES.get(dtype_name(values.dtype))
         if narrow is None:
@@ -170,7 +170,7 @@ def to_numpy(tensor: Tensor) -> Array:
             return np.asarray((values.float() if widens else values).numpy())
         return np.asarray(values.view(BITS[values.element_size()]).numpy()).view(narrow)
     except (RuntimeError, NotImplementedError, TypeError, ValueError) as error:
-        raise UnavailableError(f"its values cannot be read ({error!s:.100})") from None
+        raise NoValueError(f"its values cannot be read ({error!s:.100})") from None
 
 
 def from_numpy(array: Array, dtype: Any) -> Tensor:

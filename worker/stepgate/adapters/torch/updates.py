@@ -18,7 +18,7 @@ from stepgate.adapters.torch.devices import Reading, all_finite, readings, total
 from stepgate.adapters.torch.distributed.replicas import Replicas
 from stepgate.adapters.torch.distributed.shards import Weight
 from stepgate.adapters.torch.frame import TorchFrame
-from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.optimizers import Optimizers, weights_of
 from stepgate.adapters.torch.sites import site_of, stack_of
 from stepgate.adapters.torch.steps.loading import Loading
@@ -39,7 +39,7 @@ class Updates:
     """One worker's updates, and the checks that go with them."""
 
     def __init__(self) -> None:
-        self.names = Names()
+        self.names = ModelNames()
         self.replicas = Replicas()
         self.loading = Loading()
         self.machine = StepMachine()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stepgate._uncaught import on_uncaught
 from stepgate.graph.base import dtypes
 from stepgate.graph.framework.building import NO_GRADIENT
 from stepgate.graph.framework.graph import IndexedSlices, Operation, Tensor
@@ -37,13 +38,7 @@ def _world() -> Any:
             "This process was started by an MPI launcher, but mpi4py cannot be loaded "
             f"({error}). In a clone of Stepgate: pip install '.[mpi]'"
         ) from None
-    previous = sys.excepthook
-
-    def on_crash(*error: Any) -> None:
-        set_abort_status(1)  # Or its peers would wait in a collective for ever.
-        previous(*error)
-
-    sys.excepthook = on_crash
+    on_uncaught(lambda _: set_abort_status(1))  # Or its peers would wait in a collective for ever.
     return MPI.COMM_WORLD
 
 

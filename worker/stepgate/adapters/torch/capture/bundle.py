@@ -20,7 +20,7 @@ from stepgate.adapters.torch.distributed.peers import Peers, ReplayStopped
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.tensors import from_numpy, storage_of, tensors_in, to_numpy
 from stepgate.agent.usercode import raise_stack
-from stepgate_common.errors import StepgateError, UnavailableError, UnsupportedError
+from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
 from stepgate_common.frame import Array, Frame, Location, Node, Output, Role, RunInfo
 
 MAX_SAVED_BYTES = 2**31
@@ -194,7 +194,7 @@ class SavedFrame(Frame):
 
     def read(self, tensor: str) -> Array:
         if tensor not in self._content["values"]:
-            raise UnavailableError("not saved")
+            raise NoValueError("not saved")
         try:
             return to_numpy(self._decode(self._content["values"][tensor]))
         except RuntimeError as error:

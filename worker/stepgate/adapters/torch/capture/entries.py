@@ -15,7 +15,7 @@ from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.sites import Site
 
 
-class Kind(Enum):
+class EntryKind(Enum):
     FUNCTION = "a torch function"
     LAYER = "a module with no weights, a custom autograd function or a compiled function"
     MODEL = "a module with weights"
@@ -71,7 +71,7 @@ class Entry:
     """One call, with slots in place of the tensors that earlier entries made."""
 
     number: int
-    kind: Kind
+    kind: EntryKind
     target: Any
     site: Site
     settings: CallSettings

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
 from stepgate.adapters.torch.tensors import dtype_name
 from stepgate_common.frame import Attribute, Node, Output, Role
@@ -82,11 +83,9 @@ class OpGraph:
         return any(v.summary.is_bad and not v.shown_in for kernel in births for v in kernel.made)
 
     def _add_kernels(self, op: Op, whole: Node) -> None:
-        counts = Counter[str]()
+        names = UniqueNames()
         for kernel in op.kernels:
-            repeat = f"_{counts[kernel.kind]}" * bool(counts[kernel.kind])
-            counts[kernel.kind] += 1
-            node = Node(f"{whole.name}/{kernel.kind}{repeat}", kernel.kind, op.role)
+            node = Node(f"{whole.name}/{names.unique(kernel.kind)}", kernel.kind, op.role)
             node.inputs, node.fills = self.names_of(kernel.reads), kernel.fills
             node.stack = whole.stack if op.role is Role.BACKWARD else kernel.stack or whole.stack
             shared = {key: text for key, text in whole.attributes.items() if key in _SHARED}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.graph import output_of
 from stepgate.adapters.torch.capture.memory import Memory
@@ -19,7 +20,7 @@ from stepgate.adapters.torch.capture.records import Kernel, Op, Value
 from stepgate.adapters.torch.capture.summaries import Summary
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.distributed.shards import Weight, shard_of
-from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.sites import Stack, script_names
 from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, storage_of, tensors_in
 from stepgate_common.frame import Attribute, Node, Output, Role
@@ -40,7 +41,7 @@ def dense(tensor: Tensor) -> Tensor | None:
     return _internals.sparse_values(plain.detach())
 
 
-def variable_node(variable: Weight, names: Names) -> Node:
+def variable_node(variable: Weight, names: ModelNames) -> Node:
     tensor, part = variable.tensor, variable.value()
     facts = {"requires_grad": str(tensor.requires_grad), "device": str(tensor.device)}
     shape = None if tensor.is_nested else tuple(tensor.shape)
@@ -58,7 +59,7 @@ def variable_node(variable: Weight, names: Names) -> Node:
 class OpRecorder:
     """Its methods run where no mode can see them."""
 
-    def __init__(self, names: Names, values: Values, *, replayed: bool) -> None:
+    def __init__(self, names: ModelNames, values: Values, *, replayed: bool) -> None:
         modules = names.modules()
         self.ops: list[Op] = []
         self.variables = {each.name: each for each in names.variables(modules)}
@@ -79,7 +80,7 @@ class OpRecorder:
             self._by_owner[id(each.owner and each.owner())].append(each)
         self._read: dict[str, Value] = {}
         self._hooks: dict[int, tuple[Tensor, Any]] = {}
-        self._counts = Counter([*self.variables, "update"])
+        self._node_names = UniqueNames([*self.variables, "update"])
         self._in_call = Counter[str]()
         self._feeds = self._ops_begun = 0
         self.on_gradient: Callable[[str, Tensor], None] = lambda name, gradient: None
@@ -271,10 +272,7 @@ class OpRecorder:
         self, op: Op, node: Node, results: Sequence[tuple[Tensor, Tensor, Value, Value | None]]
     ) -> None:
         base, again = node.name, self._in_call[node.name]
-        while self._counts[node.name]:
-            node.name = f"{base}_{self._counts[base]}"
-            self._counts[base] += 1
-        self._counts[node.name] += 1
+        node.name = self._node_names.unique(base)
         self._in_call[base] += 1
         if (first := base + f"_{again}" * bool(again)) != node.name:
             node.repeats = node.repeats or first

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture import ends
-from stepgate.adapters.torch.capture.entries import Entry, Kept, Kind, Leaf, Pass, Slot, Unreturned
+from stepgate.adapters.torch.capture.entries import Entry, Kept, EntryKind, Leaf, Pass, Slot, Unreturned
 from stepgate.adapters.torch.capture.recorder import dense
 from stepgate.adapters.torch.capture.sandbox import Sandbox, Stopwatch
 from stepgate.adapters.torch.capture.tape import results_in
@@ -24,7 +24,7 @@ from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.distributed.peers import ReplayStopped
 from stepgate.adapters.torch.distributed.shards import Weight, resharders
 from stepgate.adapters.torch.modes import Args, Kwargs, without_modes, written
-from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.sites import stack_of
 from stepgate.adapters.torch.tensors import local, rebuilt
 from stepgate_common.frame import Node
@@ -41,7 +41,7 @@ class Replay:
     """One replay. It goes as far as it can, and `obstacle` says why it got no further."""
 
     def __init__(
-        self, names: Names, sandbox: Sandbox, values: Values, entries: Sequence[Entry]
+        self, names: ModelNames, sandbox: Sandbox, values: Values, entries: Sequence[Entry]
     ) -> None:
         self.trace = Trace(names, values, run_kernel=sandbox.run_kernel)
         self.trace.on_op = self._on_op
@@ -129,7 +129,7 @@ class Replay:
         trace = self.trace
         trace.outer_stack, trace.stack_limit = stack_of(entry.site), sys._getframe()
         args, kwargs = rebuilt((entry.args, entry.kwargs), partial(self._tensor, entry), depth=8)
-        if entry.kind is Kind.RECEIVE:
+        if entry.kind is EntryKind.RECEIVE:
             kind, sender, known = entry.target
             self._shares[entry.number] = kind, sender, args if known else None
             return
@@ -138,7 +138,7 @@ class Replay:
         with entry.settings.applied():
             if entry.random_state:
                 entry.random_state.restore()
-            if entry.kind is Kind.BACKWARD:
+            if entry.kind is EntryKind.BACKWARD:
                 self._name_inputs(
                     tuple(s for s in args[1] if s is not None and s.numel() > 1), {}, entry
                 )
@@ -155,19 +155,19 @@ class Replay:
                 result = (entry.target.apply if isinstance(target, type) else target)(
                     *args, **kwargs
                 )
-        changed = written(target, args, kwargs) if entry.kind is Kind.FUNCTION else None
+        changed = written(target, args, kwargs) if entry.kind is EntryKind.FUNCTION else None
         made = results_in(result if changed is None else changed)
         self._made.update(zip(entry.made or (), made, strict=False))
-        if entry.kind is Kind.MODEL:
+        if entry.kind is EntryKind.MODEL:
             ends.note_outputs(trace, made)
 
     def _name_inputs(self, args: Args, kwargs: Kwargs, entry: Entry) -> None:
-        names = ("gradient",) * len(args) if entry.kind is Kind.BACKWARD else entry.names
+        names = ("gradient",) * len(args) if entry.kind is EntryKind.BACKWARD else entry.names
         kept = {
             id(plain.untyped_storage()) for t in _kept_in(entry) if (plain := dense(t)) is not None
         }
         for value, plain in ends.name_inputs(
-            self.trace, args, kwargs, names, entry.target if entry.kind is Kind.MODEL else None
+            self.trace, args, kwargs, names, entry.target if entry.kind is EntryKind.MODEL else None
         ):
             if id(plain.untyped_storage()) in kept:
                 self.trace.records.values.refer(value, plain)

@@ -21,7 +21,7 @@ from stepgate.adapters.torch.distributed.peers import Peers
 from stepgate.adapters.torch.distributed.shards import Weight, is_whole
 from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.modes import without_modes
-from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.sites import Site
 from stepgate.agent.interface import LiveFrame
 from stepgate_common.errors import StepgateError
@@ -36,7 +36,7 @@ _MID_STEP = "its weights are gathered for the step in progress"
 class Step(LiveFrame):
     """The step in progress, or at a gate the one just ended. The session keeps it up to date."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: ModelNames) -> None:
         self.info = RunInfo()
         self.step = 0
         self.habits = Habits()

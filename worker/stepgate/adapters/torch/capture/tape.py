@@ -17,7 +17,7 @@ from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import (
     Entry,
     Kept,
-    Kind,
+    EntryKind,
     Leaf,
     Pass,
     Slot,
@@ -43,7 +43,7 @@ _CONTAINERS = (list, tuple, dict)
 _SCALARS = frozenset({int, float, bool, str, type(None), slice})
 
 
-class _Token:
+class _NodeMarker:
     """Lives in an autograd node, and so tells when that has gone."""
 
 
@@ -72,7 +72,7 @@ class Tape:
 
     def begin(
         self,
-        kind: Kind,
+        kind: EntryKind,
         target: Any,
         args: Args,
         kwargs: Kwargs,
@@ -83,18 +83,18 @@ class Tape:
     ) -> Entry:
         """Add a call. `state` is the random state before it, if it may draw numbers."""
         self._count += 1
-        settings = CallSettings.now(of_model=kind is Kind.MODEL, has_peers=self._habits.has_peers)
+        settings = CallSettings.now(of_model=kind is EntryKind.MODEL, has_peers=self._habits.has_peers)
         entry = Entry(self._count, kind, target, site := site_of(caller), settings, state)
         entry.args = tuple([self._note(arg, entry, wrote) for arg in args])
         if kwargs:
             entry.kwargs = {key: self._note(arg, entry, wrote) for key, arg in kwargs.items()}
-        if entry.noted and kind is not Kind.RECEIVE:
+        if entry.noted and kind is not EntryKind.RECEIVE:
             entry.names = self._habits.names(site[0], (args, kwargs), len(entry.noted), caller)
         self.entries[entry.number] = entry
         self.bytes += entry.size
-        if kind is Kind.MODEL:
+        if kind is EntryKind.MODEL:
             self.last_model = entry
-        if kind is not Kind.FUNCTION:
+        if kind is not EntryKind.FUNCTION:
             entry.sequence = range(_internals.next_sequence_number(), 2**63)
         return entry
 
@@ -108,9 +108,9 @@ class Tape:
             shape = None if tensor.is_nested else tensor.shape
             made.append(Slot(entry.number, weak, shape, version, history is not None))
             self._slots[id(tensor)] = made[-1]
-            if history is not None and entry.kind is Kind.MODEL and entry.graph is None:
-                entry.graph = ref(history.metadata.setdefault("stepgate", _Token()))
-        if entry.kind is not Kind.FUNCTION:
+            if history is not None and entry.kind is EntryKind.MODEL and entry.graph is None:
+                entry.graph = ref(history.metadata.setdefault("stepgate", _NodeMarker()))
+        if entry.kind is not EntryKind.FUNCTION:
             entry.sequence = range(entry.sequence.start, _internals.next_sequence_number())
 
     def made(self, tensor: Tensor) -> Slot | None:
@@ -133,7 +133,7 @@ class Tape:
         """Note a collective that is about to fill tensors, outside any module."""
         shares = [t for t in what.sent if self.made(t) or not any(t is f for f in what.filled)]
         known = len(shares) == len(what.sent)
-        entry = self.begin(Kind.RECEIVE, (what.kind, what.sender, known), (*shares,), {}, caller)
+        entry = self.begin(EntryKind.RECEIVE, (what.kind, what.sender, known), (*shares,), {}, caller)
         entry.made = []
         for tensor in what.filled:
             self.forget(tensor)

@@ -37,7 +37,7 @@ from stepgate.adapters.torch.modes import (
     without_modes,
     written,
 )
-from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.sites import Stack, is_sharding_code, stack_at
 from stepgate.adapters.torch.tensors import tensors_in
 from stepgate_common.frame import Attribute, Node, Role
@@ -116,7 +116,7 @@ class Trace:
 
     def __init__(
         self,
-        names: Names,
+        names: ModelNames,
         values: Values,
         *,
         report: Callable[[Node], None] | None = None,

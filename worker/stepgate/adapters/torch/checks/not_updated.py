@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.devices import Reading, norms
 from stepgate.adapters.torch.distributed.shards import is_whole
-from stepgate.adapters.torch.names import Names
+from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.tensors import BITS, blocks, local
 from stepgate.agent.interface import Observation
 from stepgate.agent.usercode import is_user_file
 
-PATIENCE = 200
+STEPS_TO_JUDGE = 200
 """The steps for which a weight must stand still to be reported while the job runs."""
 MIN_STEPS = 10
 """The same, for a report at the end."""
-_EARLY_REVIEWS = frozenset({1, 2, 3, 8, 16, 24, 32, 64, 128, PATIENCE})
+_EARLY_REVIEWS = frozenset({1, 2, 3, 8, 16, 24, 32, 64, 128, STEPS_TO_JUDGE})
 _MAX_LISTED = 4
 _NORMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -74,7 +74,7 @@ class IdleWeights:
     Causes are worked out as the job runs, since its models may be gone by the time that it ends.
     """
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: ModelNames) -> None:
         self._names = names
         self._suspects: dict[int, _Suspect] = {}
         self._settled: set[int] = set()
@@ -155,7 +155,7 @@ class IdleWeights:
         )
         found: dict[tuple[str, str], list[str]] = {}
         for each in suspects:
-            ripe = step - each.since >= (MIN_STEPS if final else PATIENCE)
+            ripe = step - each.since >= (MIN_STEPS if final else STEPS_TO_JUDGE)
             if each.cause and ripe and (each.sure or final) and not woke:
                 found.setdefault(each.cause, []).append(each.name)
                 self._settled.add(id(each.weight))

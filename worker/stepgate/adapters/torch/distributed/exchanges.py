@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.capture.entries import Kind
+from stepgate.adapters.torch.capture.entries import EntryKind
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, total
 from stepgate.adapters.torch.distributed.collectives import (
@@ -129,7 +129,7 @@ class Exchanges:
             slots = [slot for t in what.filled if t.grad_fn is not None and (slot := tape.made(t))]
             if slots:  # Autograd goes on through it, so a replay must make the call again.
                 method, args, kwargs = call
-                entry = tape.begin(Kind.FUNCTION, _awaited(method), args, kwargs, caller)
+                entry = tape.begin(EntryKind.FUNCTION, _awaited(method), args, kwargs, caller)
                 tape.wrote(entry, slots)
                 entry.made = []
             else:

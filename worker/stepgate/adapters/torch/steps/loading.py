@@ -9,7 +9,7 @@ from stepgate.agent.interface import UNKNOWN
 
 
 @dataclass(slots=True, eq=False)
-class _Pass:
+class _LoaderPass:
     """One pass of a DataLoader. Trainers fetch ahead, so fetched and trained are counted apart."""
 
     length: int
@@ -31,9 +31,9 @@ class Loading:
         """Whether a batch has been fetched since the last step."""
         self.has_peers = False
         """With no other rank to compare with, the time between runs is of no use."""
-        self._passes: WeakKeyDictionary[Any, _Pass] = WeakKeyDictionary()
-        self._latest: _Pass | None = None
-        self._training: _Pass | None = None
+        self._passes: WeakKeyDictionary[Any, _LoaderPass] = WeakKeyDictionary()
+        self._latest: _LoaderPass | None = None
+        self._training: _LoaderPass | None = None
         self._batches = 0
         self._pending = self._in_loader = self._between = self._gap = 0.0
         self._gaps = Gaps()
@@ -43,7 +43,7 @@ class Loading:
         if known is None or first:
             if known is not None:  # Persistent workers reuse their iterator.
                 known.exhausted = True
-            known = self._passes[iterator] = _Pass(_length(iterator))
+            known = self._passes[iterator] = _LoaderPass(_length(iterator))
         known.fetched += 1
         self._latest, self.batch, self.fresh = known, batch, True
         self._pending += seconds
@@ -99,11 +99,11 @@ class Loading:
         self._batches, self._in_loader, self._between, self.fresh = 0, 0.0, 0.0, False
         return seconds
 
-    def _goes_on(self, known: _Pass) -> bool:
+    def _goes_on(self, known: _LoaderPass) -> bool:
         """False for a pass that the script has broken off."""
         return not known.exhausted and known in self._passes.values()
 
-    def _count(self, known: _Pass) -> None:
+    def _count(self, known: _LoaderPass) -> None:
         complete = known.trained == (known.fetched if known.exhausted else known.length)
         if complete and known.epoch is not None:
             self.epoch = max(self.epoch or 0, known.epoch + 1)

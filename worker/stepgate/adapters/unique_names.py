@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 
-class Names:
+class UniqueNames:
     """Hands out `mul`, `mul_1`, `mul_2` and so on."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
