@@ -20,8 +20,8 @@ from stepgate_common.transport.private_servers import Offer
 from stepgate_protos.v1 import console_pb2_grpc, jobs_pb2_grpc
 from stepgate_server.core.holds import Unattended
 from stepgate_server.core.hub import Hub
+from stepgate_server.logs import log_job_event
 from stepgate_server.operations.background import BackgroundSettings, running_background
-from stepgate_server.operations.logs import log_job_event
 from stepgate_server.operations.metrics import serving_metrics
 from stepgate_server.rules.diagnosis import HANG_SECONDS, Diagnoser
 from stepgate_server.security.interceptor import FOR_WORKERS, TokenInterceptor

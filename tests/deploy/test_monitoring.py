@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.transport.address import Address, parse_address
-from stepgate_server.operations import logs
+from stepgate_server import logs
 from stepgate_server.server import DebugServer, ServerSettings
 from tests.support.processes import DEADLINE, eventually
 from tests.support.raw_worker import RawWorker, hello

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client.cli import attach, check, demo, local, recording, replay, run, serve, web
-from stepgate_client.launch.signals import TERMINATING, handling
+from stepgate_client.signals import TERMINATING, handling
 from stepgate_common.errors import StepgateError
 
 app = typer.Typer(

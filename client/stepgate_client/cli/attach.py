@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client.cli._access import TlsCa, TlsCert, TlsKey, TokenFile, dial_with
-from stepgate_client.cli._terminal import has_terminal
+from stepgate_client.terminals import has_terminal
 from stepgate_common.transport.address import DEFAULT_PORT
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"

@@ -18,7 +18,7 @@ import typer
 from stepgate_client.api.blocks import Block
 from stepgate_client.api.embedded import embedded_server
 from stepgate_client.api.results import Notice
-from stepgate_client.cli._terminal import has_terminal
+from stepgate_client.terminals import has_terminal
 from stepgate_common.errors import StepgateError
 
 WORKERS = 4

@@ -14,8 +14,8 @@ import typer
 
 from stepgate_client.api.connection import Connection
 from stepgate_client.api.embedded import embedded_server
-from stepgate_client.cli._terminal import has_terminal
-from stepgate_client.launch.signals import handling
+from stepgate_client.signals import handling
+from stepgate_client.terminals import has_terminal
 from stepgate_common.errors import StepgateError
 
 _POLL_SECONDS = 0.02

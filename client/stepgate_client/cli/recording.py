@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from stepgate_client.api.embedded import recording_server
-from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.cli.attach import AsJson, Commands, run_batch
+from stepgate_client.terminals import has_terminal
 
 
 def open_recording(

@@ -17,9 +17,9 @@ from stepgate_client.cli import _serve_options as options
 from stepgate_client.cli._access import TlsCert, TlsClientCa, TlsKey, TokenFile
 from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._quantities import Folder, FolderSize
-from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
-from stepgate_client.launch.signals import PASSED_ON, TERMINATING, handling
+from stepgate_client.signals import PASSED_ON, TERMINATING, handling
+from stepgate_client.terminals import has_terminal
 from stepgate_common.transport.access import Credentials
 from stepgate_common.transport.address import parse_address
 from stepgate_common.transport.channels import use_credentials
@@ -57,8 +57,8 @@ def serve(
     """
     address = parse_address(listen, listening=True)
     from stepgate_server.core.holds import Unattended
+    from stepgate_server.logs import log_event, server_log
     from stepgate_server.operations.background import BackgroundSettings
-    from stepgate_server.operations.logs import log_event, server_log
     from stepgate_server.security.policy import AccessPolicy, private_socket
     from stepgate_server.server import DebugServer, ServerSettings
     from stepgate_server.services import standard

@@ -25,7 +25,7 @@ from stepgate_client.console.editing import line_editor
 from stepgate_client.console.listener import attached
 from stepgate_client.console.news import News
 from stepgate_client.console.output import ConsoleOutput
-from stepgate_client.launch.signals import TERMINATING, handling
+from stepgate_client.signals import TERMINATING, handling
 from stepgate_common.errors import StepgateError
 
 POLL_SECONDS = 0.05

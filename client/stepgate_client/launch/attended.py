@@ -16,12 +16,12 @@ from contextlib import AbstractContextManager, closing, suppress
 
 from stepgate_client.api.embedded import embedded_server
 from stepgate_client.api.errors import CommandError, ServerError
-from stepgate_client.cli._terminal import has_terminal
 from stepgate_client.launch.ignoring import Ignore
 from stepgate_client.launch.messages import print_findings, remark
 from stepgate_client.launch.monitor import POLL_SECONDS, JobMonitor
 from stepgate_client.launch.process import JobProcess
-from stepgate_client.launch.signals import ENDING, PASSED_ON, handling_each
+from stepgate_client.signals import ENDING, PASSED_ON, handling_each
+from stepgate_client.terminals import has_terminal
 from stepgate_common.findings import identity
 
 FROM_INPUT = "-"

@@ -15,7 +15,7 @@ from stepgate_client.api.connection import Connection
 from stepgate_client.api.errors import CommandError, ServerError
 from stepgate_client.launch.ignoring import Ignore, check_kinds
 from stepgate_client.launch.messages import remark
-from stepgate_client.launch.signals import ENDING
+from stepgate_client.signals import ENDING
 from stepgate_common.control.gate import DEATH_SECONDS
 from stepgate_common.findings import identity
 from stepgate_protos.v1.jobs_pb2 import JOB_STATE_ENDED, JOB_STATE_RUNNING, JobInfo, WorkerInfo

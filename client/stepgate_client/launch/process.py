@@ -23,7 +23,7 @@ from stepgate_client.launch import process_facts
 from stepgate_client.launch.broadcast import BroadcastDetector
 from stepgate_client.launch.messages import remark
 from stepgate_client.launch.relay import Relay
-from stepgate_client.launch.signals import ENDING
+from stepgate_client.signals import ENDING
 from stepgate_common.errors import StepgateError, quoted
 
 GRACE_SECONDS = 10.0

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from psutil import Process
 
 from stepgate_client.launch import process_facts
-from stepgate_client.launch.signals import ENDING, FROM_KEYBOARD, PASSED_ON
+from stepgate_client.signals import ENDING, FROM_KEYBOARD, PASSED_ON
 
 TRAP_SECONDS = 0.5
 """How long a shell's trap has to pass a signal on, before we do."""

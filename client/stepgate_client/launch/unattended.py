@@ -19,7 +19,7 @@ from stepgate_client.launch.monitor import POLL_SECONDS, JobMonitor
 from stepgate_client.launch.process import JobProcess, describe_status
 from stepgate_client.launch.redaction import Secrets
 from stepgate_client.launch.report_file import can_be_rewritten, refuse_unwritable, write_report
-from stepgate_client.launch.signals import ENDING, PASSED_ON, handling_each
+from stepgate_client.signals import ENDING, PASSED_ON, handling_each
 from stepgate_common.errors import StepgateError
 from stepgate_common.findings import identity
 from stepgate_protos.v1.jobs_pb2 import JOB_STATE_HELD, JOB_STATE_HUNG

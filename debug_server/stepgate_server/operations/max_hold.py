@@ -6,7 +6,7 @@ import time
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State
-from stepgate_server.operations.logs import log_warning
+from stepgate_server.logs import log_warning
 from stepgate_server.store.recorder import Recorder
 
 MAX_HOLD_SECONDS = 1800.0

@@ -12,7 +12,7 @@ from stepgate_server.commands.views import job_state
 from stepgate_server.core.events import JobEvent
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.worker import State
-from stepgate_server.operations.logs import log_event
+from stepgate_server.logs import log_event
 
 SCRAPE_SECONDS = 5.0
 _JOB_STATES = ("running", "held", "hung", "ended")

@@ -16,7 +16,7 @@ from stepgate_common.transport.access import (
     TOKEN_SCHEME,
     worker_token,
 )
-from stepgate_server.operations.logs import log_event
+from stepgate_server.logs import log_event
 
 REFUSAL_LOG_SECONDS = 10.0
 FOR_WORKERS = ("stepgate.v1.WorkerService", "grpc.reflection.v1alpha.ServerReflection")

@@ -17,7 +17,7 @@ from stepgate_server.core.events import JobEvent
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
-from stepgate_server.operations.logs import log_warning
+from stepgate_server.logs import log_warning
 from stepgate_server.store.rejoining import Past
 from stepgate_server.store.snapshots import (
     KeptRuns,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepgate_common.errors import StepgateError, NoValueError
+from stepgate_common.errors import NoValueError, StepgateError
 from stepgate_common.frame import Array, Frame, Node, Output
 from stepgate_common.inspection.inspector import NON_FINITE, TensorFilter, find_filter
 from stepgate_common.inspection.nodes import are_compiled, glob_test, made_at

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
+from stepgate_common.errors import NoValueError, StepgateError, UnsupportedError
 from stepgate_common.frame import Array, Attribute, Frame, Node, Output, Role
 from stepgate_common.inspection.explain import explain
 from stepgate_common.inspection.nodes import NodeIndex

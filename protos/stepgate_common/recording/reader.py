@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stepgate_common.errors import RecordingError, NoValueError
+from stepgate_common.errors import NoValueError, RecordingError
 from stepgate_common.frame import Array, Frame, Node
 from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.inspection.nodes import NodeIndex

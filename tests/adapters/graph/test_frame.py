@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepgate import tf
-from stepgate_common.errors import StepgateError, NoValueError
+from stepgate_common.errors import NoValueError, StepgateError
 
 
 def noisy_model():

@@ -17,7 +17,7 @@ import numpy as np
 from stepgate.agent.interface import LiveFrame
 from stepgate_common.control.checks import CHECKS, read_threshold
 from stepgate_common.control.triggers import summaries_of, values_of
-from stepgate_common.errors import StepgateError, NoValueError
+from stepgate_common.errors import NoValueError, StepgateError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1 import worker_pb2 as pb
@@ -263,7 +263,10 @@ class Health:
                     hit = test(check)
             except StepgateError as error:
                 # Silence would pass for health, so it stops once to say that it is blind.
-                hit, self.checks[key] = (f"it cannot be tested here: {error}", None), _HealthCheck(0)
+                hit, self.checks[key] = (
+                    (f"it cannot be tested here: {error}", None),
+                    _HealthCheck(0),
+                )
             if hit:
                 detail = f"{key[1]}: {hit[0]}"
                 stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=key[0], detail=detail)

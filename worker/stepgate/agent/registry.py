@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from types import TracebackType
 
 from stepgate._uncaught import on_uncaught
 from stepgate.agent.agent import LEASE_SECONDS, Agent

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.agent.interface import LiveFrame, Sentinels
-from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
+from stepgate_common.errors import NoValueError, StepgateError, UnsupportedError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_common.inspection.trace import is_bad
 from stepgate_common.tensors.stats import has_non_finite

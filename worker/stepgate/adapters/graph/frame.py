@@ -17,7 +17,7 @@ from stepgate.graph.framework.graph import Branch, Graph, Operation, Tensor
 from stepgate.graph.runtime.executor import MAX_LOOP_RECORDS, PlanRun
 from stepgate.graph.runtime.replay import PlanReplay
 from stepgate.graph.variables import state_ops
-from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
+from stepgate_common.errors import NoValueError, StepgateError, UnsupportedError
 from stepgate_common.frame import Array, Node
 
 _NOT_YET = "it has not run yet in this run; `until` or `stepi` goes to it"

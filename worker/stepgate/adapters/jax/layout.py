@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from jax import tree_util
 
 from stepgate.adapters.compiled.frame import LOSS, NEW
-from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.arrays import is_float, is_key, is_tensor, shape_of
 from stepgate.adapters.jax.program import AutodiffPass, FlatJaxpr, JaxprValue, upstream
+from stepgate.adapters.unique_names import UniqueNames
 
 MAX_UPDATE_DEPTH = 48
 """How many primitives may lie between a variable and its new value."""

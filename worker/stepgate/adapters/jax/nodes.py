@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax.arrays import is_float, output_of
 from stepgate.adapters.jax.layout import Layout
 from stepgate.adapters.jax.program import AutodiffPass, FlatJaxpr, JaxprOp, JaxprValue, upstream
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file
 from stepgate_common.frame import Location, Node, Role
 

@@ -10,12 +10,12 @@ import numpy as np
 from keras import tree
 
 from stepgate.adapters.compiled.frame import LOSS, NEW, CompiledFrame, Obstacle, StepStage
-from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import KerasBackend
 from stepgate.adapters.keras.replay import GRADIENTS, LayerReplay, defined_at
 from stepgate.adapters.keras.tensors import dtype_of, is_float, output_of, size_of
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate.agent.usercode import user_stack
 from stepgate_common.errors import UnsupportedError

@@ -11,11 +11,11 @@ import keras
 from keras import ops, tree
 
 from stepgate.adapters.compiled.frame import LOSS
-from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import KerasBackend, Values
 from stepgate.adapters.keras.tensors import is_float, output_of, size_of
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate.agent.usercode import is_user_file
 from stepgate_common.frame import Location, Node, Role
 

@@ -35,7 +35,7 @@ from stepgate.adapters.torch.tensors import (
     to_numpy,
 )
 from stepgate.agent.interface import Samples
-from stepgate_common.errors import StepgateError, NoValueError
+from stepgate_common.errors import NoValueError, StepgateError
 from stepgate_common.frame import Array, Attribute, Node, Output, Role
 from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stepgate.adapters.torch.capture.entries import Kept, EntryKind
+from stepgate.adapters.torch.capture.entries import EntryKind, Kept
 from stepgate.adapters.torch.capture.tape import Tape
 from stepgate.adapters.torch.devices import Reading
 from stepgate.adapters.torch.distributed.shards import Weight
@@ -27,7 +27,9 @@ def of_weight(weight: Weight, limit: int) -> Reading | None:
 
 def of_batch(tape: Tape, batch: Any, trained: Sequence[Weight], limit: int) -> list[Any]:
     """Ranks may share the model's arguments, and differ in the labels or rows that they pick."""
-    others = [entry for entry in tape.needed() if entry.kind in (EntryKind.FUNCTION, EntryKind.LAYER)]
+    others = [
+        entry for entry in tape.needed() if entry.kind in (EntryKind.FUNCTION, EntryKind.LAYER)
+    ]
     kept = [each.tensor for entry in others for each in entry.noted if isinstance(each, Kept)]
     found = {id(tensor): tensor for tensor in (*tensors_in(batch), *kept)}
     for weight in trained if any(tensor.requires_grad for tensor in kept) else ():

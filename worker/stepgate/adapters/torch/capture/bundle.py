@@ -20,7 +20,7 @@ from stepgate.adapters.torch.distributed.peers import Peers, ReplayStopped
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.tensors import from_numpy, storage_of, tensors_in, to_numpy
 from stepgate.agent.usercode import raise_stack
-from stepgate_common.errors import StepgateError, NoValueError, UnsupportedError
+from stepgate_common.errors import NoValueError, StepgateError, UnsupportedError
 from stepgate_common.frame import Array, Frame, Location, Node, Output, Role, RunInfo
 
 MAX_SAVED_BYTES = 2**31

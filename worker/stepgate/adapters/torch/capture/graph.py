@@ -3,13 +3,12 @@
 An op's kernels stay hidden in it, unless a NaN or an Inf was born among them.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
 from stepgate.adapters.torch.tensors import dtype_name
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate_common.frame import Attribute, Node, Output, Role
 
 _REWRITTEN = "the step has written to it since"

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepgate.adapters.unique_names import UniqueNames
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.graph import output_of
 from stepgate.adapters.torch.capture.memory import Memory
@@ -23,6 +22,7 @@ from stepgate.adapters.torch.distributed.shards import Weight, shard_of
 from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.sites import Stack, script_names
 from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, storage_of, tensors_in
+from stepgate.adapters.unique_names import UniqueNames
 from stepgate_common.frame import Attribute, Node, Output, Role
 
 _UNRECORDED = "it was computed out of sight"

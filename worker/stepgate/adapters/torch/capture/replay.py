@@ -14,7 +14,15 @@ from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture import ends
-from stepgate.adapters.torch.capture.entries import Entry, Kept, EntryKind, Leaf, Pass, Slot, Unreturned
+from stepgate.adapters.torch.capture.entries import (
+    Entry,
+    EntryKind,
+    Kept,
+    Leaf,
+    Pass,
+    Slot,
+    Unreturned,
+)
 from stepgate.adapters.torch.capture.recorder import dense
 from stepgate.adapters.torch.capture.sandbox import Sandbox, Stopwatch
 from stepgate.adapters.torch.capture.tape import results_in

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import (
     Entry,
-    Kept,
     EntryKind,
+    Kept,
     Leaf,
     Pass,
     Slot,
@@ -83,7 +83,9 @@ class Tape:
     ) -> Entry:
         """Add a call. `state` is the random state before it, if it may draw numbers."""
         self._count += 1
-        settings = CallSettings.now(of_model=kind is EntryKind.MODEL, has_peers=self._habits.has_peers)
+        settings = CallSettings.now(
+            of_model=kind is EntryKind.MODEL, has_peers=self._habits.has_peers
+        )
         entry = Entry(self._count, kind, target, site := site_of(caller), settings, state)
         entry.args = tuple([self._note(arg, entry, wrote) for arg in args])
         if kwargs:
@@ -133,7 +135,9 @@ class Tape:
         """Note a collective that is about to fill tensors, outside any module."""
         shares = [t for t in what.sent if self.made(t) or not any(t is f for f in what.filled)]
         known = len(shares) == len(what.sent)
-        entry = self.begin(EntryKind.RECEIVE, (what.kind, what.sender, known), (*shares,), {}, caller)
+        entry = self.begin(
+            EntryKind.RECEIVE, (what.kind, what.sender, known), (*shares,), {}, caller
+        )
         entry.made = []
         for tensor in what.filled:
             self.forget(tensor)
