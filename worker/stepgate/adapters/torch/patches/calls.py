@@ -3,6 +3,7 @@
 import functools
 import sys
 from threading import get_ident
+from traceback import walk_stack
 from types import FrameType, FunctionType
 from typing import Any
 from weakref import ref
@@ -192,7 +193,10 @@ def _patch_compiler(frames: Any) -> None:
 
         return _internals.hidden_from_compiler(choose)  # type: ignore[no-any-return]
 
-    if _internals.missing(Feature.COMPILED):
+    if name := _internals.missing(Feature.COMPILED):
+        # The job's first call of `compile` may be what is importing the compiler.
+        if any(frame.f_code is torch.compile.__code__ for frame, _ in walk_stack(sys._getframe())):
+            session.fail(Feature.COMPILED.lost(name))
         wrap(torch, "compile", functools.partial(ending, Feature.COMPILED, session.fail))
         return
     wrap(getattr(frames, _internals.COMPILING_CONTEXT), "__call__", optimizing)
