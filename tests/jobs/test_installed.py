@@ -15,6 +15,16 @@ def run(*command):
     subprocess.run([sys.executable, "-m", *map(str, command)], check=True, timeout=600)
 
 
+def environment(folder):
+    """Make an empty environment; return its Python and where its `stepgate` will be."""
+    run("venv", folder / "venv")
+    return (folder / "venv" / "bin" / name for name in ("python", "stepgate"))
+
+
+def install(python, requirement):
+    run("pip", "--python", python, "install", "--quiet", requirement)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_wheel_without_extras_debugs_one_worker_and_with_them_runs_the_demo(lab, tmp_path):
@@ -24,9 +34,8 @@ def test_a_wheel_without_extras_debugs_one_worker_and_with_them_runs_the_demo(la
         assert {
             name.split("/")[0] for name in archive.namelist() if "-info" not in name
         } == PACKAGES
-    run("venv", tmp_path / "venv")
-    python, stepgate = (tmp_path / "venv" / "bin" / name for name in ("python", "stepgate"))
-    run("pip", "--python", python, "install", "--quiet", wheel)
+    python, stepgate = environment(tmp_path)
+    install(python, wheel)
     plain = {"cwd": tmp_path, "env": {"PATH": "/usr/bin:/bin"}}
 
     demo = lab.start(stepgate, "demo", **plain)
@@ -35,12 +44,14 @@ def test_a_wheel_without_extras_debugs_one_worker_and_with_them_runs_the_demo(la
     check = lab.start(stepgate, "check", "--", python, script, "--bad", 0, 5, 1e6, **plain)
     assert check.wait() == 1 and "loss/Log" in check.stdout
 
-    run(
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--quiet",
-        f"stepgate[demo] @ git+file://localhost{ROOT}",
-    )
+    install(python, f"{wheel}[demo]")
     assert "rank 2 · step 37" in lab.start(stepgate, "demo", **plain).finish()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_git_url_installs_a_copy_that_runs_the_demo(lab, tmp_path):
+    python, stepgate = environment(tmp_path)
+    install(python, f"stepgate[demo] @ git+file://localhost{ROOT}")
+    demo = lab.start(stepgate, "demo", cwd=tmp_path, env={"PATH": "/usr/bin:/bin"})
+    assert "rank 2 · step 37" in demo.finish()
