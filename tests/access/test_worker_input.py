@@ -15,7 +15,7 @@ from stepgate_common.transport.bounds import MAX_FINDING_BYTES, cut_to
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer
-from stepgate_server.core import hub
+from stepgate_server.core import directory
 from stepgate_server.core.holds import Unattended
 from stepgate_server.operations.background import BackgroundSettings
 from stepgate_server.server import DebugServer, ServerSettings
@@ -210,7 +210,7 @@ def test_input_past_a_limit_is_refused_by_name(address, messages, words):
 def test_a_full_server_refuses_the_next_worker_until_there_is_room(
     address, lab, monkeypatch, limit
 ):
-    monkeypatch.setattr(hub, limit, 2)
+    monkeypatch.setattr(directory, limit, 2)
     seated = [lab.own(RawWorker(address, hello(job=name))) for name in "ab"]
     for worker in seated:
         worker.next("directive")

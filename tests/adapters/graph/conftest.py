@@ -2,6 +2,7 @@ import pytest
 
 from stepgate import tf
 from stepgate.adapters.graph.observer import GraphObserver
+from stepgate.agent.containment import Containment
 from stepgate.agent.interface import Verdict
 from stepgate_common.inspection.inspector import Inspector
 
@@ -15,6 +16,7 @@ class ScriptedAgent:
         self.step, self.epoch = 0, None
         self.events, self.ops, self.at, self.filters = [], [], {}, {}
         self.frame = self.sentinels = None
+        self.containment = Containment(self.fail)
 
     def _report(self, event, frame, *details):
         self.events.append(event)
