@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import grpc
 
 from stepgate_client.api.blocks import Block
-from stepgate_client.api.errors import CommandError, ServerError
+from stepgate_client.api.errors import CommandError, ServerError, UnsupportedCommandError
 from stepgate_client.api.files import replacing
 from stepgate_client.api.jobs import Jobs
 from stepgate_client.api.lines import names_path
@@ -19,7 +19,7 @@ from stepgate_client.api.results import Notice, Result
 from stepgate_common.errors import StepgateError
 from stepgate_common.language.command_line import MAX_LINE
 from stepgate_common.transport.address import parse_address
-from stepgate_common.transport.channels import open_channel
+from stepgate_common.transport.channels import UNSUPPORTED, open_channel
 from stepgate_common.transport.refusals import explain_refusal
 from stepgate_protos.v1 import console_pb2, console_pb2_grpc
 from stepgate_protos.v1.inspect_pb2 import ReadQuery
@@ -96,21 +96,21 @@ class Connection:
         if response.HasField("context"):
             with self._lock:
                 self._context = response.context
-        blocks, error = [], response.error
+        blocks, error, unsupported = [], response.error, response.unsupported
         for block in map(Block.from_proto, response.blocks):
             try:
                 if block.kind == "download":
                     self._download(line, block.data)
                 blocks.append(block)
             except CommandError as failure:
-                error = str(failure)
+                error, unsupported = str(failure), isinstance(failure, UnsupportedCommandError)
                 break
         return Result(
             response.command,
             blocks,
             error=error,
             status=response.status,
-            unsupported=response.unsupported,
+            unsupported=unsupported,
         )
 
     def complete(self, line: str, timeout: float = COMPLETE_SECONDS) -> tuple[int, list[str]]:
@@ -181,6 +181,8 @@ class Connection:
             raise ServerError("The call was cancelled.") from None
         except grpc.RpcError as error:
             code = error.code()
+            if UNSUPPORTED in [(each.key, each.value) for each in error.trailing_metadata() or ()]:
+                raise UnsupportedCommandError(error.details() or "") from None
             if code == grpc.StatusCode.DEADLINE_EXCEEDED and silence_means_absent:
                 code = grpc.StatusCode.UNAVAILABLE
             raise self.failure(code, error.details() or "") from None

@@ -20,3 +20,7 @@ class CommandError(StepgateError):
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class UnsupportedCommandError(CommandError):
+    """A value was asked for that the framework, or a recording, cannot give."""

@@ -8,7 +8,8 @@ from typing import Any
 
 import grpc
 
-from stepgate_common.errors import StepgateError
+from stepgate_common.errors import StepgateError, UnsupportedError
+from stepgate_common.transport.channels import UNSUPPORTED
 from stepgate_protos.v1 import console_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Query
 from stepgate_server.commands import execute
@@ -82,4 +83,5 @@ class ConsoleService:
                 async for chunk in chunks:
                     yield pb.ReadTensorResponse(chunk=chunk)
         except StepgateError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000])
+            marks = (UNSUPPORTED,) if isinstance(error, UnsupportedError) else ()
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:2000], marks)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from async_timeout import timeout
 
 from stepgate_common.control.capabilities import Capability
-from stepgate_common.errors import StepgateError
+from stepgate_common.errors import StepgateError, UnsupportedError
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 from stepgate_protos.v1.tensor_pb2 import TensorChunk
 from stepgate_protos.v1.worker_pb2 import Directive, LinkResponse
@@ -72,7 +72,8 @@ class StreamPort:
             while missing is None or missing > 0:
                 piece = await self._next(pieces)
                 if isinstance(piece, Answer):
-                    raise StepgateError(piece.error or "The worker sent no tensor.")
+                    kind = UnsupportedError if piece.unsupported else StepgateError
+                    raise kind(piece.error or "The worker sent no tensor.")
                 if missing is None:
                     missing = piece.header.byte_count
                 missing -= len(piece.data)

@@ -18,6 +18,9 @@ MAX_MESSAGE_BYTES = 64 << 20
 MAX_RESULT_BYTES = 64 << 20
 """The largest message that the server may send."""
 
+UNSUPPORTED = ("stepgate-unsupported", "1")
+"""Trailing metadata of a failed call: the framework, or a recording, cannot do that."""
+
 _PING_INTERVAL_MS = 10_000
 _PING_TIMEOUT_MS = 20_000
 _MAX_BACKOFF_MS = 2_000

@@ -26,7 +26,9 @@ def train(address, batches):
         for step, (inputs, targets) in enumerate(batches):
             if address and not STOCK:
                 set_epoch(step // common.STEPS_PER_EPOCH)
-            sess.run([update, loss], {x: inputs, y: targets})
+            result = sess.run([update, loss], {x: inputs, y: targets})
+            if isinstance(result, Exception):  # TensorFlow's own wrapper returns an op's error.
+                raise result
             if step + 1 == common.HEALTHY_STEPS:
                 common.report(plain.run(w))
 
