@@ -117,6 +117,16 @@ def test_the_demo_finds_the_bug_and_leaves_no_process(tmp_path):
     assert not survivors(marked)
 
 
+def test_the_demo_ends_when_its_job_never_joins():
+    code = (
+        "import importlib, sys; demo = importlib.import_module('stepgate_client.cli.demo');"
+        "demo._job_command = lambda: [sys.executable, '-c', 'pass'];"
+        "import stepgate_client.__main__"
+    )
+    done = run(sys.executable, "-c", code, "demo")
+    assert done.returncode == 1 and "ended before the hunt" in done.stderr
+
+
 def test_the_demo_says_what_to_install():
     code = "import sys; sys.modules['mpi4py'] = None; import stepgate_client.__main__"
     done = run(sys.executable, "-c", code, "demo")

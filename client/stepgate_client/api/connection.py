@@ -181,7 +181,7 @@ class Connection:
             raise ServerError("The call was cancelled.") from None
         except grpc.RpcError as error:
             code = error.code()
-            if UNSUPPORTED in [(each.key, each.value) for each in error.trailing_metadata() or ()]:
+            if any(each.key == UNSUPPORTED[0] for each in error.trailing_metadata() or ()):
                 raise UnsupportedCommandError(error.details() or "") from None
             if code == grpc.StatusCode.DEADLINE_EXCEEDED and silence_means_absent:
                 code = grpc.StatusCode.UNAVAILABLE

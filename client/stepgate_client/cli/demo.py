@@ -22,7 +22,7 @@ from stepgate_client.terminals import has_terminal
 from stepgate_common.errors import StepgateError
 
 WORKERS = 4
-_FINISH_SECONDS = 60.0
+_FINISH_SECONDS, _LAST_ANSWER_SECONDS = 60.0, 5.0
 _INTRODUCTION = f"Training a digit classifier on {WORKERS} workers. Its loss is about to go NaN."
 _HINT = """
 Find out where the NaN is born:
@@ -65,7 +65,7 @@ def _job_command() -> list[str]:
 
 @contextmanager
 def _job(
-    command: list[str], address: str, on_line: Callable[[str], None], on_failure: Callable[[], None]
+    command: list[str], address: str, on_line: Callable[[str], None], on_end: Callable[[int], None]
 ) -> Iterator[subprocess.Popen[str]]:
     """Runs the job away from the terminal, which is the console's, and hands on what it prints."""
     from stepgate_client.launch.process_tree import end_process_tree
@@ -90,8 +90,9 @@ def _job(
             for line in job.stdout:
                 if not leaving.is_set():
                     on_line(line.rstrip())
-        if job.wait() != 0 and not leaving.is_set():
-            on_failure()
+        status = job.wait()
+        if not leaving.is_set():
+            on_end(status)
 
     relaying = threading.Thread(target=relay, daemon=True)
     relaying.start()
@@ -113,8 +114,12 @@ def _run_prompt(command: list[str], address: str) -> None:
         def show(line: str) -> None:
             console.news.post(Notice("", JOB_OUTPUT, [Block("output", "text", line)]))
 
+        def ended(status: int) -> None:
+            if status:
+                console.close()
+
         console.output.say(_INTRODUCTION)
-        with _job(command, address, show, console.close) as job:
+        with _job(command, address, show, ended) as job:
             console.execute("wait")
             if not console.closed:
                 console.output.say(_HINT)
@@ -129,15 +134,22 @@ def _play(command: list[str], address: str) -> None:
 
     output = ConsoleOutput()
     output.say(_INTRODUCTION)
-    with (
-        attach_quietly(address) as connection,
-        _job(command, address, output.say, connection.close) as job,
-    ):
+    hunted = threading.Event()
+
+    def ended(status: int) -> None:
+        # A job that trained with no debugger ends well, and the hunt would wait for it for ever.
+        if status or not hunted.wait(_LAST_ANSWER_SECONDS):
+            connection.close()
+
+    with attach_quietly(address) as connection, _job(command, address, output.say, ended) as job:
         played = run_commands(connection, _HUNT, output, echo=True)
+        hunted.set()
         if played:
             with suppress(subprocess.TimeoutExpired):
                 job.wait(_FINISH_SECONDS)
         if job.poll():
             raise StepgateError(f"The demo's job ended with status {job.returncode}.")
+        if not played and job.returncode == 0:
+            raise StepgateError("The demo's job ended before the hunt did. Its output says why.")
         if not played or job.returncode is None:
             raise typer.Exit(1)

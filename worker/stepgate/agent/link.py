@@ -71,6 +71,8 @@ class Link:
 
     def open(self) -> None:
         """Wait for the first directive. With no server, warn and return."""
+        if self._closing.is_set():
+            return
         self.start()
         self._tried.wait(CONNECT_SECONDS)
         if not self._answered and not self._warned.is_set():

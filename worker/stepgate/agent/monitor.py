@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepgate.agent import monitor_process
+from stepgate.agent.memory_file import memory_file
 from stepgate.agent.monitor_process import DISMISSED, SLOTS, STEP, THREAD
 from stepgate_common.transport.address import Address
 
@@ -32,7 +33,7 @@ class Monitor:
         is_python = os.path.basename(sys.executable).startswith("python")
         if sys.platform != "linux" or not is_python or hasattr(sys, "frozen"):
             return False
-        page, (theirs, ours) = os.memfd_create("stepgate"), os.pipe()
+        page, (theirs, ours) = memory_file("stepgate"), os.pipe()
         try:
             os.ftruncate(page, 8 * SLOTS)
             self.counters = memoryview(mmap.mmap(page, 8 * SLOTS)).cast("Q")

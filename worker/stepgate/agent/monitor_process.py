@@ -1,5 +1,6 @@
 """The monitor's program. It loads nothing but a little of Python until its worker has died."""
 
+import ctypes
 import json
 import os
 import signal
@@ -11,15 +12,15 @@ from typing import Any
 
 STEP, THREAD, DISMISSED, SLOTS = range(4)
 EXIT_SECONDS, REPORT_SECONDS = 5.0, 10.0
+_PIDFD_OPEN = 434
+"""The system call's number. A Python built for old systems has no `os.pidfd_open`."""
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
 _MAX_DUMP_BYTES = 2**20
 
 
 def main() -> None:
     orders = json.load(sys.stdin)
-    handle = None
-    with suppress(AttributeError, OSError):
-        handle = os.pidfd_open(orders["pid"])
+    handle = ctypes.CDLL(None).syscall(_PIDFD_OPEN, orders["pid"], 0)
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)  # A scheduler signals every process.
     if os.fork():  # It is no child of the worker's, for the script to find or wait for.
@@ -35,7 +36,7 @@ def main() -> None:
         _report(orders, _wait_status(orders["pid"], handle), dump, counters)
 
 
-def _wait_status(pid: int, handle: int | None) -> int | None:
+def _wait_status(pid: int, handle: int) -> int | None:
     """Return it as `wait` would; None if the parent took it first, on Linux before 6.15."""
     import fcntl
 
@@ -56,8 +57,8 @@ def _wait_status(pid: int, handle: int | None) -> int | None:
     else:
         sys.exit()  # It has become another program.
     info = bytearray(_PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
-    with suppress(OSError, TypeError):
-        fcntl.ioctl(handle, _PIDFD_GET_INFO, info)  # type: ignore[arg-type]
+    with suppress(OSError, ValueError):  # The handle is -1 if the system gave none.
+        fcntl.ioctl(handle, _PIDFD_GET_INFO, info)
         given, code = _PIDFD_INFO.unpack(info)
         if given & _PIDFD_INFO_EXIT and info != _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0):
             return int(code)

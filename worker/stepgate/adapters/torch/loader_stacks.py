@@ -17,6 +17,7 @@ from typing import Any
 
 from stepgate.adapters.torch import _internals
 from stepgate.agent.dumps import MAX_DUMP_BYTES, read_dump
+from stepgate.agent.memory_file import memory_file
 from stepgate_protos.v1.finding_pb2 import RankStack
 
 _OFFER = re.compile(r"/memfd:stepgate-stack-(?P<thread>\d+)-(?P<pipe>\d+)-(?P<signal>\d+)")
@@ -30,7 +31,7 @@ def offer_stack() -> None:
 
         number = signal.SIGURG * (signal.getsignal(signal.SIGURG) == signal.SIG_DFL)
         asked, asking = os.pipe()
-        file = os.memfd_create(f"stepgate-stack-{threading.get_ident()}-{asking}-{number}")
+        file = memory_file(f"stepgate-stack-{threading.get_ident()}-{asking}-{number}")
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         threading.Thread(target=_answer, args=(asked, file), name="stepgate", daemon=True).start()
         if number:
