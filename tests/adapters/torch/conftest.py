@@ -8,9 +8,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.adapters.torch.older import lacking
 from tests.support.processes import Lab, eventually
 
 JOBS = Path(__file__).parent / "jobs"
+
+
+def pytest_runtest_setup(item):
+    if what := lacking(item.nodeid):
+        pytest.skip(f"this PyTorch does not have {what}")
 
 
 class Job:

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -110,7 +111,8 @@ def test_skip_drops_the_update_that_would_spoil_the_weights(held, job, weight):
 def test_bfloat16_is_read_as_it_is_and_a_saved_step_replays_alone(held, lab, tmp_path):
     _, console = held("faulty.bfloat16")
     (found,) = console("continue")["findings"]
-    assert console.tensor("body/linear").dtype.name == "bfloat16"
+    held_as = "bfloat16" if find_spec("ml_dtypes") else "float32"
+    assert console.tensor("body/linear").dtype.name == held_as
     console(f"save {tmp_path}/nan.zip")
     printed = lab.start("stepgate", "replay", tmp_path / "nan.zip").finish()
     assert found["message"] in printed and found["source"] in printed

@@ -50,6 +50,15 @@ def test_a_hold_outlasts_the_timeout_of_a_rank_that_waits_for_it(held, detail):
     assert_unharmed(job)
 
 
+def test_a_hold_harms_no_job_whether_or_not_its_timeout_can_be_changed(held):
+    job, console = held("defended.impatient", False, None, 2, ranks=2)
+    for command in ("step 2", "break body/linear if max > 50", "continue"):
+        console(command)
+    outlast_the_timeout()
+    console("detach")
+    assert_unharmed(job)
+
+
 @pytest.mark.parametrize("detail", [False, True])
 def test_a_hold_moves_on_before_a_timeout_that_was_already_running(held, detail):
     job, console = held("defended.impatient", detail, None, 6, ranks=2)

@@ -155,7 +155,7 @@ def test_a_store_that_closes_is_a_consequence(lab, tmp_path):
     report = tmp_path / "report.json"
     command = ["sh", "-c", f"{ranks}; wait", "sh", sys.executable, script]
     check = lab.start("stepgate", "check", "--report", report, "--", *command)
-    assert check.wait() == 1 and "Connection was likely closed" in check.stderr
+    assert check.wait() == 1 and "[rank1]: Traceback" in check.stderr
     (found,) = json.loads(report.read_text())["findings"]
     assert (found["subject"], found["rank"]) == ("KeyError", 0)
     assert found["consequences"] == ["the collective then failed on rank 1"]

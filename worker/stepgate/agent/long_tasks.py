@@ -13,6 +13,7 @@ import psutil
 
 from stepgate.agent.activity import Activity
 
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _SAVING, _COMPILING = "saving or loading a checkpoint", "compiling"
 _MODULES = {
     _SAVING: ("torch.serialization", "torch.distributed.checkpoint", "safetensors", "orbax",
@@ -56,7 +57,7 @@ def _is_in_loop(frame: FrameType, loop: Mapping[CodeType, int]) -> bool:
     if (trained_at := loop.get(frame.f_code)) is None:
         return False
     ahead = (each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti)
-    return any(each.opcode in dis.hasjrel and each.argval <= trained_at for each in ahead)
+    return any(each.opcode in _JUMPS and each.argval <= trained_at for each in ahead)
 
 
 def waits_for_a_person(frames: Sequence[FrameType], line: str) -> bool:

@@ -41,6 +41,7 @@ def impatient(detail=False, stuck_at=None, spike_at=None):
 
     train(model, data(), between=average)
     backend = group._get_backend(torch.device("cpu"))
+    backend = getattr(backend, "wrapped_pg", backend)
     Path(f"timeout-{rank()}").write_text(str(backend.options._timeout.total_seconds()))
     digest(model)
 

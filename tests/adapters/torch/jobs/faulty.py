@@ -191,7 +191,8 @@ def compiled(what):
     if what == "model":
         train(torch.compile(model, backend="aot_eager"), blanked())
     else:
-        train(model, blanked(), loss_of=torch.compile(F.cross_entropy, backend="aot_eager"))
+        loss_of = torch.compile(lambda out, y: F.cross_entropy(out, y), backend="aot_eager")
+        train(model, blanked(), loss_of=loss_of)
 
 
 def wrong_shape():

@@ -66,7 +66,8 @@ def warms_up():
     model = Net()
     optimizer = sgd(model)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0, step - 20))
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         train(model, optimizer=optimizer, between=schedule.step)
 
 
@@ -175,7 +176,8 @@ def everyday_things():
     torch.set_default_device("cpu")
     out = model(torch.ones(4, 6))
     torch.set_default_device(None)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         F.mse_loss(out, torch.ones(3))
         torch.tensor(out)
     print([(each.filename, each.lineno) for each in caught])

@@ -58,6 +58,7 @@ _NEEDS = {
         *_under("nn.parallel.DistributedDataParallel.", "_pre_forward _post_forward"),
     ],
     Feature.GLOO_COUNTS: [f"{_C10D}_dump_fr_trace_json"],
+    Feature.GLOO_TIMEOUTS: [f"{_C10D}ProcessGroupGloo.set_timeout"],
     Feature.JOINT_REPLAYS: [
         *_under(_C10D, "_register_process_group _unregister_process_group ProcessGroupGloo"),
         *_under(_C10D, "_create_work_from_future ProcessGroup._set_default_backend"),
@@ -422,8 +423,13 @@ def timeout_of(holder: Any) -> Any:
     return None
 
 
+def has_fixed_timeout(holder: Any) -> bool:
+    """An older gloo takes a new timeout, and goes on using the one that it was made with."""
+    return isinstance(holder, torch.distributed.ProcessGroupGloo) and not has(Feature.GLOO_TIMEOUTS)
+
+
 def set_timeout(holder: Any, timeout: Any) -> None:
-    """Before PyTorch 2.7 a backend's method is a private one."""
+    """In an older PyTorch, NCCL's method is a private one."""
     (getattr(holder, "set_timeout", None) or holder._set_default_timeout)(timeout)
 
 
@@ -503,6 +509,12 @@ def finished_result(kernel: Any, output: Any) -> Any:
     done.set_result(list(output) if isinstance(output, list) else [output])
     work = _C._distributed_c10d._create_work_from_future(done).boxed()
     return (output, work) if len(kernel._schema.returns) > 1 else work
+
+
+def awaited_in(tensor: Tensor) -> Tensor | None:
+    """Return what a functional collective fills, given the wrapper that waits for it."""
+    is_waiting = type(tensor).__name__ == "AsyncCollectiveTensor"
+    return getattr(tensor, "elem", None) if is_waiting else None
 
 
 def wait_for(tensor: Tensor) -> None:

@@ -20,6 +20,7 @@ class Feature(Enum):
     LOADER_STACKS = "a hang in a DataLoader's worker has no line"
     GROUPS = "a job with a process group trains undebugged"
     GLOO_COUNTS = "on gloo, a hang is seen only where a rank stands in a collective or in backward"
+    GLOO_TIMEOUTS = "on gloo, a hold that another rank waits for ends before the group's timeout"
     JOINT_REPLAYS = "a step that holds a collective cannot be replayed; --every-op needs no replay"
     SHARDS = "a sharded model trains undebugged"
     LOSS_SCALE = "a GradScaler's scale is unknown"

@@ -178,6 +178,10 @@ class Tape:
 
     def _stand_in(self, tensor: Tensor, entry: Entry, wrote: bool) -> Any:
         slot, history = self.made(tensor), tensor.grad_fn
+        if slot is None and history is None and type(tensor) is not Tensor:
+            awaited = _internals.awaited_in(tensor)
+            if awaited is not None and (filled := self.made(awaited)) is not None:
+                return filled  # An older PyTorch wraps a collective's result in no call of its own.
         if history is not None:
             return slot or self._unreturned(tensor, history, entry)
         if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):

@@ -24,6 +24,7 @@ class GroupWaits:
         """The timeout of a group that this rank is waiting to make."""
         self._checkers: dict[Any, Any] = {}
         self._own: dict[Any, timedelta] = {}
+        self._some_are_fixed = False
         self._unfinished: tuple[object, dict[str, list[Any]]] = (None, {})
 
     def add_checker(self, backend: Any, checker: Any) -> None:
@@ -71,11 +72,15 @@ class GroupWaits:
         stores = [_internals.default_store()] if dist.is_initialized() else []
         checkers = self._checkers.values()
         for holder in (*(backend for _, _, backend in _backends()), *checkers, *stores):
-            if (present := _internals.timeout_of(holder)) and present < HELD_TIMEOUT:
+            if _internals.has_fixed_timeout(holder):
+                self._some_are_fixed = True
+            elif (present := _internals.timeout_of(holder)) and present < HELD_TIMEOUT:
                 self._own[holder] = present
                 _internals.set_timeout(holder, HELD_TIMEOUT)
 
     def may_wait_unextended(self, *, moved: bool) -> bool:
+        if self._some_are_fixed:
+            return True
         checked = self._checked()
         unreached = any(each not in self._checkers for each in checked)
         return self.forming is not None or unreached or (bool(checked) and not moved)
