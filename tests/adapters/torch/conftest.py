@@ -39,7 +39,8 @@ class Job:
         assert self.wait() == ""
         for errors in self.folder.glob("*.err"):
             assert "stepgate: the debugger is switched off" not in errors.read_text()
-        return (self.folder / f"{rank}.out").read_text()
+        lines = (self.folder / f"{rank}.out").read_text().splitlines(keepends=True)
+        return "".join(line for line in lines if not line.startswith("[Gloo] Rank"))
 
     def end(self):
         with suppress(psutil.NoSuchProcess):

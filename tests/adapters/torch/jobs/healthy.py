@@ -163,6 +163,22 @@ def compiled(what):
     digest(model)
 
 
+class Cube(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x**3
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+
+
 def everyday_things():
     """Prints what a script can see of PyTorch, all of which must be as with no debugger."""
     import io
@@ -192,9 +208,16 @@ def everyday_things():
     for wrapped in (torch.save, torch.autograd.backward, dist.rendezvous, nn.Module.state_dict):
         print(pickle.loads(pickle.dumps(wrapped)) is wrapped)  # As a pool of processes does.
     model.eval()
-    traced = torch.jit.trace(model, torch.ones(4, 6))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        traced = torch.jit.trace(lambda x: x.relu().sum(), torch.ones(4, 6))
+        traced = torch.jit.trace(model, torch.ones(4, 6))
+    print([each.filename for each in caught if "stepgate" in each.filename])
     print(torch.fx.symbolic_trace(model).code, traced(torch.ones(4, 6)).sum().item())
     print(torch.func.vmap(torch.func.grad(lambda x: model(x[None]).sum()))(torch.ones(2, 6)))
+    print(torch.func.vmap(torch.func.grad(Cube.apply))(torch.arange(3.0)))
+    cubed = torch.compile(lambda x: Cube.apply(x), backend="aot_eager", fullgraph=True)
+    print(torch.autograd.grad(cubed(x := torch.tensor(2.0, requires_grad=True)), x))
     digest(model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
 
 

@@ -47,9 +47,10 @@ class FunctionMode(TorchFunctionMode):  # type: ignore[misc]
         if not function_modes_on():
             return False
         top = pop_function_mode()
+        # PyTorch puts a mode back after its handler, so one that was switched on in there is twice.
+        found = function_modes_on() > 0 and self.off()
         if top is self:
             return True
-        found = self.off()
         push_function_mode(top)
         return found
 

@@ -12,6 +12,7 @@ from stepgate.adapters.torch._internals import (
     backward_pass,
     function_modes_on,
     hidden_from_compiler,
+    jit_is_tracing,
     transforms_are_on,
 )
 from stepgate.adapters.torch.capture.habits import RandomState, draws_numbers
@@ -101,8 +102,10 @@ def _has_tensor(result: Any) -> bool:
 
 
 def _is_real() -> bool:
-    """False inside `torch.func`'s transforms, and while a CUDA graph is captured."""
-    return not (transforms_are_on() or (accelerator.module and accelerator.is_capturing()))
+    """False inside `torch.func` and `jit.trace`, and while a CUDA graph is captured."""
+    if transforms_are_on() or jit_is_tracing():
+        return False
+    return not (accelerator.module and accelerator.is_capturing())
 
 
 taper = _Taper()

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import ClassMethodDescriptorType, ModuleType
 from typing import Any
 
 from stepgate.adapters.torch import _internals
@@ -20,9 +20,9 @@ def wrap(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
     It stays for the life of the process, and passes every call on once the session has ended.
     Taking it off would make the compiler compile everything again.
     """
-    original = getattr(owner, name)
-    bound_to_class = isinstance(vars(owner).get(name), classmethod)
-    original = original.__func__ if bound_to_class else original
+    own: Any = vars(owner).get(name)
+    bound_to_class = isinstance(own, classmethod | ClassMethodDescriptorType)  # The second is C's.
+    original = getattr(own, "__func__", own) if bound_to_class else getattr(owner, name)
     wrapper = hidden_from_compiler(make(original), and_callees=False)
     functools.update_wrapper(wrapper, original)
     setattr(owner, name, classmethod(wrapper) if bound_to_class else wrapper)
