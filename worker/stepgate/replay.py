@@ -5,6 +5,7 @@ Exits with 0 if the file was replayed, whatever it showed, and with 2 if it coul
 
 import argparse
 import importlib
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -102,4 +103,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
     sys.exit(main())

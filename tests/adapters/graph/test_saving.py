@@ -55,6 +55,14 @@ def test_the_program_names_the_op_and_its_line(sess, agent, tmp_path):
     assert 'tf.log(hidden, name="culprit")' in result.stdout
 
 
+def test_the_program_ends_quietly_when_its_reader_has_gone(sess, agent, tmp_path):
+    save_faulty_step(sess, agent, tmp_path / "step")
+    command = [sys.executable, "-m", "stepgate.replay", tmp_path / "step"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
 def test_a_failed_op_fails_again(sess, agent, tmp_path):
     x = tf.placeholder(tf.float32)
     with pytest.raises(tf.errors.InvalidArgumentError):

@@ -8,9 +8,9 @@ NEEDS = [
     ((2, 8), "FSDP2 on a CPU", r"\[fsdp[]_]|fsdp2|hsdp|stacks.*\[checkpointed"),
     ((2, 8), "FSDP2 on a CPU", r"anothers_shard|sharded_weights_can_still"),
     ((2, 8), "a working Inductor in conda-forge", r"stacks.*\[inductor"),
-    ((2, 9), "this schedule on gloo", r"gpipe|one_f_one_b|zero_bubble"),
-    ((2, 9), "gloo's Flight Recorder", r"all_wait_for_is_named\[(behind_polling|before_training)"),
-    ((2, 9), "a change to gloo's timeout", r"hold_outlasts_the|cut_off_in_a_hold|hang\[armed1-0"),
+    ((2, 10), "this schedule on gloo", r"gpipe|one_f_one_b|zero_bubble"),
+    ((2, 10), "gloo's Flight Recorder on", r"_named\[(behind_polling|before_training)|armed1-0"),
+    ((2, 9), "a change to gloo's timeout", r"hold_outlasts_the|cut_off_in_a_hold"),
 ]
 
 

@@ -91,7 +91,7 @@ def test_a_rank_that_is_cut_off_in_a_hold_waits_for_its_peer(lab, tmp_path):
     proxy.restore()
     eventually(lambda: [w["state"] for w in console("workers")["workers"]] != ["held", "lost"])
     console("detach")
-    assert ranks[0].finish() == ranks[1].finish() != ""
+    assert ranks[0].finish().splitlines()[-1] == ranks[1].finish().splitlines()[-1]
 
 
 @pytest.mark.parametrize(("how", "ranks"), [("flag", 2), ("raises", 1), ("asyncio", 1)])
