@@ -31,7 +31,9 @@ test-stacks: .venv/dev.stamp .venv/dev-stacks.stamp
 test-slow: .venv/dev.stamp .venv/dev-stacks.stamp
 	$(PYTEST) -m slow
 
-test-oldest test-newest: test-%: .versions/%.stamp
+test-oldest: .versions/oldest.stamp
+test-newest: .versions/newest.stamp
+test-oldest test-newest: test-%:
 	.versions/$*/bin/stepgate demo < /dev/null | grep 'rank 2 · step 37 · forward · loss/Log'
 	.versions/$*/bin/python -m pytest -n 2 $(VERSION_TESTS)
 

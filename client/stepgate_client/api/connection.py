@@ -181,7 +181,8 @@ class Connection:
             raise ServerError("The call was cancelled.") from None
         except grpc.RpcError as error:
             code = error.code()
-            if any(each.key == UNSUPPORTED[0] for each in error.trailing_metadata() or ()):
+            marks: Any = error.trailing_metadata() or ()
+            if UNSUPPORTED in marks:
                 raise UnsupportedCommandError(error.details() or "") from None
             if code == grpc.StatusCode.DEADLINE_EXCEEDED and silence_means_absent:
                 code = grpc.StatusCode.UNAVAILABLE
