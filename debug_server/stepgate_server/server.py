@@ -18,6 +18,7 @@ from stepgate_common.transport.address import DEFAULT_PORT, Address
 from stepgate_common.transport.channels import server_options
 from stepgate_common.transport.private_servers import Offer
 from stepgate_protos.v1 import console_pb2_grpc, jobs_pb2_grpc
+from stepgate_protos.v1.worker_pb2 import StandingOrders
 from stepgate_server.core.holds import Unattended
 from stepgate_server.core.hub import Hub
 from stepgate_server.logs import log_job_event
@@ -48,6 +49,8 @@ class ServerSettings:
     hang_seconds: float = HANG_SECONDS
     """How long ranks may wait for one another before the job counts as hung."""
     every_op: bool = False
+    orders: StandingOrders | None = None
+    """What every job's workers do by themselves."""
     background: BackgroundSettings = BackgroundSettings()  # noqa: RUF009
     credentials: Credentials = Credentials()  # noqa: RUF009
     """The console token that callers need, and the server's side of TLS."""
@@ -93,7 +96,10 @@ class DebugServer:
 
     async def _serve(self) -> None:
         diagnoser = Diagnoser(self._settings.hang_seconds)
-        hub = Hub(diagnoser, self._settings.unattended, every_op=self._settings.every_op)
+        settings = self._settings
+        hub = Hub(
+            diagnoser, settings.unattended, every_op=settings.every_op, orders=settings.orders
+        )
         hub.listeners.append(log_job_event)
         token, refused = self._settings.credentials.token, Counter[str]()
         any_worker = self._settings.audience is Audience.OWN_CONSOLES

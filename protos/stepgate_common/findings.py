@@ -1,10 +1,11 @@
-"""When two findings are the same one, seen at two times."""
+"""When two findings are the same one, seen at two times, and which steps they mark."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from stepgate_protos.v1.finding_pb2 import Finding
 
+MAX_MARKED = 128
 _FIELDS = ("kind", "attempt", "rank", "step", "subject", "warning")
 
 
@@ -18,6 +19,17 @@ def identity(finding: Finding | Mapping[str, Any]) -> Hashable:
     # A hang's subject is whatever the rank was last seen to call.
     fields = (name for name in _FIELDS if (name, finding.get("kind")) != ("subject", "hang"))
     return tuple(_plain(name, finding.get(name)) for name in fields)
+
+
+def least_needed(reports: Mapping[int, Finding]) -> int:
+    """Return the id of the one to drop from a worker's. The first findings hold the root cause."""
+    return max(reports, key=lambda key: (reports[key].handled, reports[key].warning, key))
+
+
+def marked_steps(findings: Iterable[Finding]) -> dict[int, None]:
+    """Return the steps around which history keeps its detail, the most important first."""
+    steps = [finding.step for finding in findings if finding.HasField("step")]
+    return dict.fromkeys(list(dict.fromkeys(steps))[:MAX_MARKED])
 
 
 def _plain(name: str, value: Any) -> str:

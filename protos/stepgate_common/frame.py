@@ -48,6 +48,7 @@ class Attribute(Word):
     PLACEMENT = "placement"  # How its tensors are spread over ranks, if they are.
     UNSEEN = "unseen"  # It has no value here, though it may have run.
     REWRITTEN = "rewritten"  # Of a variable: the script changes it between updates.
+    UNLISTED = "listed"  # `lt` lists it only if nothing else is what was asked for.
     UNINITIALISED = "uninitialised"  # Of a variable: the call that gave it memory and no values.
 
 

@@ -146,7 +146,7 @@ def test_a_directive_that_makes_no_sense_switches_the_agent_off(start, caplog):
 def test_an_outbox_that_nobody_drains_stays_bounded_and_counts_its_drops():
     outbox, message = Outbox(), pb.LinkRequest()
     for step in range(MAX_STEPS + 10):
-        outbox.add_step(step, 0.1, 0.0, 1.0)
+        outbox.add_step(step, 0.1, 0.0, 1.0, {})
     for step in range(MAX_FINDINGS + 10):
         outbox.add_finding(Finding(step=step))
     outbox.drain(message)

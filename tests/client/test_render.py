@@ -124,7 +124,7 @@ def test_highlights_show_without_colour():
 def test_a_plot_names_the_values_that_it_cannot_draw():
     series = {"name": "loss", "steps": [0, 1, 2, 3], "values": [2.0, 1.0, "inf", "nan"]}
     assert show("series", [series])[-1] == (
-        "* loss  1 at step 1  inf at step 2, and not finite at 1 more"
+        "* loss  1 at step 1  ! inf at step 2, and not finite at 1 more"
     )
     assert show("series", [{"name": "loss", "steps": [4], "values": ["nan"]}]) == [
         "* loss  nan at step 4"

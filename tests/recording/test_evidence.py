@@ -53,7 +53,7 @@ def test_nothing_is_written_until_a_hold_is_left_and_then_everyone_is_told_where
     with Console.open(folder) as past:
         assert past("why")["findings"][0]["step"] == 4
         assert past.tensor("x").tolist() == [0, 2]
-        assert past("plot")["series"][0]["steps"] == [0, 1, 2, 3]
+        assert past("plot")["series"][0]["steps"][:5] == [0, 1, 2, 3, 4]
 
 
 def test_a_job_goes_on_though_its_evidence_cannot_be_written(lab, folder):

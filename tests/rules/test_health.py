@@ -57,14 +57,14 @@ def health(*names, threshold=""):
 
 
 def hits(checks, losses):
-    found = ((step, checks.before_update(Frame(), loss)) for step, loss in enumerate(losses))
-    return {step: hit[0].detail for step, hit in found if hit}
+    found = ((step, checks.before_update(Frame(), loss, {})) for step, loss in enumerate(losses))
+    return {step: hit[0][0].detail for step, hit in found if hit}
 
 
 def test_a_healthy_step_passes_every_check():
     checks = health(*CHECKS)
-    assert checks.before_update(Frame(), 1.0) is None
-    assert checks.after_update(Frame({"w": HEALTHY["w"] * 1.01, "b": HEALTHY["b"] * 2})) is None
+    assert checks.before_update(Frame(), 1.0, {}) == []
+    assert checks.after_update(Frame({"w": HEALTHY["w"] * 1.01, "b": HEALTHY["b"] * 2})) == []
 
 
 @pytest.mark.parametrize(
@@ -77,23 +77,26 @@ def test_a_healthy_step_passes_every_check():
     ],
 )
 def test_a_hit_shows_the_value_beside_the_threshold(name, tensor, value, words):
-    stop, node = health(name).before_update(Frame({tensor: np.full((2, 3), value, float)}), 1.0)
+    frame = Frame({tensor: np.full((2, 3), value, float)})
+    ((stop, node),) = health(name).before_update(frame, 1.0, {})
     assert (stop.detail, node.name) == (f"{name}: {words}", tensor)
 
 
 def test_a_unit_is_dead_only_if_it_is_zero_for_the_whole_batch():
-    assert health("dead_activations", threshold="0.4").before_update(Frame(), 1.0) is None
-    stop, _ = health("dead_activations", threshold="0.3").before_update(Frame(), 1.0)
+    assert health("dead_activations", threshold="0.4").before_update(Frame(), 1.0, {}) == []
+    ((stop, _),) = health("dead_activations", threshold="0.3").before_update(Frame(), 1.0, {})
     assert "33.3% dead units > 30%" in stop.detail
 
 
 @pytest.mark.parametrize("seen_late", [False, True])
 def test_update_ratio(seen_late):
     checks, moved = health("update_ratio"), Frame({"w": HEALTHY["w"] * 1.5})
-    checks.before_update(Frame(), 1.0)
-    assert checks.after_update(Frame()) is None
-    checks.before_update(moved if seen_late else Frame(), 1.0)
-    assert checks.after_update(moved)[0].detail == "update_ratio: w moved by 0.5 of its norm > 0.1"
+    checks.before_update(Frame(), 1.0, {})
+    assert checks.after_update(Frame()) == []
+    checks.before_update(moved if seen_late else Frame(), 1.0, {})
+    assert (
+        checks.after_update(moved)[0][0].detail == "update_ratio: w moved by 0.5 of its norm > 0.1"
+    )
 
 
 def test_loss_spike():
@@ -115,8 +118,8 @@ def test_a_check_that_cannot_see_says_so_once():
             raise UnsupportedError("This step is compiled.")
 
     checks = health("dead_activations")
-    assert "cannot be tested here" in checks.before_update(Blind(), 1.0)[0].detail
-    assert checks.before_update(Blind(), 1.0) is None
+    assert "cannot be tested here" in checks.before_update(Blind(), 1.0, {})[0][0].detail
+    assert checks.before_update(Blind(), 1.0, {}) == []
 
 
 def test_a_check_stops_the_job_and_is_no_finding(lab, address, console):

@@ -188,3 +188,30 @@ def test_a_recording_of_a_pytorch_job(lab, open_tab, tmp_path):
     tab.see(".curves .legend", "rank 1")
     tab.see("header .choice", "step 21")
     assert not tab.page.get_by_role("button", name="Continue").is_visible()
+
+
+def test_the_chart_zooms_and_a_click_near_a_peak_shows_its_batch_and_layers(
+    lab, open_tab, tmp_path
+):
+    jobs = ROOT / "tests" / "adapters" / "torch" / "jobs"
+    script = [sys.executable, "-B", "-c", "import rows; rows.a_spike()"]
+    assert lab.start(STEPGATE, "check", "--dir", tmp_path, "--", *script, cwd=jobs).wait() == 0
+    tab = open_tab(tmp_path)
+    tab.see(".curves .legend", "at step 60")
+    marks = tab.series(".curves .fill")[-1]["markLine"]["data"]
+    assert [(mark["xAxis"], mark["label"]["formatter"]) for mark in marks] == [(60, "loss spike")]
+
+    chart = tab.see(".curves .fill")
+    place = "(e, step) => getElement(e).chart.convertToPixel({xAxisIndex: 0}, step)"
+    chart.click(position={"x": chart.evaluate(place, 60) + 6, "y": 60})
+    tab.see(".step-details", "Step 60: 8 rows")
+    tab.see(".step-details tr.bad", "97")
+    tab.see(".step-details", "head.weight")
+
+    chart.hover(position={"x": chart.evaluate(place, 20), "y": 60})
+    for _ in range(12):
+        tab.page.mouse.wheel(0, -600)
+    tab.see(".curves .resets", "all steps")
+    eventually(lambda: "at step 60" not in tab.see(".curves .legend").inner_text())
+    tab.press("all steps")
+    tab.see(".curves .legend", "at step 60")

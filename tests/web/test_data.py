@@ -49,7 +49,7 @@ def test_spread_sums_up_every_rank(lab):
     result = console("plot x -s min --spread")
     first = {one["name"]: one["values"][0] for one in result["series"]}
     assert first == {"x:0 min": 2, "lowest": 2, "median": 3, "highest": 3}
-    assert result["recorded"]["names"] == ["loss", "step_time", "x:0"]
+    assert result["recorded"]["names"] == ["loss", "step_time", "host_memory", "x:0"]
     highest = console("plot x -s max --spread")["series"][-1]
     assert (highest["steps"], highest["values"]) == ([0, 1, 2], [10, 10, 10])
 

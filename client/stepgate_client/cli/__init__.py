@@ -9,7 +9,18 @@ from typing import Annotated
 
 import typer
 
-from stepgate_client.cli import attach, check, demo, local, recording, replay, run, serve, web
+from stepgate_client.cli import (
+    attach,
+    check,
+    demo,
+    export,
+    local,
+    recording,
+    replay,
+    run,
+    serve,
+    web,
+)
 from stepgate_client.signals import TERMINATING, handling
 from stepgate_common.errors import StepgateError
 
@@ -27,6 +38,7 @@ app.command()(serve.serve)
 app.command()(attach.attach)
 app.command("token")(serve.make_tokens)
 app.command("open")(recording.open_recording)
+app.command()(export.export)
 app.command()(web.web)
 app.command()(replay.replay)
 app.command(hidden=True)(local.local)

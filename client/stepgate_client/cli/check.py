@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client.cli._hang_after import HangAfter
+from stepgate_client.cli._orders import Breaks, KeepSize, KeepWeights, SkipBadSteps, order_flags
 from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli._serve_options import EveryOp
 from stepgate_client.cli.run import Ignores, JobCommand, serve_flags
@@ -29,6 +30,10 @@ def check(
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
+    breaks: Breaks = None,
+    skip_bad_steps: SkipBadSteps = 0,
+    keep_weights: KeepWeights = None,
+    keep_size: KeepSize = None,
     every_op: EveryOp = False,
 ) -> None:
     """Run a training command unattended, and name the root cause of what goes wrong.
@@ -42,6 +47,7 @@ def check(
 
     try:
         flags = serve_flags(hang_after, folder, dir_size) + ["--every-op"] * every_op
+        flags += order_flags(breaks, skip_bad_steps, keep_weights, keep_size)
         settings = CheckSettings(report, read_ignores(ignores or ()), strict, allow_unwatched)
         status = check_job(command, settings, *flags)
     except StepgateError as error:  # The usual status for an error, 1, means findings here.

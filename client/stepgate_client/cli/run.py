@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from stepgate_client.cli._hang_after import HangAfter
+from stepgate_client.cli._orders import Breaks, KeepSize, KeepWeights, SkipBadSteps, order_flags
 from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_common.transport.address import parse_address
 
@@ -53,6 +54,10 @@ def run(
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
+    breaks: Breaks = None,
+    skip_bad_steps: SkipBadSteps = 0,
+    keep_weights: KeepWeights = None,
+    keep_size: KeepSize = None,
 ) -> None:
     """Run a training command under the debugger, and exit as it does.
 
@@ -63,6 +68,7 @@ def run(
     from stepgate_client.launch.process import LaunchError, become, exit_as
 
     flags = serve_flags(hang_after, folder, dir_size)
+    flags += order_flags(breaks, skip_bad_steps, keep_weights, keep_size)
     if flags and debugger is not None:
         flag = flags[0].partition("=")[0]
         raise typer.BadParameter(f"with --debugger, give {flag} to that `stepgate serve` instead.")

@@ -16,6 +16,7 @@ from stepgate_client.cli import _port_file
 from stepgate_client.cli import _serve_options as options
 from stepgate_client.cli._access import TlsCert, TlsClientCa, TlsKey, TokenFile
 from stepgate_client.cli._hang_after import HangAfter
+from stepgate_client.cli._orders import Breaks, KeepSize, KeepWeights, SkipBadSteps, read_orders
 from stepgate_client.cli._quantities import Folder, FolderSize
 from stepgate_client.cli.attach import DEFAULT_ADDRESS
 from stepgate_client.signals import PASSED_ON, TERMINATING, handling
@@ -43,6 +44,10 @@ def serve(
     hang_after: HangAfter = None,
     folder: Folder = None,
     dir_size: FolderSize = None,
+    breaks: Breaks = None,
+    skip_bad_steps: SkipBadSteps = 0,
+    keep_weights: KeepWeights = None,
+    keep_size: KeepSize = None,
     max_hold: options.MaxHold = None,
     on_finding: options.OnFinding = None,
     playback: options.Playback = None,
@@ -56,6 +61,7 @@ def serve(
     workers need one too, and it is generated if none is given.
     """
     address = parse_address(listen, listening=True)
+    orders = read_orders(breaks, skip_bad_steps, keep_weights, keep_size)
     from stepgate_server.core.holds import Unattended
     from stepgate_server.logs import log_event, server_log
     from stepgate_server.operations.background import BackgroundSettings
@@ -78,6 +84,7 @@ def serve(
         hang_seconds=hang_after or ServerSettings.hang_seconds,
         unattended=Unattended.NAN if unattended else by_default,
         every_op=every_op,
+        orders=orders,
         background=BackgroundSettings(
             folder,
             dir_size,

@@ -11,7 +11,7 @@ from typing import Any
 from stepgate_client.api.blocks import Block
 from stepgate_client.render import svg
 from stepgate_client.render.markup import Content, Html, classes, join, tag
-from stepgate_client.render.reports import finding_headline, stack_headline
+from stepgate_client.render.reports import finding_headline, layer_lines, rows_line, stack_headline
 from stepgate_client.render.terminal import render
 from stepgate_client.render.values import MALFORMED, cell, heading, shown_keys
 
@@ -80,6 +80,8 @@ def finding_card(finding: Mapping[str, Any]) -> Html:
     inputs = [f"{each['name']}  {each.get('summary', '')}" for each in finding.get("inputs") or ()]
     facts: dict[str, list[str]] = {
         "cause": [finding.get("message") or ""],
+        "rows": [rows_line(finding)],
+        "layers": layer_lines(finding),
         "input": inputs,
         "path": [" → ".join(finding["path"])] if len(finding.get("path") or ()) > 1 else [],
         "then": finding.get("consequences") or [],

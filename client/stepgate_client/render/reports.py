@@ -16,6 +16,7 @@ from stepgate_client.render.values import cell, lines, one_line
 
 MAX_LISTED = 4
 MAX_FRAMES = 3
+MAX_ROWS = 16
 _HIGHLIGHT = "reverse"
 _STATE_STYLES = {"held": "bold yellow", "running": "bold green", "hung": BAD}
 
@@ -56,6 +57,8 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
         code = one_line((finding.get("source") or "").strip())
         yield labelled("  at     ", Text.assemble((one_line(place), NAME), "  ", (code, "bold")))
     yield from _listed("cause", lines(finding["message"]) if finding.get("message") else [], None)
+    yield from _listed("rows", [rows_line(finding)] if finding.get("rows") else [], None)
+    yield from _listed("layer", layer_lines(finding), None)
     inputs = [
         Text.assemble((one_line(stats.get("name")), NAME), "  ", one_line(stats.get("summary", "")))
         for stats in finding.get("inputs") or ()
@@ -68,6 +71,20 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
     if len(stacks) > MAX_LISTED:
         yield labelled(f"  {'':<7}", Text(f"and {len(stacks) - MAX_LISTED} more stacks", FAINT))
     yield from _listed("fix", lines(finding["fix"]) if finding.get("fix") else [], None)
+
+
+def rows_line(finding: Mapping[str, Any]) -> str:
+    """The dataset rows, and whether they are only the batch in which the fault came."""
+    rows = finding.get("rows") or []
+    more = len(rows[MAX_ROWS:]) + (finding.get("rows_omitted") or 0)
+    words = ", ".join(map(str, rows[:MAX_ROWS])) + f" and {more:,} more" * bool(more)
+    part = "micro-batch" if (finding.get("micro_batches") or 0) > 1 else "batch"
+    whole = f"  (the whole {part}: nothing tells its rows apart)" * bool(finding.get("whole_batch"))
+    return one_line(words + whole)
+
+
+def layer_lines(finding: Mapping[str, Any]) -> list[str]:
+    return [one_line(f"{each['name']}  {each['summary']}") for each in finding.get("layers") or ()]
 
 
 def stack_headline(stack: Mapping[str, Any]) -> str:

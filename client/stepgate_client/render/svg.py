@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from stepgate_client.api.blocks import Block
-from stepgate_client.render.charts import finite_points, non_finite_note
+from stepgate_client.render.charts import (
+    bad_steps,
+    finite_points,
+    non_finite_note,
+    peak_note,
+    thinning_note,
+    value_ranges,
+)
 from stepgate_client.render.markup import Content, Html, join, tag
 
 COLORS = ("#2f6fdb", "#12998a", "#8b5cd6", "#c7861b", "#3aa3d0", "#6d8b2f", "#a3684a", "#7a8496")
@@ -11,16 +18,17 @@ COLORS = ("#2f6fdb", "#12998a", "#8b5cd6", "#c7861b", "#3aa3d0", "#6d8b2f", "#a3
 # The plotting area, and the margins that hold its labels, in pixels.
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 480, 160, 64, 22
 _GRID_LINES = 4
+_BAD = "#d92d20"
 
 
 def series(block: Block) -> Html:
     curves = [finite_points(one) for one in block.data]
-    steps = [step for points in curves for step, _ in points] or [0.0]
-    values = [value for points in curves for _, value in points] or [0.0]
-    first, last, low, high = min(steps), max(steps), min(values), max(values)
+    bad = sorted({step for one in block.data for step in bad_steps(one)})
+    steps = [step for points in curves for step, _ in points] + bad or [0.0]
+    first, last, ranges = min(steps), max(steps), value_ranges(block.data)
     shapes, legend = [], []
     for index, (one, points) in enumerate(zip(block.data, curves, strict=True)):
-        color = COLORS[index % len(COLORS)]
+        color, (low, high) = COLORS[index % len(COLORS)], ranges[index]
         # The first point is given twice, so that a lone one still shows as a dot.
         path = " ".join(
             f"{_WIDTH * _share(step, first, last):.1f},"
@@ -30,9 +38,13 @@ def series(block: Block) -> Html:
         stroke = {"stroke": color, "stroke_width": 1.5, "stroke_linecap": "round"}
         shapes.append(tag("polyline", points=path, fill="none", **stroke))
         swatch = tag("span", "■ ", style=f"color:{color}")
-        legend.append(tag("span", swatch, one["name"], " ", tag("b.bad", non_finite_note(one))))
-    chart = _chart(shapes, f"step {first:.0f}", f"step {last:.0f}", low, high, ".4g")
-    return join(chart, tag("div.legend", legend))
+        own = f", on its own scale of {low:.4g} to {high:.4g}" * (ranges[index] != ranges[0])
+        words = f"{one['name']} {peak_note(one)}{own} "
+        legend.append(tag("span", swatch, words, tag("b.bad", non_finite_note(one))))
+    places = {round(_WIDTH * _share(step, first, last)) for step in bad}
+    shapes += [tag("circle", cx=x, cy=-6, r=2.5, fill=_BAD) for x in sorted(places)]
+    chart = _chart(shapes, f"step {first:.0f}", f"step {last:.0f}", *(ranges or [(0, 0)])[0], ".4g")
+    return join(chart, tag("div.legend", legend, thinning_note(block.data)))
 
 
 def _share(value: float, low: float, high: float) -> float:

@@ -25,6 +25,7 @@ class Overview:
     """The finding behind the present stop."""
     workers: list[Row] = field(default_factory=list)
     findings: list[Row] = field(default_factory=list)
+    warnings: list[Row] = field(default_factory=list)
     breakpoints: list[Row] = field(default_factory=list)
     stops: list[Row] = field(default_factory=list)
 
@@ -63,13 +64,15 @@ def survey(link: PageConnection, last: Overview) -> Overview:
         arrival = link.look("wait --timeout 0")
         stop, number = arrival["stop"], link.context.stop
         fault = next(iter(arrival.get("findings", ())), None)
+    found = link.jobs.findings(stop["job"])
     return Overview(
         jobs=jobs,
         stop=stop,
         stop_number=number,
         fault=fault,
         workers=link.look("workers --all")["workers"],
-        findings=[each for each in link.jobs.findings(stop["job"]) if not each["warning"]],
+        findings=[each for each in found if not each["warning"]],
+        warnings=[each for each in found if each["warning"]],
         breakpoints=link.look("breakpoints --all")["breakpoints"],
         stops=link.look("stops --all")["stops"] if stop["state"] == "recorded" else [],
     )

@@ -18,7 +18,7 @@ from stepgate_server.core.hub import Hub
 # Help lists a group's commands in the order of these files, and then those of any other file.
 _FIRST = (
     "moving revisiting breaking listing values graph outline source profiling "
-    "series explaining jobs comparing changing console"
+    "plotting histogram steps optimizer memory explaining jobs comparing changing rewinding console"
 )
 for _name in (*_FIRST.split(), *(each.name for each in pkgutil.iter_modules(handlers.__path__))):
     importlib.import_module(f"{handlers.__name__}.{_name}")

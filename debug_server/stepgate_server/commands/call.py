@@ -1,6 +1,7 @@
 """One call of a command: its arguments, and the job and rank that it is about."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -21,12 +22,22 @@ SETTINGS = {
     "page_size": (0, "Rows on a page; 0 fits the screen."),
 }
 _Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _MARGIN, _SMALLEST_PAGE = 6, 5
 
 
 def refuse_if_changing(job: Job) -> None:
     if job.changing:
-        raise StepgateError("A `set` or a `skip` is on its way to the ranks. Try again shortly.")
+        raise StepgateError(
+            "A `set`, a `skip` or a `rewind` is on its way to the ranks. Try again shortly."
+        )
+
+
+async def indivisibly(job: Job, change: Callable[[], Awaitable[_Result]]) -> _Result:
+    """Make a change that neither a move nor the console's going away can cut short."""
+    refuse_if_changing(job)
+    job.change = task = asyncio.ensure_future(change())
+    return await asyncio.shield(task)
 
 
 @dataclass

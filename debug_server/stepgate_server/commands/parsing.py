@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.language.patterns import near_names
-from stepgate_server.commands.table import Command, Option
+from stepgate_server.commands.table import Command, Option, whole_number
 
 _Value = TypeVar("_Value")
 
@@ -60,3 +60,14 @@ def _value(option: Option, flag: str, rest: Iterator[str]) -> object:
     if option.choices and word.lower() not in option.choices:
         raise StepgateError(f"{flag} takes {', '.join(option.choices)}; not {word[:80]!r}.")
     return word.lower() if option.choices else read_word(flag, word, option.read)
+
+
+def step_among(words: list[str]) -> tuple[int | None, list[str]]:
+    """Take `step N`, or a bare number, out of a command's words."""
+    for place, word in enumerate(words):
+        if word.lower() == "step":
+            number = read_word("`step`", "".join(words[place + 1 : place + 2]), whole_number)
+            return number, words[:place] + words[place + 2 :]
+    if len(words) == 1 and words[0].replace(",", "").isdecimal():
+        return read_word("`step`", words[0], whole_number), []
+    return None, words

@@ -65,6 +65,8 @@ def fault_of(job: Job, worker: Worker) -> Finding | None:
     if report.kind == "exception" and is_of_peer(job, report):  # Its cause may be yet to come.
         causes = (f for f in job.findings if kind_of(f).breakdown and f.attempt == job.attempt)
         return next(causes, None)
+    if report.warning:  # Only a recording stops at one.
+        return report
     earlier = (f for f in reversed(job.findings) if f.kind == report.kind and f.step <= report.step)
     return next(earlier, report)
 

@@ -48,6 +48,7 @@ class Hub:
         unattended: Unattended = Unattended.START_AND_FAULTS,
         *,
         every_op: bool = False,
+        orders: pb.StandingOrders | None = None,
     ) -> None:
         self.directory = JobDirectory(self._new_job, self._diagnose_now)
         self.jobs = self.directory.jobs
@@ -58,7 +59,7 @@ class Hub:
         self.on_report: Callable[[Job, Worker, Finding], None] | None = None
         self.evidence_bytes = 0
         """How much of a faulty run the workers of new jobs are to keep, for a recording."""
-        self._every_op = every_op
+        self._every_op, self._orders = every_op, orders
         self._diagnose = diagnose
         self._unattended = unattended
         self._followed: WeakKeyDictionary[Job, _Followed] = WeakKeyDictionary()
@@ -192,6 +193,7 @@ class Hub:
             attended=self.consoles > 0,
             evidence_bytes=self.evidence_bytes,
             every_op=self._every_op,
+            orders=self._orders,
         )
         self._followed[job] = _Followed()
         return job

@@ -12,6 +12,7 @@ from typing import Any
 
 from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import UnsupportedError
+from stepgate_common.findings import marked_steps
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.history import History
@@ -26,6 +27,7 @@ MAX_SKIPS_KNOWN = 100
 MAX_INHERITED_FINDINGS = 100
 MAX_ATTEMPTS_KEPT = 4
 _WORKERS_PER_BATCH_SECOND = 500
+_HARMS_WEIGHTS = ("non_finite", "loss_spike")
 
 
 class Job:
@@ -40,6 +42,7 @@ class Job:
         attended: bool = False,
         evidence_bytes: int = 0,
         every_op: bool = False,
+        orders: pb.StandingOrders | None = None,
     ) -> None:
         self.name = name
         self.key = (hello.job, hello.launch, hello.world_size)
@@ -58,6 +61,10 @@ class Job:
         self.findings: list[Finding] = []
         """The rules' verdict, root cause first."""
         self.warnings: list[Finding] = []
+        self.marks: dict[int, None] = {}
+        """Their steps, around which every rank's history keeps its detail."""
+        self.orders = orders
+        self._keep_before: int | None = None
         self.failed_kinds: Sequence[str] = ()
         """The kinds of finding that may have been missed, since their rule failed."""
         self.hung = False
@@ -185,6 +192,7 @@ class Job:
         if seated not in (None, worker):
             self._vacate(worker.rank)
         self.workers[worker.rank] = worker
+        worker.history.marks = self.marks
         self.launchers.update(worker.hello.launchers)
         worker.port, worker.state = port, State.RUNNING
         self.stopped, self.ended_at = False, None
@@ -347,6 +355,14 @@ class Job:
     def _set_findings(self, verdict: list[Finding]) -> None:
         self.findings = [finding for finding in verdict if not finding.warning]
         self.warnings = [finding for finding in verdict if finding.warning]
+        self.marks.clear()
+        self.marks.update(marked_steps((*self.findings, *self.warnings)))
+        if self.orders is not None and self.orders.keep_every:
+            harms = [*self.findings, *(each for each in self.warnings if each.kind == "loss_spike")]
+            steps = (
+                f.step for f in harms if f.kind in _HARMS_WEIGHTS and f.attempt == self.attempt
+            )
+            self._keep_before = min(steps, default=None)
 
     def _vacate(self, rank: int) -> None:
         """Make way for a restarted rank. It counts its steps afresh, and knows of no old fault."""
@@ -409,6 +425,7 @@ class Job:
         if self._ranks_disagree:
             directive.first_step = self._first_step
         directive.evidence_bytes, directive.every_op = self._evidence_bytes, self._every_op
+        directive.MergeFrom(pb.Directive(orders=self.orders, keep_before=self._keep_before))
         directive.batch_seconds = min(5.0, max(0.25, self.world_size / _WORKERS_PER_BATCH_SECOND))
         return directive
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.wording import name_ranks, sentence
 from stepgate_protos.v1 import jobs_pb2 as pb
 from stepgate_server.core.job import Job
@@ -57,6 +58,8 @@ def _unseen(job: Job) -> list[str]:
             ranks["went silent, so any later step is unseen"].append(rank)
         elif not worker.live and not worker.steps_done and job.steps_seen:
             ranks["made no step that was seen"].append(rank)
+        elif job.orders is not None and Capability.HISTORY not in worker.offers:
+            ranks["cannot follow --break, --skip-bad-steps or --keep-weights"].append(rank)
     unseen = [sentence(f"{name_ranks(each)} {what}") for what, each in ranks.items()][:_MAX_UNSEEN]
     if kinds := ", ".join(job.failed_kinds):
         unseen.append(f"Stepgate's rule for {kinds} failed, so such a fault may have been missed.")

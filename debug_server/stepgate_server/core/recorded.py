@@ -11,12 +11,11 @@ from stepgate_common.tensors.codec import encode
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 from stepgate_protos.v1.tensor_pb2 import TensorChunk
-from stepgate_server.core.history import History
+from stepgate_server.core.history import RECORDED, History
 from stepgate_server.core.job import Job
 from stepgate_server.core.verdict import JobVerdict
 from stepgate_server.core.worker import State, Worker
 
-STEPS_PER_JOB = 200_000
 _CANNOT_RUN = "A recording cannot run. `stops` lists its stops; `goto` goes to one."
 
 
@@ -76,7 +75,10 @@ class RecordedJob(Job):
             worker.status, worker.heard_at = status, math.inf
             worker.state = State.DONE if status.done else State.LOST
         if self.stops:
-            self.go_to(next((stop for stop in self.stops if stop.evidence), self.stops[-1]))
+            evidence = sorted(
+                (stop for stop in self.stops if stop.evidence), key=self._is_of_warning
+            )
+            self.go_to(evidence[0] if evidence else self.stops[-1])
         else:
             self.ended_at = math.inf
             self._load_histories(self.attempt)
@@ -107,35 +109,24 @@ class RecordedJob(Job):
                 worker.port = RecordedPort(self.recording, run)
                 worker.reports = {
                     f.id: f
-                    for f in self.findings
+                    for f in (*self.findings, *self.warnings)
                     if f.id and (f.rank, f.attempt) == (rank, stop.attempt)
                 }
             else:
                 worker.status, worker.state, worker.port = self._last[rank][1], State.DONE, None
+
+    def _is_of_warning(self, stop: RecordedStop) -> bool:
+        runs = {(rank, run.status.stop.finding, stop.attempt) for rank, run in stop.runs.items()}
+        return any((each.rank, each.id, each.attempt) in runs for each in self.warnings if each.id)
 
     def _load_histories(self, attempt: int) -> None:
         if attempt == self._shown_attempt:
             return
         self._shown_attempt = attempt
         for rank, worker in self.workers.items():
-            worker.history = History(worker.hello.world_size, STEPS_PER_JOB)
-            attempts = self.recording.summaries(self._id, rank, worker.history.limit)
-            for summary in _one_course(attempts, attempt):
-                worker.history.add(summary)
-
-
-def _one_course(attempts: dict[int, list[pb.Summary]], shown: int) -> list[pb.Summary]:
-    """Join attempts into one run of steps. A repeated step is the `shown` one's, or the latest."""
-    if len(attempts) <= 1:
-        return next(iter(attempts.values()), [])
-    steps: dict[int, tuple[float, ...]] = {}
-    watched: dict[tuple[int, str], pb.Watched] = {}
-    for attempt in sorted(attempts, key=lambda each: (each == shown, each)):
-        for summary in attempts[attempt]:
-            figures = zip(summary.seconds, summary.load_seconds, summary.losses, strict=False)
-            steps.update(zip(summary.steps, figures, strict=False))
-            watched.update({(each.step, each.stats.name): each for each in summary.watched})
-    course = pb.Summary(steps=sorted(steps), watched=[watched[key] for key in sorted(watched)])
-    for place, column in enumerate((course.seconds, course.load_seconds, course.losses)):
-        column.extend(steps[step][place] for step in course.steps)
-    return [course]
+            history = worker.history = History(worker.hello.world_size, self.marks, RECORDED)
+            # A step that was made twice is the shown attempt's, or else the latest's.
+            attempts = self.recording.attempts(self._id, rank)
+            for each in sorted(attempts, key=lambda each: (each == attempt, each)):
+                for summary in self.recording.summaries(self._id, rank, each):
+                    history.add(summary)

@@ -9,6 +9,7 @@ from async_timeout import timeout
 
 from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError, UnsupportedError
+from stepgate_common.findings import least_needed
 from stepgate_common.frame import Word
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.transport.messages import copy_of
@@ -128,8 +129,7 @@ class Worker:
             self.history.add(message.summary)
         for finding in message.findings:
             if finding.id not in self.reports and len(self.reports) >= MAX_REPORTS:
-                handled = (old.id for old in self.reports.values() if old.handled)
-                del self.reports[next(handled, max(self.reports))]
+                del self.reports[least_needed(self.reports)]
             report = self.reports[finding.id] = copy_of(finding)
             report.rank = self.rank
 

@@ -1,5 +1,6 @@
 """What the workers found for themselves."""
 
+from stepgate_common.history.rows import ids_of, rows_to_proto
 from stepgate_common.transport.messages import copy_of
 from stepgate_common.wording import name_ranks
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -30,3 +31,14 @@ def merged(job: Job, kind: str) -> list[Finding]:
             finding.message += f" This is so on {name_ranks(ranks)}."
         findings.append(finding)
     return findings
+
+
+def add_rows(first: Finding, others: list[Finding]) -> None:
+    """Join those of one step. Rows that stand out on any rank outrank whole batches."""
+    known = [each for each in (first, *others) if each.HasField("rows")]
+    if chosen := [each for each in known if not each.whole_batch] or known:
+        rows = list(dict.fromkeys(row for each in chosen for row in ids_of(each.rows)))
+        omitted, whole = sum(each.rows.omitted for each in chosen), chosen[0].whole_batch
+        first.rows.CopyFrom(rows_to_proto(rows))
+        first.rows.omitted += omitted
+        first.whole_batch = whole

@@ -17,6 +17,7 @@ MAX_STATUS_BYTES = 16 << 10
 MAX_SAMPLE_BYTES = 8 << 10
 MAX_BATCH = 8192
 """The most steps, and the most watched values, in one message."""
+MAX_CURVES = 512
 MAX_TENSOR_NAME = 1024
 MAX_COUNT = 2**62
 """Steps and sequence numbers are added to, and stored as signed 64-bit numbers."""
@@ -54,10 +55,14 @@ def parse_link_request(data: bytes) -> pb.LinkRequest:
     _at_most(len(message.answers), MAX_PENDING, "answers in a message")
     _at_most(len(summary.samples), MAX_SAMPLES, "samples in a message")
     _at_most(max(len(summary.steps), len(summary.watched)), MAX_BATCH, "values in a batch")
+    _at_most(max(len(summary.batches), len(summary.layers)), MAX_BATCH, "values in a batch")
+    _at_most(len(summary.curves), MAX_CURVES, "curves in a message")
     at = status.position
     counts = [status.seq, status.next_gate, status.dropped, status.stop.number]
     counts += [status.replay.number, status.replay.step, abs(at.first_step)]
     counts += [at.step, at.run, at.epoch, at.step_runs, status.collective.count, *summary.steps]
+    counts += [each.step for each in summary.batches] + [each.step for each in summary.layers]
+    counts += [max(curve.steps, default=0) for curve in summary.curves]
     cut_to(status, MAX_STATUS_BYTES)
     for finding in message.findings:
         counts += [finding.id, finding.step]

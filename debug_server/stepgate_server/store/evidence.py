@@ -1,7 +1,7 @@
 """What a server with no `--dir` keeps: only what would otherwise be gone before anyone saw it."""
 
 import asyncio
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from stepgate_common.files import evidence_folder
 from stepgate_common.recording.writer import RecordingWriter
@@ -17,6 +17,7 @@ from stepgate_server.store.snapshots import Run, held_workers
 from stepgate_server.store.write_queue import Task
 
 EVIDENCE_BYTES = 2**29
+_LAST_STEPS = 32
 
 
 class EvidenceRecorder(Recorder):
@@ -30,8 +31,7 @@ class EvidenceRecorder(Recorder):
             EVIDENCE_BYTES,
             lambda: RecordingWriter(folder, EVIDENCE_BYTES, rolling=True),
         )
-        hub.on_summary = None
-        self._written_to: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+        self._written: WeakSet[Worker] = WeakSet()
 
     def _wants(self, job: Job) -> bool:
         return job in self._entries
@@ -71,16 +71,18 @@ class EvidenceRecorder(Recorder):
         if failures == self._writes.failures and not job.saved_in:
             self._tell(job)
 
+    def _hear_summary(self, job: Job, worker: Worker, summary: Summary) -> None:
+        if worker in self._written:
+            super()._hear_summary(job, worker, summary)
+
     def _write_steps(self, job: Job) -> None:
-        """Write the steps that the server remembers and has not written yet."""
+        """Write what the server remembers. Later steps are written as they come."""
         for worker in job.workers.values():
-            history, last = worker.history, self._written_to.get(worker, -1)
-            if new := sum(step > last for step in history.steps):
-                self._written_to[worker] = history.steps[-1]
-                summary = Summary(
-                    steps=history.steps[-new:],
-                    seconds=history.seconds[-new:],
-                    load_seconds=history.load_seconds[-new:],
-                    losses=history.losses[-new:],
-                )
+            if worker not in self._written:
+                self._written.add(worker)
+                summary, history = worker.history.as_summary(), worker.history
+                summary.steps.extend(history.steps[-_LAST_STEPS:])
+                summary.seconds.extend(history.seconds[-_LAST_STEPS:])
+                summary.load_seconds.extend(history.load_seconds[-_LAST_STEPS:])
+                summary.losses.extend(history.losses[-_LAST_STEPS:])
                 self._hear_summary(job, worker, summary)

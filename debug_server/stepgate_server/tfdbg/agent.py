@@ -1,6 +1,7 @@
 """Do for a stock worker what the agent does for ours: count, test, explain and hold."""
 
 import asyncio
+import math
 import time
 
 from stepgate_common.control.stops import NanStreak, StopDecider, fault_stop
@@ -152,7 +153,9 @@ class StockAgent:
         summary.steps.append(self._gate.step)
         summary.seconds.append(now - self._step_began)
         summary.load_seconds.append(float("nan"))
-        summary.losses.append(run.loss())
+        summary.losses.append(math.nan if (loss := run.loss()) is None else loss)
+        if loss != loss:
+            summary.nan_steps.append(self._gate.step)
         position.step_runs, self._run_at_gate = position.run - self._run_at_gate, position.run
         self._step_began = now
 

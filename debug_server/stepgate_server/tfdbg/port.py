@@ -22,6 +22,8 @@ _REFUSALS = {
     for capability, why in {
         Capability.SET: "ignores values sent by a debugger. Change it in the script instead.",
         Capability.SKIP: "cannot drop an update. Stop the worker to keep its last checkpoint.",
+        Capability.REWIND: "keeps no states. Restart it from a checkpoint.",
+        Capability.HISTORY: "sends only its loss. Try `break GLOB if norm > 1000`.",
         Capability.SAVE: "cannot replay a run. `pt NAME -w FILE` saves one tensor.",
         Capability.ABORT: "cannot be ended from here. End its process, or `detach`.",
         Capability.EPOCHS: "does not tell its epochs. Use `step N`.",

@@ -75,14 +75,14 @@ class StockRun(Frame):
     def is_bad(self, tensor: str) -> bool:
         return self.has(tensor) and has_non_finite(self.read(tensor))
 
-    def loss(self) -> float:
-        """Return the loss, or NaN. A guess that proves to be no real scalar is withdrawn."""
+    def loss(self) -> float | None:
+        """Return the loss, if known. A guess that proves to be no real scalar is withdrawn."""
         if self.has(self.info.loss):
             value = self.read(self.info.loss)
             if value.size == 1 and "float" in value.dtype.name:
                 return float(value.item())
             self.info.loss = ""
-        return float("nan")
+        return None
 
     def read(self, tensor: str) -> Array:
         value = self._values.get(tensor)

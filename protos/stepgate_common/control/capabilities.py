@@ -15,3 +15,5 @@ class Capability(Word):
     SKIP = "skip"
     SAVE = "save"
     ABORT = "abort"
+    REWIND = "rewind"
+    HISTORY = "history"

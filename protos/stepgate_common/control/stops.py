@@ -60,7 +60,7 @@ class StopDecider:
         """A breakpoint outranks the goal. An op that does not count is hidden from the goal."""
         triggers, progress = self.triggers, self.progress
         reached = progress.after_op(frame, node) if progress and counts else None
-        if hit := triggers.hit(frame, node, step):
+        if hit := next(triggers.hits(frame, node, step), None):
             stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=hit[0], detail=hit[1])
         elif progress and reached is not None:
             stop = _ending(progress, reached)

@@ -155,15 +155,16 @@ class OpTriggers:
         """Return the condition of each breakpoint on this op; None for one that always fires."""
         return [breakpoint.condition for breakpoint in self._interest_in(node).breakpoints]
 
-    def hit(self, frame: Frame, node: Node, step: int) -> tuple[int, str] | None:
-        """Return the first breakpoint that this op fires, with the reason in words."""
+    def hits(self, frame: Frame, node: Node, step: int) -> Iterator[tuple[int, str]]:
+        """Yield the breakpoints that this op fires, each with the reason in words."""
         for breakpoint in self._interest_in(node).breakpoints:
             if (condition := breakpoint.condition) is None:
-                return breakpoint.id, ""
+                yield breakpoint.id, ""
+                continue
             for name, reason in self._tests(condition, frame, node, step):
                 if reason is not None:
-                    return breakpoint.id, f"{name}: {reason}"
-        return None
+                    yield breakpoint.id, f"{name}: {reason}"
+                    break
 
     def blind(self, nodes: Sequence[Node]) -> int | None:
         """Return a breakpoint that matches only ops inside compiled code, and so cannot fire."""

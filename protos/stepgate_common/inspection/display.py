@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stepgate_common.history.rows import ids_of
 from stepgate_common.inspection.explain import count_bad
 from stepgate_common.inspection.trace import is_bad
 from stepgate_common.tensors.stats import COUNTS
 from stepgate_common.wording import name_ranks
 from stepgate_protos.v1.finding_pb2 import Finding, RankStack
+from stepgate_protos.v1.history_pb2 import LayerChange
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MOMENTS = ("min", "max", "mean", "std", "norm")
@@ -70,6 +72,11 @@ def finding_row(finding: Finding) -> Row:
         "step": finding.step if finding.HasField("step") else None,
         "micro_batch": finding.micro_batch if finding.HasField("micro_batch") else None,
         "micro_batches": finding.micro_batches or None,
+        "rows": ids_of(finding.rows) if finding.HasField("rows") else None,
+        "rows_omitted": finding.rows.omitted,
+        "whole_batch": finding.whole_batch,
+        "layers": [change_row(change) for change in finding.layers],
+        "skipped": finding.skipped,
         "phase": finding.phase or None,
         "subject": finding.subject or None,
         "op": finding.op or None,
@@ -86,6 +93,19 @@ def finding_row(finding: Finding) -> Row:
         "attempt": finding.attempt,
         "stacks": [_stack_row(stack) for stack in finding.stacks],
     }
+
+
+def change_row(change: LayerChange) -> Row:
+    value, usual = tidy(change.value), tidy(change.usual)
+    times = f"{value / usual:.3g} times" if usual and math.isfinite(value) else "against"
+    words = f"{change.figure.replace('_', ' ')} {value:.3g}, {times} its usual {usual:.3g}"
+    figures = {"value": value, "usual": usual, "summary": words}
+    return {"name": change.name, "figure": change.figure, **figures}
+
+
+def tidy(value: float) -> float:
+    """Drop the digits that a float32 never had."""
+    return float(f"{value:.7g}")
 
 
 def _stack_row(stack: RankStack) -> Row:

@@ -211,6 +211,11 @@ class Inspector:
             self._stats.clear()
         return both
 
+    def forget(self) -> None:
+        """The frame's variables have been replaced."""
+        vars(self).pop("index", None)
+        self._stats.clear()
+
 
 def find_filter(filters: Mapping[str, TensorFilter], name: str) -> TensorFilter:
     """Return the named filter, made safe: it sees read-only values, and raises only our error."""

@@ -4,13 +4,14 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepgate_common.errors import NoValueError, RecordingError
 from stepgate_common.frame import Array, Frame, Node
 from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.recording.compaction import with_nan_steps
 from stepgate_common.recording.database import connect, explaining, file_in, pragma
 from stepgate_common.tensors.codec import load_npy
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -19,6 +20,7 @@ from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
 
 MAX_SNAPSHOT_BYTES = 2**28
+_SUMMARIES_AT_ONCE = 512
 
 
 class RecordedRun(NamedTuple):
@@ -69,15 +71,25 @@ class RecordingReader:
         with explaining(self.file):
             return [Finding.FromString(data) for (data,) in rows]
 
-    def summaries(self, job: int, rank: int, most: int) -> dict[int, list[Summary]]:
-        """Return a rank's last `most` batches of steps by attempt, oldest first."""
-        query = f"""SELECT {self._attempt}, summary FROM summaries
-            WHERE job = ? AND rank = ? ORDER BY id DESC LIMIT ?"""
-        attempts: dict[int, list[Summary]] = {}
+    def attempts(self, job: int, rank: int) -> list[int]:
+        """Return those in which a rank's steps were recorded."""
+        query = f"SELECT DISTINCT {self._attempt} FROM summaries WHERE job = ? AND rank = ?"
         with explaining(self.file):
-            for attempt, data in reversed(self._rows(query, job, rank, most)):
-                attempts.setdefault(int(attempt), []).append(Summary.FromString(data))
-        return attempts
+            return sorted(int(attempt) for (attempt,) in self._rows(query, job, rank))
+
+    def summaries(self, job: int, rank: int, attempt: int) -> Iterator[Summary]:
+        """Yield a rank's steps in batches, oldest first."""
+        return iter(with_nan_steps(self._summaries(job, rank, attempt)))
+
+    def _summaries(self, job: int, rank: int, attempt: int) -> Iterator[Summary]:
+        """A few at a time, since an open query would keep a server from writing."""
+        query = f"""SELECT id, summary FROM summaries WHERE job = ? AND rank = ?
+            AND {self._attempt} = ? AND id > ? ORDER BY id LIMIT {_SUMMARIES_AT_ONCE}"""
+        last = 0
+        while rows := self._rows(query, job, rank, attempt, last):
+            with explaining(self.file):
+                last, found = rows[-1][0], [Summary.FromString(data) for _, data in rows]
+            yield from found
 
     def stops(self, job: int) -> list[RecordedStop]:
         stops: dict[int, tuple[float, bool, dict[int, RecordedRun], int]] = {}

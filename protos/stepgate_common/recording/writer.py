@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from stepgate_common.errors import RecordingError
 from stepgate_common.recording.database import connect, explaining, file_in, pragma, upgrade
+from stepgate_common.recording.summary_table import ROW_BYTES, SummaryTable
 from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Snapshot
@@ -16,21 +17,22 @@ from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
 
 DEFAULT_BYTES = 2**30
 MIN_BYTES = 2**20
+MAX_SUMMARY_BYTES = 2**28
+"""Whatever the budget, steps are thinned past this, so that a recording opens quickly."""
+THINNED = "steps in full detail"
 STEPS, STOPS, EVIDENCE, JOBS = "step summaries", "stops", "stops at findings", "jobs"
 # Shares of the budget. What lies above the file's share is for SQLite's journal, and what lies
 # between that and the contents' share is kept for findings.
 _FILE_SHARE, _CONTENT_SHARE, _SUMMARY_SHARE = 0.9, 0.8, 0.25
-_SUMMARIES_AT_ONCE = 16
-_ROW_BYTES = 64
 _HELLOS_SOUGHT = 16
 
 
 class RecordingWriter:
     """Adds to the recording in a folder. It raises RecordingError, and is for one thread at a time.
 
-    To make room it drops the oldest ordinary stops and step summaries, then the latest stops at
-    findings. It never drops a finding, unless it is `rolling`: such a recording is never emptied by
-    its owner, so its oldest stops, and at last its oldest jobs, make way for anything new.
+    To make room it drops the oldest ordinary stops, thins old steps, then drops the latest stops
+    at findings. It never drops a finding, unless it is `rolling`: such a recording is never emptied
+    by its owner, so its oldest stops, and at last its oldest jobs, make way for anything new.
     """
 
     def __init__(
@@ -62,9 +64,7 @@ class RecordingWriter:
             self._db.execute(f"PRAGMA max_page_count = {pages}")
             # Or the journal holds all that is dropped.
             self._db.execute("PRAGMA secure_delete = OFF")
-            self._summary_bytes = self._number(
-                f"SELECT total(length(summary) + {_ROW_BYTES}) FROM summaries"
-            )
+            self._summaries = SummaryTable(self._db, int(max_bytes * _SUMMARY_SHARE))
 
     def close(self) -> None:
         self._db.close()
@@ -117,16 +117,17 @@ class RecordingWriter:
     def add_summaries(self, summaries: Sequence[tuple[int, int, int, Summary]]) -> None:
         """Add (job, attempt, rank, summary) rows."""
         rows = [
-            (job, rank, len(s.steps), s.SerializeToString(), attempt)
-            for job, attempt, rank, s in summaries
+            ((job, n, rank), len(s.steps), s.SerializeToString()) for job, n, rank, s in summaries
         ]
-        size = sum(len(row[3]) + _ROW_BYTES for row in rows)
-        with self._writing(size) as room:
-            if not room:
-                self._count(STEPS, sum(row[2] for row in rows))
-                return
-            self._db.executemany("INSERT INTO summaries VALUES (NULL, ?, ?, ?, ?, ?)", rows)
-        self._summary_bytes += size
+        with self._writing(sum(len(data) + ROW_BYTES for _, _, data in rows)) as room:
+            if room:
+                self._summaries.add(rows)
+            else:
+                self._count(STEPS, sum(steps for _, steps, _ in rows))
+        with self._writing(0):
+            self._summaries.join_small_rows()
+            if self._summaries.bytes > MAX_SUMMARY_BYTES:
+                self._drop_summaries()
 
     def add_stop(
         self,
@@ -139,7 +140,7 @@ class RecordingWriter:
         """Add a stop's (rank, status, snapshot) runs. Return its id, or None if too large."""
         packed = [(rank, status, *_split(snapshot)) for rank, status, snapshot in runs]
         sizes = (
-            len(rest) + sum(len(name) + len(npy) + _ROW_BYTES for name, npy in values)
+            len(rest) + sum(len(name) + len(npy) + ROW_BYTES for name, npy in values)
             for _, _, rest, values in packed
         )
         with self._writing(sum(sizes)) as room:
@@ -180,7 +181,7 @@ class RecordingWriter:
         return (pragma(self._db, "page_count") - pragma(self._db, "freelist_count")) * self._page
 
     def _drop_something(self, precious: bool) -> bool:
-        crowding = self._summary_bytes > self.max_bytes * _SUMMARY_SHARE
+        crowding = self._summaries.bytes > self.max_bytes * _SUMMARY_SHARE
         if self._rolling:
             return (crowding and self._drop_summaries()) or self._drop_oldest()
         return (
@@ -210,13 +211,12 @@ class RecordingWriter:
         return gone > 0
 
     def _drop_summaries(self) -> bool:
-        oldest = "SELECT id, steps, length(summary) FROM summaries ORDER BY id LIMIT ?"
-        if not (rows := self._db.execute(oldest, [_SUMMARIES_AT_ONCE]).fetchall()):
-            return False
-        self._db.execute("DELETE FROM summaries WHERE id <= ?", [rows[-1][0]])
-        self._count(STEPS, sum(steps for _, steps, _ in rows))
-        self._summary_bytes -= sum(size + _ROW_BYTES for _, _, size in rows)
-        return True
+        """Thin them if that makes room, and otherwise drop the oldest."""
+        for what, shrink in ((THINNED, self._summaries.thin), (STEPS, self._summaries.drop_oldest)):
+            if (steps := shrink()) is not None:
+                self._count(what, steps)
+                return True
+        return False
 
     def _count(self, what: str, count: int) -> None:
         if count:

@@ -1,3 +1,4 @@
+from stepgate_protos.v1 import history_pb2 as _history_pb2
 from stepgate_protos.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -19,7 +20,7 @@ class Location(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Finding(_message.Message):
-    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept", "micro_batch", "micro_batches", "warning", "via", "stacks", "attempt")
+    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept", "micro_batch", "micro_batches", "warning", "via", "stacks", "attempt", "rows", "whole_batch", "layers", "skipped", "excess")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +45,11 @@ class Finding(_message.Message):
     VIA_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_BATCH_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    EXCESS_FIELD_NUMBER: _ClassVar[int]
     id: int
     kind: str
     rank: int
@@ -68,7 +74,12 @@ class Finding(_message.Message):
     via: str
     stacks: _containers.RepeatedCompositeFieldContainer[RankStack]
     attempt: int
-    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ..., warning: bool = ..., via: _Optional[str] = ..., stacks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ..., attempt: _Optional[int] = ...) -> None: ...
+    rows: _history_pb2.Rows
+    whole_batch: bool
+    layers: _containers.RepeatedCompositeFieldContainer[_history_pb2.LayerChange]
+    skipped: bool
+    excess: float
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ..., warning: bool = ..., via: _Optional[str] = ..., stacks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ..., attempt: _Optional[int] = ..., rows: _Optional[_Union[_history_pb2.Rows, _Mapping]] = ..., whole_batch: bool = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerChange, _Mapping]]] = ..., skipped: bool = ..., excess: _Optional[float] = ...) -> None: ...
 
 class RankStack(_message.Message):
     __slots__ = ("ranks", "process", "calling", "frames")

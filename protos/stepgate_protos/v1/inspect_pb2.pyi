@@ -1,4 +1,5 @@
 from stepgate_protos.v1 import finding_pb2 as _finding_pb2
+from stepgate_protos.v1 import history_pb2 as _history_pb2
 from stepgate_protos.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -8,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Query(_message.Message):
-    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks", "snapshot", "invitation", "roster")
+    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks", "snapshot", "invitation", "roster", "rewind", "optimizers")
     ID_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +25,8 @@ class Query(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     INVITATION_FIELD_NUMBER: _ClassVar[int]
     ROSTER_FIELD_NUMBER: _ClassVar[int]
+    REWIND_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     stop: int
     graph: GraphQuery
@@ -39,10 +42,12 @@ class Query(_message.Message):
     snapshot: SnapshotQuery
     invitation: ReplayInvitation
     roster: ReplayRoster
-    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ..., invitation: _Optional[_Union[ReplayInvitation, _Mapping]] = ..., roster: _Optional[_Union[ReplayRoster, _Mapping]] = ...) -> None: ...
+    rewind: RewindQuery
+    optimizers: OptimizerQuery
+    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ..., invitation: _Optional[_Union[ReplayInvitation, _Mapping]] = ..., roster: _Optional[_Union[ReplayRoster, _Mapping]] = ..., rewind: _Optional[_Union[RewindQuery, _Mapping]] = ..., optimizers: _Optional[_Union[OptimizerQuery, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot", "unsupported")
+    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot", "optimizers", "unsupported")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +59,7 @@ class Answer(_message.Message):
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: str
@@ -66,8 +72,9 @@ class Answer(_message.Message):
     profile: Profile
     stacks: Stacks
     snapshot: Snapshot
+    optimizers: _history_pb2.OptimizerSettings
     unsupported: bool
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., unsupported: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., optimizers: _Optional[_Union[_history_pb2.OptimizerSettings, _Mapping]] = ..., unsupported: bool = ...) -> None: ...
 
 class GraphQuery(_message.Message):
     __slots__ = ()
@@ -378,3 +385,13 @@ class Stacks(_message.Message):
     interactive: bool
     other_work: str
     def __init__(self, training: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., calling: _Optional[str] = ..., locals: _Optional[_Mapping[str, str]] = ..., long_task: _Optional[str] = ..., loading: bool = ..., loader: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ..., cpu_seconds: _Optional[float] = ..., written_bytes: _Optional[int] = ..., interactive: bool = ..., other_work: _Optional[str] = ...) -> None: ...
+
+class RewindQuery(_message.Message):
+    __slots__ = ("step",)
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    def __init__(self, step: _Optional[int] = ...) -> None: ...
+
+class OptimizerQuery(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

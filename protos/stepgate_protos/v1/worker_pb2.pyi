@@ -1,4 +1,5 @@
 from stepgate_protos.v1 import finding_pb2 as _finding_pb2
+from stepgate_protos.v1 import history_pb2 as _history_pb2
 from stepgate_protos.v1 import inspect_pb2 as _inspect_pb2
 from stepgate_protos.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
@@ -102,7 +103,7 @@ class Hello(_message.Message):
     def __init__(self, incarnation: _Optional[str] = ..., job: _Optional[str] = ..., launch: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., framework: _Optional[str] = ..., program: _Optional[str] = ..., starting: bool = ..., directive: _Optional[_Union[Directive, _Mapping]] = ..., master: _Optional[_Iterable[str]] = ..., master_aliases: _Optional[_Iterable[str]] = ..., launchers: _Optional[_Iterable[str]] = ..., restarts: _Optional[_Iterable[str]] = ..., monitored: bool = ..., lease_seconds: _Optional[float] = ..., offers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes", "every_op", "stop_on_nan", "held", "first_step")
+    __slots__ = ("seq", "hold_at", "breakpoints", "watches", "stop_on_fault", "goal", "released", "skip_step", "abort", "batch_seconds", "evidence_bytes", "every_op", "stop_on_nan", "held", "first_step", "orders", "keep_before")
     SEQ_FIELD_NUMBER: _ClassVar[int]
     HOLD_AT_FIELD_NUMBER: _ClassVar[int]
     BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +119,8 @@ class Directive(_message.Message):
     STOP_ON_NAN_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    ORDERS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_BEFORE_FIELD_NUMBER: _ClassVar[int]
     seq: int
     hold_at: int
     breakpoints: _containers.RepeatedCompositeFieldContainer[Breakpoint]
@@ -133,7 +136,23 @@ class Directive(_message.Message):
     stop_on_nan: bool
     held: bool
     first_step: int
-    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ..., evidence_bytes: _Optional[int] = ..., every_op: bool = ..., stop_on_nan: bool = ..., held: bool = ..., first_step: _Optional[int] = ...) -> None: ...
+    orders: StandingOrders
+    keep_before: int
+    def __init__(self, seq: _Optional[int] = ..., hold_at: _Optional[int] = ..., breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., watches: _Optional[_Iterable[str]] = ..., stop_on_fault: bool = ..., goal: _Optional[_Union[Goal, _Mapping]] = ..., released: _Optional[int] = ..., skip_step: _Optional[int] = ..., abort: bool = ..., batch_seconds: _Optional[float] = ..., evidence_bytes: _Optional[int] = ..., every_op: bool = ..., stop_on_nan: bool = ..., held: bool = ..., first_step: _Optional[int] = ..., orders: _Optional[_Union[StandingOrders, _Mapping]] = ..., keep_before: _Optional[int] = ...) -> None: ...
+
+class StandingOrders(_message.Message):
+    __slots__ = ("breakpoints", "skips", "keep_every", "keep_count", "keep_bytes")
+    BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_EVERY_FIELD_NUMBER: _ClassVar[int]
+    KEEP_COUNT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_BYTES_FIELD_NUMBER: _ClassVar[int]
+    breakpoints: _containers.RepeatedCompositeFieldContainer[Breakpoint]
+    skips: int
+    keep_every: int
+    keep_count: int
+    keep_bytes: int
+    def __init__(self, breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., skips: _Optional[int] = ..., keep_every: _Optional[int] = ..., keep_count: _Optional[int] = ..., keep_bytes: _Optional[int] = ...) -> None: ...
 
 class Goal(_message.Message):
     __slots__ = ("id", "runs", "ops", "until", "epoch", "idle_runs", "filter", "name_pattern", "exclude_pattern", "type_pattern", "dtype_pattern", "ignore_breakpoints")
@@ -164,20 +183,22 @@ class Goal(_message.Message):
     def __init__(self, id: _Optional[int] = ..., runs: _Optional[int] = ..., ops: _Optional[int] = ..., until: _Optional[str] = ..., epoch: _Optional[int] = ..., idle_runs: _Optional[int] = ..., filter: _Optional[str] = ..., name_pattern: _Optional[str] = ..., exclude_pattern: _Optional[str] = ..., type_pattern: _Optional[str] = ..., dtype_pattern: _Optional[str] = ..., ignore_breakpoints: bool = ...) -> None: ...
 
 class Breakpoint(_message.Message):
-    __slots__ = ("id", "op", "line", "step", "check", "condition")
+    __slots__ = ("id", "op", "line", "step", "check", "figure", "condition")
     ID_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     LINE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
+    FIGURE_FIELD_NUMBER: _ClassVar[int]
     CONDITION_FIELD_NUMBER: _ClassVar[int]
     id: int
     op: str
     line: _finding_pb2.Location
     step: int
     check: str
+    figure: str
     condition: str
-    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., step: _Optional[int] = ..., check: _Optional[str] = ..., condition: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., step: _Optional[int] = ..., check: _Optional[str] = ..., figure: _Optional[str] = ..., condition: _Optional[str] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("step", "run", "epoch", "training", "step_runs", "first_step", "step_told", "in_step")
@@ -200,7 +221,7 @@ class Position(_message.Message):
     def __init__(self, step: _Optional[int] = ..., run: _Optional[int] = ..., epoch: _Optional[int] = ..., training: bool = ..., step_runs: _Optional[int] = ..., first_step: _Optional[int] = ..., step_told: bool = ..., in_step: bool = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done", "replay", "moves", "groups", "timeout_seconds", "hold_seconds_left", "signals", "switched_off", "interrupted", "death")
+    __slots__ = ("seq", "next_gate", "position", "stop", "collective", "idle_seconds", "dropped", "done", "replay", "moves", "groups", "timeout_seconds", "hold_seconds_left", "signals", "switched_off", "interrupted", "death", "kept_steps", "keep_trouble")
     SEQ_FIELD_NUMBER: _ClassVar[int]
     NEXT_GATE_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -218,6 +239,8 @@ class Status(_message.Message):
     SWITCHED_OFF_FIELD_NUMBER: _ClassVar[int]
     INTERRUPTED_FIELD_NUMBER: _ClassVar[int]
     DEATH_FIELD_NUMBER: _ClassVar[int]
+    KEPT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_TROUBLE_FIELD_NUMBER: _ClassVar[int]
     seq: int
     next_gate: int
     position: Position
@@ -235,7 +258,9 @@ class Status(_message.Message):
     switched_off: str
     interrupted: bool
     death: Death
-    def __init__(self, seq: _Optional[int] = ..., next_gate: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., collective: _Optional[_Union[Collective, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., dropped: _Optional[int] = ..., done: bool = ..., replay: _Optional[_Union[ReplayRequest, _Mapping]] = ..., moves: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., hold_seconds_left: _Optional[float] = ..., signals: _Optional[int] = ..., switched_off: _Optional[str] = ..., interrupted: bool = ..., death: _Optional[_Union[Death, _Mapping]] = ...) -> None: ...
+    kept_steps: _containers.RepeatedScalarFieldContainer[int]
+    keep_trouble: str
+    def __init__(self, seq: _Optional[int] = ..., next_gate: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., collective: _Optional[_Union[Collective, _Mapping]] = ..., idle_seconds: _Optional[float] = ..., dropped: _Optional[int] = ..., done: bool = ..., replay: _Optional[_Union[ReplayRequest, _Mapping]] = ..., moves: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., hold_seconds_left: _Optional[float] = ..., signals: _Optional[int] = ..., switched_off: _Optional[str] = ..., interrupted: bool = ..., death: _Optional[_Union[Death, _Mapping]] = ..., kept_steps: _Optional[_Iterable[int]] = ..., keep_trouble: _Optional[str] = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ("name", "issued", "completed", "pending", "ranks")
@@ -326,20 +351,28 @@ class Stop(_message.Message):
     def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ..., loss: _Optional[float] = ..., goal: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples")
+    __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples", "nan_steps", "curves", "batches", "layers")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
     WATCHED_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    NAN_STEPS_FIELD_NUMBER: _ClassVar[int]
+    CURVES_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedScalarFieldContainer[int]
     seconds: _containers.RepeatedScalarFieldContainer[float]
     load_seconds: _containers.RepeatedScalarFieldContainer[float]
     losses: _containers.RepeatedScalarFieldContainer[float]
     watched: _containers.RepeatedCompositeFieldContainer[Watched]
     samples: _containers.RepeatedCompositeFieldContainer[Sample]
-    def __init__(self, steps: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., load_seconds: _Optional[_Iterable[float]] = ..., losses: _Optional[_Iterable[float]] = ..., watched: _Optional[_Iterable[_Union[Watched, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ...) -> None: ...
+    nan_steps: _containers.RepeatedScalarFieldContainer[int]
+    curves: _containers.RepeatedCompositeFieldContainer[_history_pb2.Curve]
+    batches: _containers.RepeatedCompositeFieldContainer[_history_pb2.Batch]
+    layers: _containers.RepeatedCompositeFieldContainer[_history_pb2.LayerSample]
+    def __init__(self, steps: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., load_seconds: _Optional[_Iterable[float]] = ..., losses: _Optional[_Iterable[float]] = ..., watched: _Optional[_Iterable[_Union[Watched, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., nan_steps: _Optional[_Iterable[int]] = ..., curves: _Optional[_Iterable[_Union[_history_pb2.Curve, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[_history_pb2.Batch, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerSample, _Mapping]]] = ...) -> None: ...
 
 class Watched(_message.Message):
     __slots__ = ("step", "stats")

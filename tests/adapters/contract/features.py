@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stepgate_client import CommandError
 from tests.adapters.contract.programs import common
 from tests.support.fixtures import line_of
 from tests.support.processes import Console, Lab, Process, eventually
@@ -199,12 +200,67 @@ def skip(job):
     assert not np.array_equal(job.weights(), before)
 
 
+def known(job, line):
+    try:
+        return job(line)
+    except CommandError as error:
+        raise Absent from error
+
+
+@trial("`batch` with `set_rows`; `stepgate.log`")
+def rows_and_log(job):
+    last = job.step - 1
+    assert sorted(row["row"] for row in known(job, "batch")["rows"]) == [
+        10 * last + n for n in range(4)
+    ]
+    assert set(job("plot seven")["series"][0]["values"]) == {7}
+
+
+@trial("`layers`: norms and update ratios")
+def layers(job):
+    before = job.weights()
+    job("step")
+    (row,) = known(job, "layers")["layers"]
+    size, moved = np.linalg.norm(before), np.linalg.norm(job.weights() - before)
+    np.testing.assert_allclose([row["norm"], row["update_ratio"]], [size, moved / size], 1e-4)
+
+
+@trial("`plot grad_norm`, and gradients in `layers`")
+def gradient_norms(job):
+    last = known(job, "plot grad_norm")["series"][0]["values"][-1]
+    (row,) = job("layers")["layers"]
+    moved = row["norm"] * row["update_ratio"]
+    np.testing.assert_allclose([last, row["grad_norm"]], moved / common.RATE, 1e-3)
+
+
+@trial("`plot learning_rate`")
+def learning_rate(job):
+    np.testing.assert_allclose(
+        known(job, "plot learning_rate")["series"][0]["values"], common.RATE, 1e-6
+    )
+
+
+@trial("`rewind`")
+def rewind(job):
+    before, step = job.weights(), job.step
+    job("step")
+    job(f"rewind step {step}")
+    assert np.array_equal(job.weights(), before)
+
+
 @trial("a NaN's step, op and line")
 def nan(job):
     (finding,) = job("run -f has_inf_or_nan")["findings"]
     seen = [finding[key] for key in ("kind", "step", "phase", "op", "line")]
     assert seen == ["non_finite", common.NAN_STEP, "forward", job.log, job.log_line]
     assert job(f"why {job.log}")["findings"][0]["op"] == job.log
+
+
+@trial("a NaN's row")
+def row_of_nan(job):
+    if (rows := job("findings")["findings"][0]["rows"]) is None:
+        raise Absent
+    assert rows == [10 * common.NAN_STEP + 1]
 
 
 @trial("`skip` at a NaN, with the weights intact")

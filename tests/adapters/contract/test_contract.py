@@ -63,7 +63,7 @@ def test_an_error_that_is_no_refusal_fails_a_trial(lab, tmp_path):
 
 @pytest.mark.parametrize(("column", "program", "variant", "weight", "log"), CASES)
 def test_the_column_is_true(lab, tmp_path, column, program, variant, weight, log):
-    server = lab.server()
+    server = lab.server("--keep-weights=1:2")
     env = {"KERAS_BACKEND": variant if column == "Keras" else "tensorflow"}
     process = lab.python(program, server.address, variant, env=env)
     job = Job(lab, lab.console(server), process, program, weight, log, tmp_path)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from stepgate_client import Client
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 PROGRAM = [sys.executable, "-B", Path(__file__).parent / "jobs" / "trainers.py"]
 
@@ -46,3 +48,19 @@ def test_a_nan_is_traced_to_its_line(check, line, trainer, step, phase, op, labe
 def test_a_head_left_out_of_lightnings_optimizer_is_named(check):
     found = check("lightning", "head")[0][0]
     assert found["kind"] == "not_updated" and "net.head.weight" in found["subject"]
+
+
+def test_two_corrupt_rows_are_named_from_a_recording_alone(lab, tmp_path):
+    report, flags = tmp_path / "report.json", ["--dir", tmp_path / "run"]
+    command = ["stepgate", "check", *flags, "--report", report, "--", *PROGRAM, "corrupt_rows"]
+    process = lab.start(*command, "corrupt")
+    assert process.wait(800) == 0, process.stderr
+    rows = next(line for line in process.stdout.splitlines() if line.startswith("rows "))
+    found = json.loads(report.read_text())
+    (spike,) = found["warnings"]
+    assert found["examined"]["steps"] == 6000 and spike["step"] == 200
+    assert sorted(spike["rows"]) == list(map(int, rows.split()[1:]))
+    with Client.open(tmp_path / "run") as past:
+        layers = past.execute("layers step 200")["layers"]
+        assert layers[0]["step"] == 200 and layers[0]["bad"] and layers[0]["grad_norm"] > 1
+        assert past.tensor("labels").max() > 5

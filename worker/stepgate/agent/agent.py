@@ -3,12 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 import grpc
 
 from stepgate.agent import faults
 from stepgate.agent.containment import Containment, contained
-from stepgate.agent.health import Health
+from stepgate.agent.health import Health, Stops
+from stepgate.agent.history import StepHistory
+from stepgate.agent.hits import Hits
 from stepgate.agent.identity import Identity
 from stepgate.agent.interface import (
     UNKNOWN,
@@ -37,6 +40,9 @@ from stepgate_protos.v1.finding_pb2 import RankStack
 LEASE_SECONDS = 30.0
 RELEASE_SECONDS = 1.0
 """How long a released rank waits to hear that all are, so that it has its own timeouts back."""
+
+
+_NOT_JUDGED = Sentinels()
 
 
 class Agent:
@@ -82,8 +88,13 @@ class Agent:
         self._sampler = Sampler()
         self._health = Health()
         self._reporter = FaultReporter(self._protocol, identity.rank, self.filters)
+        self.history = StepHistory(self._outbox)
+        self._hits = Hits(self._reporter, self.history)
+        self._protocol.on_rewind = self._reporter.streak.end
         self._frame: LiveFrame | None = None
-        self._loss = UNKNOWN
+        self._sentinels = _NOT_JUDGED
+        self._keep_every = self._skips_ordered = self._skips_used = 0
+        self._own_skip: int | None = None
         self._step_began = 0.0
         self._monitored, self._joined = monitored, False
         self._timeouts, self._monitor = self._protocol.timeouts, self._protocol.monitor
@@ -101,6 +112,11 @@ class Agent:
     def steps_done(self) -> int:
         """How many of those this process has made."""
         return self._gate.step - self._gate.first_step
+
+    @property
+    def latest_step(self) -> int:
+        """The step in progress, or else the one just ended."""
+        return self.step - bool(self.steps_done and not self._activity.in_step)
 
     @property
     def ends_at_nan(self) -> bool:
@@ -139,6 +155,11 @@ class Agent:
     def skipping(self) -> bool:
         """Whether a console has asked for this step's update to be dropped."""
         return self._skip_step == self._gate.step
+
+    @property
+    def skips_bad_steps(self) -> bool:
+        """Whether the next update that is not finite will be dropped."""
+        return self._skips_used < self._skips_ordered
 
     @contained
     def join(
@@ -185,6 +206,8 @@ class Agent:
                 self._monitor.note(self.step, activity.thread)
                 self._protocol.link.open()
                 activity.starting = False
+                if self._keep_every and frame.info.training:
+                    self._protocol.kept.keep(frame, self.step, self._gate.directive)
                 if not self._gate.reach(0):
                     self._hold(frame, pb.Stop(place=pb.PLACE_GATE, reason=pb.REASON_GATE))
                 self._step_began = time.perf_counter()
@@ -193,22 +216,39 @@ class Agent:
     def op(self, frame: LiveFrame, node: Node) -> None:
         """Report an op that has just run. `frame.read` of its tensors must need no replay."""
         with self._turn:  # A thread that waited its turn must not act on a deleted breakpoint.
-            for watched in self._stops.watched(frame, node, self.step):
-                self._outbox.add_watched(watched)
+            self.watch(frame, node)
+            if self._hits.triggers.wants_ops:
+                self._hits.after_op(frame, node, self.step)
             if stop := self._stops.after_op(frame, node, self.step):
                 self._hold(frame, stop)
 
+    @contained
+    def watch(self, frame: LiveFrame, node: Node) -> None:
+        """Report a tensor that can be watched, but is no op at which to stop."""
+        for watched in self._stops.watched(frame, node, self.step):
+            self._outbox.add_watched(watched)
+
     def before_update(self, frame: LiveFrame, sentinels: Sentinels) -> Verdict:
         """Report the sentinels, after every all-reduce and before any weight changes."""
-        self._loss, self._activity.training = sentinels.loss, True
-        wanted = self._stops.progress or self._health.checks or self._stops.unchecked
+        self._sentinels, self._activity.training = sentinels, True
+        self._note_figures(frame, sentinels)
+        checks = self._health.checks or self._hits.health.checks
+        wanted = self._stops.progress or checks or self._stops.unchecked
         if sentinels.bad or wanted or self._sampler.awaited or self._gate.stop is not None:
             self._judge(frame, sentinels)
         self._updating = True
-        if self._skip_step == self._gate.step and self.active:
+        if self._gate.step in (self._skip_step, self._own_skip) and self.active:
             self._reporter.streak.end()  # No NaN is let loose, so the next is a new fault.
             return Verdict.SKIP
         return Verdict.APPLY
+
+    @contained
+    def _note_figures(self, frame: LiveFrame, sentinels: Sentinels) -> None:
+        self.history.before_update(frame, sentinels, stopping=self.may_hold_at_gate)
+
+    @contained
+    def take_logged(self) -> None:
+        self.history.take_logged(wait=False)
 
     @contained
     def _judge(self, frame: LiveFrame, sentinels: Sentinels) -> None:
@@ -217,19 +257,34 @@ class Agent:
             stop = None
             if sentinels.dropped:
                 self._reporter.dropped(frame, sentinels)
-            elif sentinels.bad:
+            elif sentinels.bad and not self._skips(frame, sentinels):
                 stop = self._reporter.tripped(frame, sentinels, news=self.trip_is_news)
             stop = self._collect(frame) or stop
             if self._stops.unchecked and not stop:
                 stop = self._stops.blind(frame.with_compiled_ops() if self.wants_ops else ())
+            if self._hits.health.checks:
+                self._hits.before_update(frame, sentinels.loss, self.step)
             if self._health.checks and not stop:
-                stop = self._check_stop(frame, self._health.before_update(frame, sentinels.loss))
+                hits = self._health.before_update(frame, sentinels.loss, self.history.figures)
+                stop = self._check_stop(frame, hits)
             # A filter's stop waits until the collectives are over, so that no peer is left in one.
             if stop := stop or self._stops.after_filter(frame):
                 stop.place = pb.PLACE_UPDATE
                 if sentinels.loss is not UNKNOWN:
                     stop.loss = sentinels.loss
                 self._hold(frame, stop)
+
+    def _skips(self, frame: LiveFrame, sentinels: Sentinels) -> bool:
+        """Drop the update if `--skip-bad-steps` allows. Replicas see one sum, and so all agree."""
+        alone = sentinels.only_loss and self.identity.world_size > 1
+        if self._own_skip != self.step:
+            if not self.skips_bad_steps or sentinels.applied or alone:
+                return False
+            self._own_skip, self._skips_used = self.step, self._skips_used + 1
+            self._reporter.skipped(frame, sentinels)
+            self.history.add_figures(self.step, {"skipped": self._skips_used})
+            frame.update_skipped()
+        return True
 
     @contained
     def step_done(
@@ -238,8 +293,10 @@ class Agent:
         """Report that a step's update was applied or dropped, and stand at the next gate."""
         with self._turn:
             step, now = self._gate.step, time.perf_counter()
-            self._outbox.add_step(step, now - self._step_began, load_seconds, self._loss)
-            self._step_began, self._loss, self._updating = now, UNKNOWN, False
+            times, sentinels = (now - self._step_began, load_seconds), self._sentinels
+            if spike := self.history.step_done(frame, step, self.steps_done, times, sentinels):
+                self._reporter.spiked(frame, *spike)
+            self._step_began, self._sentinels, self._updating = now, _NOT_JUDGED, False
             activity, run = self._activity, self._activity.run
             activity.step_runs, activity.run_at_gate = run - activity.run_at_gate, run
             self._monitor.note(step + 1, activity.thread)
@@ -250,8 +307,13 @@ class Agent:
                 activity.note_loop()
                 self._sampler.request(frame, step, self.steps_done)
                 stop = self._collect(frame)
+            if self._hits.health.checks:
+                self._hits.after_update(frame, step)
             if self._health.checks and not stop:
                 stop = self._check_stop(frame, self._health.after_update(frame))
+            due = self._keep_every and not (step + 1) % self._keep_every
+            if due and not self._reporter.streak.goes_on(step):
+                self._protocol.kept.keep(frame, step + 1, self._gate.directive)
             if self._stops.progress:
                 reached = self._stops.after_run(
                     frame, activity.epoch, stepped=True, ends_run=ends_run
@@ -393,11 +455,14 @@ class Agent:
     def last_samples(self, frame: LiveFrame) -> None:
         """Report the samples that were still on a device when training ended."""
         self._collect(frame)
+        self.history.flush(self.step)
 
     def close(self) -> None:
         """Tell the server that this worker is done."""
         if self.active:
             self._reporter.mark_handled()
+            with suppress(Exception):  # A device may have failed.
+                self.history.take_logged(wait=True)
             self.active = self.wants_ops = self.every_op = False
             self._protocol.finish()
 
@@ -408,13 +473,19 @@ class Agent:
         self._health.follow(directive)
         self.every_op = directive.every_op
         self._stops.follow(directive)
-        self.wants_ops = self.active and self._stops.wants_ops
+        self._hits.follow(orders := directive.orders)
+        self._keep_every, self._skips_ordered = orders.keep_every, orders.skips
+        self.wants_ops = self.active and (self._stops.wants_ops or self._hits.triggers.wants_ops)
 
     def _hold(self, frame: LiveFrame, stop: pb.Stop, inspector: Inspector | None = None) -> None:
         with self._turn:
             began = time.perf_counter()
             if not stop.HasField("location") and (stack := user_stack()):
                 stop.location.CopyFrom(with_text(stack[0]))
+            if stop.place != pb.PLACE_ERROR:
+                self.history.flush(self.step)
+            if stop.place == pb.PLACE_UPDATE:
+                self.history.step_so_far(frame, self.step, self._sentinels)
             stop.filters.extend(self.filters)
             stop.updating = self._updating
             self._protocol.hold(stop, inspector or self._reporter.inspect(frame))
@@ -431,7 +502,7 @@ class Agent:
             raise SystemExit(1)
 
     def _after_hold(self) -> None:
-        if self.wants_ops:  # A peer may stop at an op before this rank can hear of it.
+        if self._stops.wants_ops:  # A peer may stop at an op before this rank can hear of it.
             self._timeouts.keep_through(self.step)
             self._timeouts.follow(self.step)
         elif not self.may_hold_at_gate:
@@ -444,10 +515,8 @@ class Agent:
             self._outbox.add_sample(sample)
         return self._reporter.spoiled(frame, spoiled, awaited[0]) if awaited and spoiled else None
 
-    def _check_stop(
-        self, frame: LiveFrame, hit: tuple[pb.Stop, Node | None] | None
-    ) -> pb.Stop | None:
-        if hit is None:
+    def _check_stop(self, frame: LiveFrame, hits: Stops) -> pb.Stop | None:
+        if not hits:
             return None
-        stop, node = hit
+        stop, node = hits[0]
         return self._stops.at_op(stop, frame, node) if node else stop

@@ -1,6 +1,7 @@
 """Snapshots of faulty runs that the job went on from, kept until the server has recorded them."""
 
 import threading
+from collections import Counter
 
 from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.inspection.snapshot import capture
@@ -16,15 +17,15 @@ MAX_BYTES = 2**26
 class Evidence:
     def __init__(self) -> None:
         self._kept: dict[int, Snapshot] = {}
-        self._captures = 0
+        self._captures = Counter[bool]()
         self._changed = threading.Condition()
 
     def keep(
         self, finding: Finding, inspector: Inspector, max_bytes: int, run: int, epoch: int | None
     ) -> None:
         """Capture a numbered finding's run. If that fails, the finding still stands."""
-        self._captures += 1
-        if self._captures > MAX_CAPTURES:
+        self._captures[finding.warning] += 1  # Warnings never use up a later fault's turn.
+        if self._captures[finding.warning] > MAX_CAPTURES:
             return
         try:
             snapshot = capture(inspector, min(max_bytes, MAX_BYTES), finding)

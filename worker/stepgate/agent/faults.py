@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from stepgate.agent.interface import Observation, Sentinels
+from stepgate.agent import rows
+from stepgate.agent.interface import MicroBatch, Observation, Sentinels
 from stepgate.agent.signals import signals
+from stepgate.agent.spikes import Spike
 from stepgate.agent.usercode import raise_stack, user_stack, with_text
 from stepgate_common.frame import Location, Node, Role
 from stepgate_common.inspection.explain import MAX_INPUTS, SUM_OVERFLOWED
@@ -54,6 +56,22 @@ def _explained(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding
         finding.message = f"{subject} holds a NaN or an Inf, but {outcome}."
         finding.fix = "Stop where it is born: `break * if nan or inf`, then run the job again."
         _locate(finding, user_stack())
+    return finding
+
+
+def loss_spike(spike: Spike, batches: Sequence[MicroBatch], step: int) -> Finding:
+    finding = Finding(kind="loss_spike", step=step, subject="loss", warning=True)
+    finding.evidence, finding.excess = "observed", spike.loss - spike.usual
+    finding.message = f"The loss was {spike.loss:.4g}, where about {spike.usual:.4g} was usual."
+    finding.fix = (
+        f"`batch step {step}` and `layers step {step}` show that step. If its data is sound, look "
+        "at the updates just before it: `plot grad_norm`, `plot learning_rate`."
+    )
+    if (part := rows.of_spike(finding, spike, batches)) is not None:
+        count = len(finding.rows.indices or finding.rows.names) + finding.rows.omitted
+        total = sum(len(each.rows or ()) for each in batches)
+        finding.message += f" {count:,} of the {total:,} rows made {min(part, 1):.0%} of it."
+        finding.fix = f"Look at those rows of the dataset. {finding.fix}"
     return finding
 
 

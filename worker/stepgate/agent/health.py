@@ -8,17 +8,18 @@ import math
 import re
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
-from stepgate.agent.interface import LiveFrame
+from stepgate.agent.interface import UNKNOWN, LiveFrame
 from stepgate_common.control.checks import CHECKS, read_threshold
 from stepgate_common.control.triggers import summaries_of, values_of
 from stepgate_common.errors import NoValueError, StepgateError
 from stepgate_common.frame import Array, Node, Role
+from stepgate_common.language.breakpoints import figure_test
 from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -33,14 +34,16 @@ _RANGES = {"sigmoid": (0.0, 1.0), "logistic": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 _GRADIENT_ROLES = (Role.BACKWARD, Role.COLLECTIVE)
 
 Hit = tuple[str, Node | None]
+Stops = list[tuple[pb.Stop, Node | None]]
 
 
 class _StepFigures:
     """What the checks look at. Nothing is computed until one of them needs it."""
 
-    def __init__(self, frame: LiveFrame, loss: float) -> None:
+    def __init__(self, frame: LiveFrame, loss: float, figures: Mapping[str, float]) -> None:
         self.frame = frame
         self.loss = loss
+        self.figures = figures
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -177,7 +180,7 @@ def _norm(values: Array) -> float:
     return summarise("", values).norm
 
 
-class _Spike(_HealthCheck):
+class _OverMedian(_HealthCheck):
     def __init__(self, threshold: float) -> None:
         super().__init__(threshold)
         self._recent: deque[float] = deque(maxlen=RECENT_LOSSES)
@@ -222,13 +225,28 @@ class _NotFalling(_HealthCheck):
         ), None
 
 
+class _FigureTest(_HealthCheck):
+    """Such as `grad_norm > 100`. A step that a scaler drops has no gradient norm, so it waits."""
+
+    def __init__(self, name: str, condition: str) -> None:
+        self._name, self._condition, self._test = name, condition, figure_test(condition)
+        self._missed = 0
+
+    def before_update(self, step: _StepFigures) -> Hit | None:
+        value = step.loss if self._name == "loss" else step.figures.get(self._name, UNKNOWN)
+        self._missed = self._missed + 1 if value is UNKNOWN else 0
+        if self._missed > RECENT_LOSSES:
+            raise StepgateError(f"this job has no {self._name}")
+        return (f"{value:.6g} {self._condition}", None) if self._test(value) else None
+
+
 _KINDS: dict[str, type[_HealthCheck]] = {
     "vanishing_gradients": _Vanishing,
     "exploding_gradients": _Exploding,
     "dead_activations": _Dead,
     "saturated_activations": _Saturated,
     "update_ratio": _UpdateRatio,
-    "loss_spike": _Spike,
+    "loss_spike": _OverMedian,
     "loss_not_falling": _NotFalling,
 }
 
@@ -240,21 +258,21 @@ class Health:
         self.checks: dict[tuple[int, str, str], _HealthCheck] = {}
 
     def follow(self, directive: pb.Directive) -> None:
-        wanted = [(b.id, b.check, b.condition) for b in directive.breakpoints if b.check in CHECKS]
-        self.checks = {
-            key: self.checks.get(key) or _KINDS[key[1]](read_threshold(*key[1:])) for key in wanted
-        }
+        wanted = [
+            (each.id, each.check or each.figure, each.condition)
+            for each in directive.breakpoints
+            if each.check in CHECKS or each.figure
+        ]
+        self.checks = {key: self.checks.get(key) or _new_check(*key[1:]) for key in wanted}
 
-    def before_update(self, frame: LiveFrame, loss: float) -> tuple[pb.Stop, Node | None] | None:
-        step = _StepFigures(frame, loss)
-        return self._first_hit(lambda check: check.before_update(step))
+    def before_update(self, frame: LiveFrame, loss: float, figures: Mapping[str, float]) -> Stops:
+        step = _StepFigures(frame, loss, figures)
+        return self._hits(lambda check: check.before_update(step))
 
-    def after_update(self, frame: LiveFrame) -> tuple[pb.Stop, Node | None] | None:
-        return self._first_hit(lambda check: check.after_update(frame))
+    def after_update(self, frame: LiveFrame) -> Stops:
+        return self._hits(lambda check: check.after_update(frame))
 
-    def _first_hit(
-        self, test: Callable[[_HealthCheck], Hit | None]
-    ) -> tuple[pb.Stop, Node | None] | None:
+    def _hits(self, test: Callable[[_HealthCheck], Hit | None]) -> Stops:
         """Every check is run, so that none misses a step of its history."""
         hits = []
         for key, check in list(self.checks.items()):
@@ -271,4 +289,8 @@ class Health:
                 detail = f"{key[1]}: {hit[0]}"
                 stop = pb.Stop(reason=pb.REASON_BREAKPOINT, breakpoint=key[0], detail=detail)
                 hits.append((stop, hit[1]))
-        return hits[0] if hits else None
+        return hits
+
+
+def _new_check(name: str, text: str) -> _HealthCheck:
+    return _KINDS[name](read_threshold(name, text)) if name in CHECKS else _FigureTest(name, text)

@@ -1,13 +1,18 @@
 """What an adapter and the agent say to each other. `Agent` documents the calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, Protocol
 
-from stepgate_common.errors import NoValueError
+import numpy as np
+
+from stepgate.agent.script_values import as_rows, told
+from stepgate_common.errors import NoValueError, UnsupportedError
 from stepgate_common.frame import Array, Frame, Location, Node
+from stepgate_common.history.rows import RowIds
+from stepgate_protos.v1.history_pb2 import LayerSample, OptimizerSettings
 
 UNKNOWN = float("nan")
 
@@ -41,6 +46,59 @@ class Sentinels(NamedTuple):
     """True if the job has kept the value from its weights by itself. That is only a warning."""
     since: int | None = None
     """The step in which it began, if that was before this one."""
+    only_loss: bool = False
+    """True if this rank's gradients are finite, so that other ranks cannot know of it."""
+    batches: Sequence["MicroBatch"] | None = None
+    """The rows that it is about, if those are not the frame's."""
+
+    @property
+    def known_loss(self) -> float | None:
+        return None if self.loss is UNKNOWN else self.loss
+
+
+class MicroBatch(NamedTuple):
+    """The input of one backward pass."""
+
+    rows: RowIds | None
+    loss: float | None = None
+    shares: Sequence[float] = ()
+    """Each row's part of the loss, if known."""
+    in_order: bool = True
+    """False if the batch's tensors may not have the rows in that order."""
+    at_fault: bool = False
+    """True if each of these rows was seen to be a cause of an error."""
+
+
+class LayerProbe(Protocol):
+    """Measures the weights in one step."""
+
+    def before_update(self, *, applied: bool) -> None:
+        """Called before each optimizer's update; or just after it, if it is `applied`."""
+
+    def after_update(self) -> None: ...
+
+    def result(self, *, wait: bool) -> LayerSample | None:
+        """Return what is known so far; None if that is on a device, and it may not `wait`."""
+
+
+class KeptState(Protocol):
+    """A copy, on the host, of all that updates change."""
+
+    nbytes: int
+
+    def restore(self, frame: "LiveFrame") -> None:
+        """Put it back, at a gate."""
+
+
+class NamedState:
+    """A state that a frame can read and write by name."""
+
+    def __init__(self, values: dict[str, Array]) -> None:
+        self._values, self.nbytes = values, sum(value.nbytes for value in values.values())
+
+    def restore(self, frame: "LiveFrame") -> None:
+        for name, value in self._values.items():
+            frame.write(name, value.copy())
 
 
 class Samples(NamedTuple):
@@ -144,3 +202,64 @@ class LiveFrame(Frame):
     def replica_group(self) -> str:
         """Name the ranks that should hold this rank's weights, and other data; "" for none."""
         return ""
+
+    # The history. None of these replays, or waits for a device after the step's sync.
+
+    def figures(self) -> dict[str, float]:
+        """Return a new dict of what is known before the update, such as "grad_norm"."""
+        return {}
+
+    def device_memory(self) -> Mapping[str, float]:
+        """Return "device_memory" and "peak_device_memory", in MiB, if there is a device."""
+        return {}
+
+    def batches(self) -> Sequence[MicroBatch]:
+        """Return the micro-batches of the step so far."""
+        rows = as_rows(told.rows()) if callable(told.rows) else told.rows
+        return () if rows is None else [MicroBatch(rows)]
+
+    def failed_rows(self, error: BaseException) -> Sequence[MicroBatch]:
+        """Return the rows that an error came from: as few as the evidence allows, or none."""
+        return self.batches()
+
+    def inputs(self, max_bytes: int) -> Mapping[str, Array]:
+        """Return those of the step's inputs that fit, just after its update."""
+        return {}
+
+    def bad_along(self, tensor: str, axis: int) -> Sequence[int] | None:
+        """Return where along an axis a tensor has a NaN, or else an Inf; None if unknown."""
+        value = np.asarray(self.read(tensor))
+        bad = np.isnan(value) if np.isnan(value).any() else np.isinf(value)
+        return list(
+            map(
+                int, np.flatnonzero(np.moveaxis(bad, axis, 0).reshape(value.shape[axis], -1).any(1))
+            )
+        )
+
+    def gradient_norms(self) -> Mapping[str, float]:
+        """Return those that are known, by weight."""
+        return {}
+
+    def probe_layers(self) -> LayerProbe | None:
+        """Return None to have the weights measured through `summary` and `sample_weight`."""
+        return None
+
+    def optimizers(self) -> OptimizerSettings:
+        return OptimizerSettings()
+
+    def state_names(self) -> Sequence[str]:
+        """Name all that `keep_state` copies, if `read` and `write` serve for that."""
+        raise UnsupportedError("this framework's state cannot be kept.")
+
+    def keep_state(self, max_bytes: int) -> KeptState | None:
+        """Copy the weights and the optimizer's state, at a gate. None if they do not fit."""
+        values = {}
+        for name in self.state_names():
+            with suppress(NoValueError):
+                if (max_bytes := max_bytes - (value := self.read(name)).nbytes) < 0:
+                    return None
+                values[name] = value.copy()
+        return NamedState(values)
+
+    def update_skipped(self) -> None:
+        """`--skip-bad-steps` drops this update: undo what else the bad batch has spoiled."""

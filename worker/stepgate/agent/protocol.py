@@ -14,6 +14,7 @@ from stepgate.agent.evidence import Evidence
 from stepgate.agent.gate import Gate
 from stepgate.agent.identity import Identity
 from stepgate.agent.interface import LiveFrame
+from stepgate.agent.kept_states import KeptStates
 from stepgate.agent.lease import Lease
 from stepgate.agent.link import FLUSH_SECONDS, Link
 from stepgate.agent.log import warn
@@ -61,6 +62,8 @@ class WorkerProtocol:
         self.gate = Gate()
         self.outbox = Outbox()
         self._evidence = Evidence()
+        self.kept = KeptStates()
+        self.on_rewind: Callable[[], None] = lambda: None
         self.activity = Activity()
         self.monitor = Monitor()
         self._clock = ProgressClock(self.activity, identity.world_size)
@@ -159,10 +162,16 @@ class WorkerProtocol:
         self._clock.moved_at = time.monotonic()
 
     def _answer(self, query: Query, inspector: Inspector) -> Answer | Array:
-        if not query.HasField("invitation"):
+        frame, kind = inspector.frame, query.WhichOneof("kind")
+        if kind not in ("invitation", "rewind", "optimizers") or not isinstance(frame, LiveFrame):
             return inspector.answer(query)
-        call, frame = query.invitation, inspector.frame
-        if call.round != self.replays.last_round and isinstance(frame, LiveFrame):
+        if kind == "optimizers":
+            return Answer(optimizers=frame.optimizers())
+        if kind == "rewind":
+            self.kept.restore(frame, query.rewind.step)
+            inspector.forget()
+            self.on_rewind()
+        elif (call := query.invitation).round != self.replays.last_round:
             frame.join_replay(call.step, call.micro_batch if call.HasField("micro_batch") else None)
         return Answer()
 
@@ -198,12 +207,13 @@ class WorkerProtocol:
         )
 
     def disarm(self) -> None:
-        """Drop every hold and breakpoint. A `skip` stays, since the other ranks will honour it."""
+        """Drop every hold and breakpoint. A skip stays, since the other ranks will honour it."""
         old = self.gate.directive
         if old.held or old.HasField("hold_at") or self.gate.stop is not None:
             # The other ranks may stay held, and then this one will wait for them.
             self.timeouts.keep_through(self.gate.step + 1, cut_off=True)
-        self._apply(pb.Directive(skip_step=old.skip_step if old.HasField("skip_step") else None))
+        skip_step = old.skip_step if old.HasField("skip_step") else None
+        self._apply(pb.Directive(skip_step=skip_step, orders={"skips": old.orders.skips}))
 
     def _apply(self, directive: pb.Directive) -> None:
         with self.gate.lock:
@@ -270,6 +280,7 @@ class WorkerProtocol:
         status.dropped, status.done = self.outbox.dropped, activity.done
         status.signals, status.interrupted = self._count_signals(), activity.interrupted
         status.switched_off = activity.switched_off
+        status.kept_steps[:], status.keep_trouble = self.kept.steps, self.kept.trouble
         return status
 
     def _count_signals(self) -> int:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from stepgate.agent import faults
-from stepgate.agent.interface import LiveFrame, Observation, Sentinels
+from stepgate.agent import batch_frame, faults, rows
+from stepgate.agent.interface import LiveFrame, MicroBatch, Observation, Sentinels
 from stepgate.agent.protocol import WorkerProtocol
+from stepgate.agent.spikes import Spike
 from stepgate.agent.usercode import raise_stack, source_lines, user_stack
 from stepgate_common.control.stops import NanStreak, fault_stop, holds_for
 from stepgate_common.frame import Node
@@ -13,6 +14,8 @@ from stepgate_common.tensors.stats import has_non_finite
 from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
+
+MAX_SPIKES = 8
 
 
 class FaultReporter:
@@ -29,29 +32,58 @@ class FaultReporter:
         self.streak = NanStreak()
         self._warning: Finding | None = None
         self._drops = 0
+        self._spikes: list[float] = []
 
     def inspect(self, frame: LiveFrame, error: BaseException | None = None) -> Inspector:
         stack = user_stack() + (raise_stack(error) if error else ())
         files = [at.file for at in stack]
         return Inspector(frame, self._gate.step, source_lines, self._filters, files)
 
-    def record(self, finding: Finding) -> None:
+    def record(self, finding: Finding, *, urgent: bool = True) -> None:
         finding.rank = self._rank
         self._protocol.outbox.add_finding(finding)
-        self._protocol.link.wake()
+        if urgent:
+            self._protocol.link.wake()
 
     def tripped(self, frame: LiveFrame, sentinels: Sentinels, *, news: bool) -> pb.Stop | None:
-        self.streak.note(step := self._gate.step)
+        self.streak.note(self._gate.step)
         if not news:
             return None
         inspector = self.inspect(frame)
-        return self._stop(faults.non_finite(inspector, sentinels, step), inspector)
+        return self._stop(self._non_finite(frame, inspector, sentinels), inspector)
+
+    def skipped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
+        """Warn of a bad step whose update `--skip-bad-steps` drops."""
+        finding = self._non_finite(frame, inspector := self.inspect(frame), sentinels)
+        finding.warning = finding.skipped = True
+        if (max_bytes := self._gate.directive.evidence_bytes) and not finding.secondary:
+            self._protocol.keep_evidence(finding, inspector, max_bytes)
+        self.record(finding)
+
+    def spiked(self, frame: LiveFrame, spike: Spike, batches: Sequence[MicroBatch]) -> None:
+        """Warn of the first few spikes, and of any that is far larger than those."""
+        if len(self._spikes) >= MAX_SPIKES and spike.loss - spike.usual < 2 * max(self._spikes):
+            return
+        self._spikes.append(spike.loss - spike.usual)
+        finding = faults.loss_spike(spike, batches, self._gate.step)
+        max_bytes = min(batch_frame.MAX_BYTES, self._gate.directive.evidence_bytes)
+        if max_bytes and (inputs := frame.inputs(max_bytes)):
+            inspector = Inspector(batch_frame.BatchFrame(inputs), self._gate.step, source_lines)
+            self._protocol.keep_evidence(finding, inspector, max_bytes)
+        self.record(finding)
+
+    def _non_finite(self, frame: LiveFrame, inspector: Inspector, sentinels: Sentinels) -> Finding:
+        finding = faults.non_finite(inspector, sentinels, self._gate.step)
+        batches = frame.batches() if sentinels.batches is None else sentinels.batches
+        if batches:
+            rows.of_non_finite(finding, batches, frame, inspector if finding.path else None)
+        return finding
 
     def dropped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         """Warn of the first bad step that the job deals with by itself, and count the others."""
         step, self._drops = self._gate.step, self._drops + 1
         if self._warning is None:
-            self._warning = faults.non_finite(self.inspect(frame), sentinels, step)
+            self._warning = self._non_finite(frame, self.inspect(frame), sentinels)
             self._warning.warning = True
         else:
             self._warning = copy_of(self._warning)
@@ -84,6 +116,9 @@ class FaultReporter:
         self, error: BaseException, node: Node | None, inspector: Inspector
     ) -> pb.Stop | None:
         finding = faults.exception(error, self._gate.step, node, inspector)
+        if isinstance(frame := inspector.frame, LiveFrame) and not faults.is_device_error(error):
+            rows.name_whole(finding, batches := frame.failed_rows(error))
+            finding.whole_batch &= not any(each.at_fault for each in batches)
         self.error = error, finding
         return self._stop(finding, inspector)
 

@@ -1,7 +1,5 @@
 """Commands that set, list and delete breakpoints and watches."""
 
-import re
-
 from stepgate_common.control.capabilities import Capability
 from stepgate_common.control.checks import CHECKS, read_threshold
 from stepgate_common.errors import StepgateError
@@ -14,7 +12,7 @@ from stepgate_common.inspection.nodes import (
     made_at,
     same_file,
 )
-from stepgate_common.language.conditions import parse_condition
+from stepgate_common.language.breakpoints import on_figure, on_ops, split_condition, target_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.commands.blocks import Block, Row, plural, record, some_of, table, text
 from stepgate_server.commands.call import Call
@@ -23,7 +21,6 @@ from stepgate_server.commands.table import ALL, PAGE, Option, command, positive,
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State
 
-_FILE_LINE = re.compile(r"(.+\.(?:py|pyw|ipynb)|<.+>):(\d{1,9})", re.IGNORECASE)
 PENDING = Option("--pending", "Keep it even if it matches no op yet.")
 
 
@@ -81,17 +78,10 @@ def _matches(nodes: list[Node] | None) -> str:
 
 
 def _row(breakpoint: pb.Breakpoint) -> Row:
-    kind = breakpoint.WhichOneof("target")
-    targets = {
-        "op": breakpoint.op,
-        "line": f"{breakpoint.line.file}:{breakpoint.line.line}",
-        "step": f"step {breakpoint.step}",
-        "check": breakpoint.check,
-    }
     return {
         "id": breakpoint.id,
-        "kind": kind,
-        "target": targets.get(kind or ""),
+        "kind": breakpoint.WhichOneof("target"),
+        "target": target_of(breakpoint),
         "condition": breakpoint.condition or None,
     }
 
@@ -99,7 +89,7 @@ def _row(breakpoint: pb.Breakpoint) -> Row:
 @command(
     "break b",
     "break",
-    "OP_GLOB | FILE:LINE [if CONDITION] | step N | CHECK [THRESHOLD]",
+    "OP_GLOB | FILE:LINE [if CONDITION] | step N | CHECK [THRESHOLD] | FIGURE > N",
     options=[PENDING],
     examples=[
         "break loss/Log",
@@ -108,6 +98,7 @@ def _row(breakpoint: pb.Breakpoint) -> Row:
         "break gradients/* if norm > 100 or nan",
         "break exploding_gradients",
         "break dead_activations 80%",
+        "break grad_norm > 100",
     ],
     words=(1, None),
     completes="op",
@@ -120,28 +111,26 @@ async def break_(call: Call) -> list[Block]:
     when they run, and not when the graph is built. A condition is tested at the worker: `nan`,
     `inf`, or one of `min`, `max`, `mean`, `std`, `norm`, `zeros`, `shape` and `change` compared
     with a value, joined by `and`, `or` and `not`. With no target, `break if ...` tests every op.
+
+    A FIGURE is `loss`, `grad_norm`, `learning_rate` or `loss_scale`, with `>`, `<`, `>=` or `<=`.
+    It is tested before each update, and costs nothing.
     """
     job = call.live_job()
-    lowered = [word.lower() for word in call.words]
-    if (name := lowered[0].replace("-", "_")) in CHECKS:
+    if (name := call.words[0].lower().replace("-", "_")) in CHECKS:
         return _break_on_check(job, name, call.words[1:])
-    split = lowered.index("if") if "if" in lowered else len(lowered)
-    target, breakpoint = call.words[:split] or ["*"], pb.Breakpoint()
-    if split < len(lowered):
-        breakpoint.condition = " ".join(call.words[split + 1 :])
-        parse_condition(breakpoint.condition)
-    if len(target) == 2 and lowered[0] == "step":
+    if (breakpoint := on_figure(call.words)) is not None:
+        return _break_on_figure(job, breakpoint)
+    target, condition = split_condition(call.words)
+    if len(target) == 2 and name == "step":
+        breakpoint = pb.Breakpoint(condition=condition)
         breakpoint.step = read_word("`break step`", target[1], whole_number)
         if breakpoint.condition:
             raise StepgateError("A condition tests an op's tensors. Try `break loss if ...`.")
         if job.stopped and breakpoint.step <= job.step:
             raise StepgateError(f"The job is already at step {job.step}. Choose a later one.")
         effect = "Every rank stops before that step."
-    elif len(target) > 1:
-        raise StepgateError("Give one op glob, FILE:LINE or `step N`, then `if` and a condition.")
-    elif place := _FILE_LINE.fullmatch(target[0]):
-        breakpoint.line.file, breakpoint.line.line = place[1], int(place[2])
-        effect = _matches(await _check_line(call, place[1], int(place[2])))
+    elif (breakpoint := on_ops(target, condition)).HasField("line"):
+        effect = _matches(await _check_line(call, breakpoint.line.file, breakpoint.line.line))
     else:
         breakpoint.op, nodes = await check_glob(call, target[0])
         effect = _matches(nodes)
@@ -162,6 +151,16 @@ break_.__doc__ = "\n\n".join(
         *(f"- `{name}`: {check.describe(check.default)}." for name, check in CHECKS.items()),
     ]
 )
+
+
+def _break_on_figure(job: Job, breakpoint: pb.Breakpoint) -> list[Block]:
+    job.require(Capability.HISTORY)
+    job.add_breakpoint(breakpoint)
+    row = _row(breakpoint)
+    return [
+        text(f"Breakpoint {breakpoint.id} on {breakpoint.figure} {breakpoint.condition}."),
+        record("breakpoint", row, hidden=list(row)),
+    ]
 
 
 def _break_on_check(job: Job, name: str, words: list[str]) -> list[Block]:

@@ -3,9 +3,8 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError
@@ -17,14 +16,13 @@ from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.inspect_pb2 import Query, WriteQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands.blocks import Block, download, record, text
-from stepgate_server.commands.call import Call, refuse_if_changing
+from stepgate_server.commands.call import Call, indivisibly
 from stepgate_server.commands.table import RANK, command
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State, Worker
 
 CONFIRM_SECONDS = 10.0
 """How long the ranks have to say that they know of a `skip`."""
-_Result = TypeVar("_Result")
 
 
 def _require_one_point(
@@ -64,13 +62,6 @@ def _spared(job: Job) -> list[Worker]:
     if not step or not any(worker.status.stop.reason == pb.REASON_FAULT for worker in behind):
         return []
     return [w for w in workers if w not in behind and w.history.replica_group not in groups]
-
-
-async def _indivisibly(job: Job, change: Callable[[], Awaitable[_Result]]) -> _Result:
-    """Make a change that neither a move nor the console's going away can cut short."""
-    refuse_if_changing(job)
-    job.change = task = asyncio.ensure_future(change())
-    return await asyncio.shield(task)
 
 
 async def _try_write(workers: list[Worker], write: WriteQuery) -> None:
@@ -136,7 +127,7 @@ async def set_(call: Call) -> list[Block]:
     stop = job.stop_number
     await _try_write(workers, write)
     call.still_at(job, stop)
-    old, new = await _indivisibly(job, partial(_write, workers, write))
+    old, new = await indivisibly(job, partial(_write, workers, write))
     change = {
         "tensor": tensor,
         "on": name_ranks(worker.rank for worker in workers),
@@ -178,7 +169,7 @@ async def skip(call: Call) -> list[Block]:
             )
         job.skipped.append(step)
 
-    await _indivisibly(job, tell_all)
+    await indivisibly(job, tell_all)
     ranks = name_ranks(worker.rank for worker in spared)
     but = f", except on {ranks}, where it was finite and has been applied" if spared else ""
     return [text(f"The update of step {step} will be dropped{but}. `step` or `continue` to go on.")]

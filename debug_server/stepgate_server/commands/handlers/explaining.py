@@ -2,31 +2,39 @@
 
 from collections import deque
 
+from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node, Role
+from stepgate_common.history.layers import ranked_layers
 from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.inspection.trace import is_bad
+from stepgate_protos.v1.console_pb2 import BLOCK_KIND_SERIES
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Query, TraceQuery
 from stepgate_server.commands import views
-from stepgate_server.commands.blocks import Block, Row, plural, record, some_of, text, tree
+from stepgate_server.commands.blocks import Block, Row, block, plural, record, some_of, text, tree
 from stepgate_server.commands.call import Call
+from stepgate_server.commands.curves import Steps, curves_of, series_row
 from stepgate_server.commands.handlers.graph import walk
+from stepgate_server.commands.handlers.steps import batch_rows, batch_table, layers_table
+from stepgate_server.commands.parsing import step_among
 from stepgate_server.commands.table import ALL, PAGE, RANK, command
+from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State
 
 PATH_ROWS = 8
 TREE_ROWS = 15
 _FINDING_LINES = 10
+_STEPS_AROUND, _WORST = 30, 5
 
 
 @command(
     "why",
     "explain",
-    "[TENSOR | OP]",
+    "[TENSOR | OP | step N]",
     options=[RANK],
-    examples=["why", "why loss", "why init"],
-    words=(0, 1),
+    examples=["why", "why loss", "why init", "why step 200"],
+    words=(0, 2),
     completes="op",
 )
 async def why(call: Call) -> list[Block]:
@@ -34,9 +42,14 @@ async def why(call: Call) -> list[Block]:
 
     Alone, it traces the fault from the loss back to the first bad op. For a tensor it shows what
     feeds it, or where its NaN was born. For an op that did not run, it says what would run it.
+    For a spike of the loss it shows the rows and the layers behind it.
     """
     if not call.words:
         return await _why_stopped(call)
+    if len(call.words) > 1:
+        if (step := step_among(call.words)[0]) is None:
+            raise StepgateError("Usage: why [TENSOR | OP | step N]")
+        return _why_at(call.job(), step)
     index = await call.index()
     node = index.node(call.words[0])
     if node.why_not:
@@ -55,13 +68,52 @@ async def _why_stopped(call: Call) -> list[Block]:
     job = call.job()
     worker = call.worker(job)
     if job.stopped and (fault := views.fault_of(job, worker) or _fault_of_cause(call)):
-        return await _fault(call, fault)
+        return _spike(job, fault) if fault.kind == "loss_spike" else await _fault(call, fault)
     if job.findings:
         return [views.findings_block(job.findings[:1])]
+    if spikes := [each for each in job.warnings if each.kind == "loss_spike"]:
+        return _spike(job, min(spikes, key=lambda each: abs(each.step - job.step) * job.stopped))
     if job.warnings:
         return [views.findings_block([]), views.findings_block(job.warnings[:1], key="warnings")]
     advice = "No fault so far. `why loss` shows what feeds the loss."
     return [views.stop_block(job, worker), views.findings_block([]), text(advice)]
+
+
+def _why_at(job: Job, step: int) -> list[Block]:
+    found = [
+        each
+        for each in (*job.findings, *job.warnings)
+        if each.HasField("step") and each.step == step
+    ]
+    if not found:
+        raise StepgateError(
+            f"Nothing was found at step {step}. Try `batch step {step}` or `layers step {step}`."
+        )
+    if spike := next((each for each in found if each.kind == "loss_spike"), None):
+        return _spike(job, spike)
+    warnings = [each for each in found if each.warning]
+    return [
+        views.findings_block([each for each in found if not each.warning]),
+        views.findings_block(warnings, key="warnings"),
+    ]
+
+
+def _spike(job: Job, spike: Finding) -> list[Block]:
+    """Show the warning, the loss around it, its worst rows, and the layers that moved most."""
+    blocks = [views.findings_block([]), views.findings_block([spike], key="warnings")]
+    if (worker := job.workers.get(spike.rank)) is None:
+        return blocks
+    around = Steps(spike.step - _STEPS_AROUND, spike.step + _STEPS_AROUND)
+    for name, curve in curves_of(job, worker, "loss", "").items():
+        if row := series_row(name, curve, around, ()):
+            blocks.append(block(BLOCK_KIND_SERIES, "series", [{**row, "rank": worker.rank}]))
+    if rows := batch_rows(job, job.workers.values(), spike.step):
+        blocks.append(batch_table(rows[:_WORST], rows, spike.step))
+    if spike.step in worker.history.layers.by_step:
+        blocks.append(
+            layers_table(worker, spike.step, ranked_layers(worker.history, spike.step)[:_WORST])
+        )
+    return blocks
 
 
 def _fault_of_cause(call: Call) -> Finding | None:

@@ -61,8 +61,9 @@ async def workers(call: Call) -> list[Block]:
 def _worker_row(job: Job, worker: Worker) -> Row:
     at, history = worker.status.position, worker.history
     recent = history.seconds[-_RECENT_STEPS:]
-    known = any(not math.isnan(loss) for loss in reversed(history.losses))
-    loss = history.losses[-1] if known else None
+    curve = history.curve("loss")
+    last = curve and curve.last_by(at.step if worker.state is State.HELD else math.inf)
+    loss = last[1] if last else None
     if worker.status.stop.HasField("loss"):
         loss = worker.status.stop.loss
     note = views.why_silent(job, worker) if worker.state is State.BLOCKED else None

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from stepgate_common.errors import StepgateError
-from stepgate_common.frame import Node, Output
+from stepgate_common.frame import Attribute, Node, Output
 from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.inspection.trace import is_bad
@@ -67,11 +67,14 @@ _ORDERS: dict[str, Callable[[Entry], str | int]] = {
 async def lt(call: Call) -> list[Block]:
     """List the variables, and the tensors of the run.
 
-    When they do not fit a page they are folded by scope; name a scope to open it.
+    When they do not fit a page they are folded by scope; name a scope to open it. A PyTorch
+    optimizer's state is listed only when asked for, as by `lt *.exp_avg`.
     """
     options, worker = call.options, call.held_worker()
     index = await worker.index()
     entries, prefix = await _select(call, index)
+    if not options["tensor_filter"]:
+        entries = [e for e in entries if Attribute.UNLISTED not in e[0].attributes] or entries
     if options["sort_by"]:
         entries.sort(key=_ORDERS[options["sort_by"]])
     if options["reverse"]:

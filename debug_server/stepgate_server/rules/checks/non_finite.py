@@ -9,7 +9,7 @@ from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
 from stepgate_server.rules.facts import Facts
 from stepgate_server.rules.registry import Kind, Severity, rule
-from stepgate_server.rules.reports import reports
+from stepgate_server.rules.reports import add_rows, reports
 
 NEAR_STEPS = 10
 _PHASES = {"input": 0, "forward": 1, "backward": 2}
@@ -34,12 +34,31 @@ KIND = Kind(
 @rule(KIND)
 def find(facts: Facts) -> list[Finding]:
     faults = _faults(facts.job)
-    return faults + _dropped(facts.job, faults)
+    return faults + _skipped(facts.job) + _dropped(facts.job, faults)
+
+
+def _skipped(job: Job) -> list[Finding]:
+    """Warn of each step that `--skip-bad-steps` dropped."""
+    steps: dict[int, list[Finding]] = {}
+    for report in sorted((r for r in reports(job, "non_finite") if r.skipped), key=_order):
+        steps.setdefault(report.step, []).append(report)
+    found = []
+    for step, episode in steps.items():
+        skips = {rank: w.history.curve("skipped") for rank, w in job.workers.items()}
+        ranks = {rank for rank, curve in skips.items() if curve and curve.at(step) is not None}
+        others = job.workers.keys() - ranks - {report.rank for report in episode}
+        if not others or job.step > step or job.ended:
+            found.append(root := _root(episode))
+            but = f", except on {name_ranks(others)}, where it was finite" if others else ""
+            root.consequences.insert(0, f"the update was dropped{but}")
+    return found
 
 
 def _dropped(job: Job, faults: list[Finding]) -> list[Finding]:
     """Warn of the first that the job kept from its weights, unless that began one of the faults."""
-    dropped = [report for report in reports(job, "non_finite") if report.warning]
+    dropped = [
+        report for report in reports(job, "non_finite") if report.warning and not report.skipped
+    ]
     if not dropped:
         return []
     first = copy_of(min(dropped, key=lambda report: (report.step, report.secondary, report.rank)))
@@ -64,7 +83,11 @@ def _with_giver(job: Job, episode: list[Finding]) -> list[Finding]:
     """A rank may spoil only other ranks' shards. Its own update is sound, so it only warns."""
     first = episode[0]
     for report in sorted(reports(job, "non_finite"), key=_order) if first.secondary else ():
-        if report.warning and report.step == first.step and not report.secondary:
+        if (
+            report.warning
+            and report.step == first.step
+            and not (report.secondary or report.skipped)
+        ):
             giver = copy_of(report)
             giver.warning = False
             giver.ClearField("consequences")
@@ -111,6 +134,8 @@ def _root(episode: list[Finding]) -> Finding:
             ranks = name_ranks(report.rank for report in infected if report.via == via)
             root.consequences.append(f"the {via or 'all-reduce'} took it to {ranks}")
     own = [report for report in rest if not report.secondary]
+    if root.HasField("rows") and not root.whole_batch:
+        add_rows(root, [r for r in own if r.step == root.step and r.phase == root.phase])
     alike = {r.rank for r in own if r.phase and (r.phase != "update" or root.phase == "update")}
     if others := alike - {root.rank}:
         root.consequences.append(f"{name_ranks(others)} made one too")

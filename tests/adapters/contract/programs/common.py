@@ -23,6 +23,14 @@ def batch(step):
     return x, rng.normal(size=(4, 1)).astype(np.float32)
 
 
+def tell(step):
+    """Name a step's rows, and log a number."""
+    import stepgate
+
+    stepgate.set_rows(np.arange(4) + 10 * step)
+    stepgate.log(seven=7)
+
+
 def report(weights):
     print("weights", np.asarray(weights).tobytes().hex(), flush=True)
 

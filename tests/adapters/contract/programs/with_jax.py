@@ -25,6 +25,7 @@ def train(address, batches):
     w = jnp.asarray(common.START)
     for step, (x, y) in enumerate(batches):
         stepgate.set_epoch(step // common.STEPS_PER_EPOCH)
+        common.tell(step)
         w, _ = update(w, x, y)
         if step + 1 == common.HEALTHY_STEPS:
             common.report(w)

@@ -18,7 +18,10 @@ def train(address, batches):
     for first in range(0, len(batches), common.STEPS_PER_EPOCH):
         epoch = batches[first : first + common.STEPS_PER_EPOCH]
         x, y = map(np.concatenate, zip(*epoch, strict=True))
-        model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
+        tell = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda batch, logs, first=first: common.tell(first + batch)
+        )
+        model.fit(x, y, batch_size=4, shuffle=False, verbose=0, callbacks=[tell])
         if first + common.STEPS_PER_EPOCH == common.HEALTHY_STEPS:
             common.report(model.get_weights()[0])
 

@@ -26,6 +26,7 @@ def train(address, batches):
         for step, (inputs, targets) in enumerate(batches):
             if address and not STOCK:
                 set_epoch(step // common.STEPS_PER_EPOCH)
+                common.tell(step)
             result = sess.run([update, loss], {x: inputs, y: targets})
             if isinstance(result, Exception):  # TensorFlow's own wrapper returns an op's error.
                 raise result

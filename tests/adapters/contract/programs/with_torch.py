@@ -23,6 +23,7 @@ def train(address, batches):
     optimizer = torch.optim.SGD(model.parameters(), common.RATE)
     for step, (x, y) in enumerate(batches):
         stepgate.set_epoch(step // common.STEPS_PER_EPOCH)
+        common.tell(step)
         optimizer.zero_grad()
         loss = (model(torch.tensor(x)) - torch.tensor(y)).square().mean()
         loss.backward()

@@ -1,7 +1,8 @@
-"""Other people's training loops: `trainers.py hugging_face|lightning [FAULT]`."""
+"""Other people's training loops: `trainers.py hugging_face|corrupt_rows|lightning [FAULT]`."""
 
 import sys
 import tempfile
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +44,35 @@ def hugging_face(fault):
         trainer = Trainer(model, arguments, train_dataset=data)
         trainer.train()
     digest(model)
+
+
+def corrupt_rows(fault):
+    """6,000 shuffled and clipped steps. It prints the two rows of step 200 that it spoils."""
+    from transformers import Trainer, TrainingArguments
+
+    class Regressor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        def forward(self, features, labels):
+            return {"loss": F.mse_loss(self.net(features), labels)}
+
+    torch.manual_seed(0)
+    x = torch.randn(48_000, 6)
+    y = x[:, :3] / 2 + torch.randn(len(x), 3) / 20
+    data = [{"features": x[row], "labels": y[row], "row": row} for row in range(len(x))]
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"save_strategy": "no", "report_to": [], "use_cpu": True, "disable_tqdm": True}
+        arguments = TrainingArguments(folder, num_train_epochs=1, learning_rate=0.02, **quiet)
+        trainer = Trainer(Regressor(), arguments, train_dataset=data)
+        batches = trainer.get_train_dataloader()
+        batches.set_epoch(0)
+        batch = next(islice(batches, 200, None))
+        rows = [int((x == row).all(1).nonzero()) for row in batch["features"][[1, 6]]]
+        y[rows] += 10 * bool(fault)
+        print("rows", *sorted(rows))
+        trainer.train()
 
 
 def lightning(fault):

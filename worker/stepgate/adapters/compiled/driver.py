@@ -18,7 +18,8 @@ def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None
             _report(agent, frame, frame.upcoming())
         # A console that asks for any of these has opted in to a copy of the old state.
         if agent.active:
-            frame.prepare(agent.wants_ops or agent.may_hold_at_gate or agent.skipping)
+            skips = agent.skipping or agent.skips_bad_steps
+            frame.prepare(agent.wants_ops or agent.may_hold_at_gate or skips)
     try:
         frame.execute()
     except Exception as error:

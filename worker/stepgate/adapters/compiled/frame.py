@@ -4,8 +4,10 @@ Training only ever uses what the step itself returns. The ops inside it are show
 made from the state before the step, so looking at them changes no bit.
 """
 
+import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
@@ -215,6 +217,16 @@ class CompiledFrame(LiveFrame):
             if self.stage is StepStage.RAN:
                 self.prepare(keep=True)
                 self.execute()
+
+    def inputs(self, max_bytes: int) -> Mapping[str, Array]:
+        found = {}
+        for node in self.sources():
+            shape = node.outputs[0].shape if node.outputs else None
+            if node.role is Role.INPUT and shape and math.prod(n or 0 for n in shape) <= max_bytes:
+                with suppress(NoValueError):
+                    if (value := self.read(node.name)).nbytes <= max_bytes:
+                        found[node.name], max_bytes = value, max_bytes - value.nbytes
+        return found
 
     def notes(self) -> Sequence[str]:
         obstacle = self._replay_obstacle()

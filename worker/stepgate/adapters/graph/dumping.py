@@ -12,7 +12,7 @@ from typing import Any
 
 from stepgate.adapters.graph.frame import GraphFrame
 from stepgate.adapters.graph.history import RunKind
-from stepgate.adapters.graph.observer import kind_of, sentinels_of
+from stepgate.adapters.graph.observer import kind_of, sentinels_of, squares_of
 from stepgate.adapters.graph.wrappers import (
     DebugHook,
     DebugWrapperSession,
@@ -95,12 +95,18 @@ class Dumper:
             if (writer := self._writer) is None or os.getpid() != self._hello.pid:
                 return
             try:
-                sentinels = None if seconds is None else sentinels_of(frame.run, kind)
+                sentinels = (
+                    None
+                    if seconds is None
+                    else sentinels_of(frame.run, kind, squares_of(frame.run, kind))
+                )
                 self._write_run(writer, frame, asked, sentinels)
                 if sentinels is not None and seconds is not None:
                     summary = pb.Summary(steps=[self._step], seconds=[seconds])
                     summary.load_seconds.append(UNKNOWN)
                     summary.losses.append(sentinels.loss)
+                    if sentinels.known_loss != sentinels.known_loss:
+                        summary.nan_steps.append(self._step)
                     writer.add_summaries([(self._job, 0, self._hello.rank, summary)])
                     self._step += 1
             except Exception as error:

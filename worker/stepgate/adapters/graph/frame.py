@@ -1,5 +1,6 @@
 """One run of a graph session, open to inspection."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ class GraphFrame(LiveFrame):
     """Reads what the run still holds, and replays it for the rest."""
 
     error: Exception | None = None
+    squares = 0.0
+    """The sum of the squares of the gradients."""
     _replay: PlanReplay | None = None
     _replay_at: Any = None
 
@@ -182,9 +185,43 @@ class GraphFrame(LiveFrame):
         return _sample(self.read(name), limit)
 
     def sample_batch(self, limit: int) -> Sequence[Array]:
-        sources = [t for op in self._kind.ops if op.op_def.source for t in op.outputs]
-        values = map(self.run.value, [*self.run.plan.schedule.feeds, *sources])
+        values = map(self.run.value, self._batch())
         return [_sample(v, limit) for v in values if isinstance(v, np.ndarray) and v.ndim]
 
     def replica_group(self) -> str:
         return "mpi" if self.run.plan.collectives and mpi.size() > 1 else ""
+
+    def figures(self) -> dict[str, float]:
+        kind, figures = self._kind, {}
+        if kind.quick_slots and not kind.slow_sentinels:
+            figures[kind.norm_name] = math.sqrt(self.squares)
+        if kind.rate_slot and getattr(rate := self.run.values[kind.rate_slot], "size", 0) == 1:
+            figures["learning_rate"] = float(rate.item())
+        return figures
+
+    def gradient_norms(self) -> Mapping[str, float]:
+        """Only what the update is given is still held, so none are known if that is clipped."""
+        gradients = self._kind.gradients if self._kind.norm_name == "grad_norm" else {}
+        values = {name: self.run.value(tensor) for name, tensor in gradients.items()}
+        return {
+            n: float(np.linalg.norm(v.astype(np.float64)))
+            for n, v in values.items()
+            if v is not None and v.dtype.kind != "c"
+        }
+
+    def inputs(self, max_bytes: int) -> Mapping[str, Array]:
+        found = {}
+        for tensor in self._batch():
+            if (
+                isinstance(value := self.run.value(tensor), np.ndarray)
+                and value.nbytes <= max_bytes
+            ):
+                found[tensor.name], max_bytes = value, max_bytes - value.nbytes
+        return found
+
+    def state_names(self) -> Sequence[str]:
+        return [v.name for v in self.graph.get_collection_ref(GraphKeys.GLOBAL_VARIABLES)]
+
+    def _batch(self) -> list[Tensor]:
+        sources = [t for op in self._kind.ops if op.op_def.source for t in op.outputs]
+        return [*self.run.plan.schedule.feeds, *sources]

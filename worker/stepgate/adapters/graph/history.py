@@ -52,6 +52,14 @@ class RunKind:
         # BLAS has a dot product for float32 and float64 alone.
         self.quick_slots = [plan.slots[t] for t in others if t.dtype.np.char in "fd"]
         self.slow_sentinels = [t for t in others if t.dtype.np.char not in "fd"]
+        rules = [op for op in schedule.training if op.type.startswith(("Apply", "SparseApply"))]
+        places = {op: op.op_def.gradient_input or 0 for op in rules}
+        self.gradients = {op.inputs[0].name: op.inputs[places[op]] for op in rules}
+        """What each weight's update is given."""
+        rates = [op.inputs[places[op] + 1 + op.type.startswith("Sparse")] for op in rules[:1]]
+        self.rate_slot = plan.slots.get(rates[0], 0) if rates else 0
+        clipped = any("clip_by" in gradient.name for gradient in self.gradients.values())
+        self.norm_name = "clipped_grad_norm" if clipped else "grad_norm"
 
 
 class RunHistory:

@@ -63,7 +63,7 @@ class GraphObserver:
             run.compute()
             if kind.counts_epochs:
                 self._count_epoch(run)
-            sentinels, skip = self._sentinels(run, kind) if kind.info.training else None, False
+            sentinels, skip = self._sentinels(frame, kind) if kind.info.training else None, False
             if sentinels is not None:
                 kind.info.steps_per_epoch = self._epochs.steps_per_epoch
                 skip = agent.before_update(frame, sentinels) is Verdict.SKIP
@@ -130,11 +130,12 @@ class GraphObserver:
         else:
             self.agent.collective(op.name)
 
-    def _sentinels(self, run: PlanRun, kind: RunKind) -> Sentinels | None:
+    def _sentinels(self, frame: GraphFrame, kind: RunKind) -> Sentinels | None:
         """None if the run is no step. One whose update is left out because of a NaN still is."""
         with self.agent.containment:
-            sentinels = sentinels_of(run, kind)
-            if kind.always_steps or run.will_step():
+            frame.squares = squares_of(frame.run, kind)
+            sentinels = sentinels_of(frame.run, kind, frame.squares)
+            if kind.always_steps or frame.run.will_step():
                 self._drops.applied()
                 return sentinels
             if not sentinels.bad:
@@ -149,20 +150,24 @@ def kind_of(run: PlanRun) -> RunKind:
     return kind
 
 
-def sentinels_of(run: PlanRun, kind: RunKind) -> Sentinels:
+def squares_of(run: PlanRun, kind: RunKind) -> float:
     values, squares = run.values, 0.0
-    loss = _loss(values[kind.loss_slot]) if kind.loss_slot else UNKNOWN
     for slot in kind.quick_slots:
         if (value := values[slot]) is not None:
             flat = value if value.ndim == 1 else value.ravel("K")
             squares += float(flat.dot(flat))  # One pass, and no temporary.
+    return squares
+
+
+def sentinels_of(run: PlanRun, kind: RunKind, squares: float) -> Sentinels:
+    loss = _loss(run.values[kind.loss_slot]) if kind.loss_slot else UNKNOWN
     # The squares of finite values can overflow too, so a trip is confirmed.
     tripped = not math.isfinite(squares + loss if kind.loss_slot else squares)
     suspects = kind.sentinels if tripped else kind.slow_sentinels
     if not suspects:
         return Sentinels(loss)
     bad = [t.name for t in suspects if _is_bad(run.value(t))]
-    return Sentinels(loss, bad, bool(bad) and _infected(run))
+    return Sentinels(loss, bad, bool(bad) and _infected(run), only_loss=bad == [kind.info.loss])
 
 
 def _is_bad(value: Any) -> bool:

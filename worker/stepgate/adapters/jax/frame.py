@@ -19,6 +19,7 @@ from stepgate.adapters.jax.program import JaxprOp, JaxprValue
 from stepgate.adapters.jax.replay import JaxprReplay
 from stepgate.adapters.jax.tracing import CheckPlan, TracedStep, WatchedStep, describe
 from stepgate.agent.interface import UNKNOWN, Sentinels
+from stepgate_common.errors import UnsupportedError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
@@ -289,6 +290,15 @@ class JaxFrame(CompiledFrame):
 
     def sample_weight(self, name: str, limit: int) -> Array:
         return arrays.sample(self.lookup(name), limit)
+
+    def state_names(self) -> Sequence[str]:
+        """A random key moves on, as it does when a step is skipped."""
+        values = {name: self.lookup(name) for name in (self._layout.state if self._layout else ())}
+        if not all(map(arrays.is_local, values.values())):
+            raise UnsupportedError("its arrays span processes.")
+        return [
+            n for n, value in values.items() if value is not None and not _is_random_state(value)
+        ]
 
     def results(self) -> Sequence[tuple[str, Array]]:
         leaves = self._new_values()

@@ -78,6 +78,7 @@ class Fit:
         self.names = [names.unique(variable.path.removeprefix(prefix)) for variable in variables]
         self.places = {name: place for place, name in enumerate(self.names[:state_part])}
         """The weights, the seeds and the optimizer's variables; not the metrics'."""
+        self.rate_name = next((n for n in self.places if n.endswith("/learning_rate")), "")
         # To read a batch norm's statistics or a metric across replicas is a collective.
         floats = range(backend.groups[0] if backend.distributed else model_part)
         self.checked = [place for place in floats if is_float(variables[place])]
@@ -308,6 +309,14 @@ class KerasFrame(CompiledFrame):
 
     def sample_weight(self, name: str, limit: int) -> Array:
         return self._backend.sample(self.lookup(name), limit)
+
+    def state_names(self) -> Sequence[str]:
+        return [name for name in self._fit.places if "seed_generator" not in name]
+
+    def figures(self) -> dict[str, float]:
+        """Only a rate that is a variable: a schedule would have to be computed."""
+        name = self._fit.rate_name
+        return {"learning_rate": float(self.to_array(self.lookup(name)))} if name else {}
 
     def notes(self) -> Sequence[str]:
         return super().notes() or ([_OWN_STEP] if self._fit.own_step else [])

@@ -4,6 +4,7 @@
 leaves a short tape, which `capture` replays under a trace when a step must be explained.
 """
 
+from stepgate.adapters.torch.devices import read_later
 from stepgate.adapters.torch.patches.install import explicit_step, install, suspended
 
-__all__ = ["explicit_step", "install", "suspended"]
+__all__ = ["explicit_step", "install", "read_later", "suspended"]

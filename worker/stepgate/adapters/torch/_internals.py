@@ -50,6 +50,12 @@ _NEEDS = {
     ],
     Feature.COMPILED: _under("", "OptimizeContext _callback_from_stance _stance DynamoStance"),
     Feature.LOADERS: ["utils.data.dataloader._BaseDataLoaderIter"],
+    Feature.ROWS: [
+        "utils.data.dataloader._BaseDataLoaderIter._next_index",
+        "utils.data.dataloader._MultiProcessingDataLoaderIter._get_data",
+        "_utils.ExceptionWrapper.reraise",
+    ],
+    Feature.CLIPPING: ["nn.utils.clip_grad._clip_grads_with_norm_"],
     Feature.LOADER_STACKS: ["utils.data._utils.worker._worker_loop"],
     Feature.GROUPS: [
         *_under(_GROUPS, "rendezvous _new_process_group_helper _get_default_store"),
@@ -128,6 +134,13 @@ class _Missing:
 
 DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", _Missing)
 LoaderIterator = _find("utils.data.dataloader._BaseDataLoaderIter", _Missing)
+WorkersIterator = _find("utils.data.dataloader._MultiProcessingDataLoaderIter", _Missing)
+WorkerError = _find("_utils.ExceptionWrapper", _Missing)
+DRAW, RECEIVE = "_next_index", "_get_data"
+"""In those iterators: where a sampler is asked, and where a worker's batch arrives."""
+FETCHERS = "torch.utils.data._utils.fetch", "torch.utils.data.dataset"
+"""The modules that ask a dataset for one row, in a loop over `idx`."""
+CLIP_BY_NORM = "_clip_grads_with_norm_"
 Kernel = _find("_ops.OpOverload", _Missing)
 ENGINE_CALL = "_engine_run_backward"
 """In `torch.autograd`: what both `backward` and `grad` end in."""
@@ -298,6 +311,78 @@ def is_built(module: nn.Module) -> bool:
 
 def batches_given(iterator: Any) -> int:
     return int(_attribute(iterator, "_num_yielded", Feature.LOADERS) or 0)
+
+
+def dataset_of(iterator: Any) -> Any:
+    return _attribute(iterator, "_dataset", Feature.ROWS)
+
+
+def collate_of(iterator: Any) -> Any:
+    return _attribute(iterator, "_collate_fn", Feature.ROWS)
+
+
+def batch_being_drawn(iterator: Any) -> int:
+    """Return a loader's number for it. One with no workers makes one batch at a time."""
+    return int(getattr(iterator, "_send_idx", 0))
+
+
+def batch_just_given(iterator: Any) -> int | None:
+    """The same; None for a loader that gives each batch as it arrives."""
+    fields = vars(iterator)
+    return fields.get("_rcvd_idx", 1) - 1 if fields.get("_in_order", True) else None
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def shape_made_by(node: Any, place: int) -> tuple[int, ...]:
+    """Return that of the forward result whose gradient an autograd node takes; () if unknown."""
+    try:
+        return tuple(node._input_metadata[place].shape)
+    except (AttributeError, RuntimeError, IndexError):
+        return ()
+
+
+class _SavingHooks:
+    """Before PyTorch 2.10 a saved tensor does not tell whether it has hooks."""
+
+    depth = 0
+    last_closed = 0
+
+
+def follow_saving_hooks(wrap: Any) -> None:
+    def counting(change: int) -> Any:
+        def make(original: Any) -> Any:
+            def call(*args: Any) -> Any:
+                if not torch.compiler.is_dynamo_compiling():
+                    _SavingHooks.depth += change
+                    _SavingHooks.last_closed = next_sequence_number()
+                return original(*args)
+
+            return call
+
+        return make
+
+    if not hasattr(_find("_C._autograd.SavedTensor"), "unpack_hook"):
+        wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", counting(1))
+        wrap(torch.autograd.graph.saved_tensors_hooks, "__exit__", counting(-1))
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """Raise LookupError if reading it would run a hook, such as a checkpoint's."""
+    if (raw := getattr(node, f"_raw_saved_{name}", None)) is not None:
+        if hasattr(raw, "unpack_hook"):
+            hooked = raw.unpack_hook is not None
+        else:
+            hooked = _SavingHooks.depth > 0 or sequence_number(node) < _SavingHooks.last_closed
+        if hooked:
+            raise LookupError(name)
+    return getattr(node, f"_saved_{name}")
+
+
+def state_of_scaler(scaler: Any) -> list[Any]:
+    return [_attribute(scaler, name, Feature.LOSS_SCALE) for name in ("_scale", "_growth_tracker")]
 
 
 def scale_of(scaler: Any) -> Tensor | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.tensors import local, widened
+from stepgate.adapters.torch.tensors import blocks, local, widened
 
 MAX_QUEUED = 16_384
 """Past this many readings, they are fetched though no update has come."""
@@ -43,6 +43,14 @@ class Accelerator:
         """While a graph is captured, a wait is an error, and any kernel of ours would join it."""
         test = getattr(self.module, "is_current_stream_capturing", None)
         return test is not None and self.in_use and bool(test())
+
+    def memory(self) -> dict[str, float]:
+        """Return what the present device's allocator has given out, and the most, in MiB."""
+        stats = getattr(self.module, "memory_stats", None) if self.in_use else None
+        found = stats() if stats is not None else {}
+        names = {"device_memory": "current", "peak_device_memory": "peak"}
+        keys = {name: f"allocated_bytes.all.{key}" for name, key in names.items()}
+        return {name: found[key] / 2**20 for name, key in keys.items() if key in found}
 
     def synchronize(self) -> None:
         if self.in_use:
@@ -143,6 +151,28 @@ def _unpack(queued: list[Reading], packed: Tensor) -> None:
             each.arrived, each._source = piece.clone().view(source.dtype).view(source.shape), None
 
 
+class LaterValue:
+    """What `stepgate.log` or `set_rows` was given. Call it for the number, or the list."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.size, self._is_number = values.numel(), values.numel() == 1
+        self._reading = Reading(values.clone())
+
+    def __call__(self) -> Any:
+        with _internals.unobserved():
+            values = self._reading.get()
+            return values.item() if self._is_number else values.tolist()
+
+
+def read_later(value: Any) -> LaterValue | None:
+    """Queue a tensor of a device for the step's sync; None for anything else."""
+    if not isinstance(value, Tensor) or accelerator.is_capturing():
+        return None
+    with _internals.unobserved():
+        values = None if value.is_cpu else local(value)
+        return None if values is None else LaterValue(values)
+
+
 def number(tensor: Tensor) -> Number | None:
     """Return the value of one element, which the script may later overwrite."""
     if tensor.numel() != 1:
@@ -174,6 +204,42 @@ def total(tensors: Iterable[Tensor]) -> Number:
     if not elsewhere or not math.isfinite(on_host):
         return on_host
     return Reading(norms(elsewhere).sum())
+
+
+def squares(tensors: Iterable[Tensor]) -> Number:
+    """Return the sum of the squares of all their elements. On a device it may overflow."""
+    small, others = list[Tensor](), list[Tensor]()
+    for tensor in tensors:
+        if _is_small_and_plain(tensor):
+            small.append(tensor)
+        elif (values := local(tensor)) is not None and values.numel():
+            others.append(values)
+    on_host = sum(_host_squares(each) for each in others if each.is_cpu)
+    for start in range(0, len(small), _JOINED):
+        on_host += _host_squares(_internals.joined(small[start : start + _JOINED]))
+    if not (elsewhere := [each for each in others if not each.is_cpu]) or not math.isfinite(
+        on_host
+    ):
+        return float(on_host)
+    return Reading(each_norm(elsewhere).square().sum() + on_host)
+
+
+def _host_squares(values: Tensor) -> float:
+    if values.dtype is torch.float32 and values.is_contiguous():
+        flat = values.view(-1)
+        if (found := flat.dot(flat).item()) != math.inf:
+            return float(found)
+    wide = (widened(block).double().reshape(-1) for block in blocks(values))
+    return float(sum(each.dot(each).item() for each in wide))
+
+
+def each_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the norms of tensors of any kind, in one vector."""
+    plain = [tensor if (each := local(tensor)) is None else each for tensor in tensors]
+    if all(each.is_cpu for each in plain):
+        found = [math.sqrt(_host_squares(each)) for each in plain]
+        return torch.tensor(found, dtype=torch.float64, device="cpu")
+    return norms([each if each.dtype in _NORMED else widened(each) for each in plain])
 
 
 def _is_small_and_plain(tensor: Tensor) -> bool:

@@ -17,6 +17,8 @@ class Feature(Enum):
     OPS = "no op can be looked at: a NaN is found, with its step, but not where it was born"
     COMPILED = "a job that calls torch.compile trains undebugged"
     LOADERS = "epochs and loading times are unknown"
+    ROWS = "a DataLoader's rows are unknown, unless stepgate.set_rows names them"
+    CLIPPING = "a gradient's norm is that from after clipping"
     LOADER_STACKS = "a hang in a DataLoader's worker has no line"
     GROUPS = "a job with a process group trains undebugged"
     GLOO_COUNTS = "on gloo, a hang is seen only where a rank stands in a collective or in backward"

@@ -16,15 +16,18 @@ from stepgate.adapters.torch.capture.recorder import variable_node
 from stepgate.adapters.torch.capture.records import Value
 from stepgate.adapters.torch.capture.sandbox import Stopwatch
 from stepgate.adapters.torch.capture.shown import Shown
-from stepgate.adapters.torch.capture.step import Step
 from stepgate.adapters.torch.capture.summaries import Summaries, Summary
 from stepgate.adapters.torch.capture.trace import is_opaque
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.distributed.replicas import Replicas
 from stepgate.adapters.torch.distributed.shards import Part, Weight, part_of
+from stepgate.adapters.torch.history.frame import RecordedStep
+from stepgate.adapters.torch.history.settings import Rate
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.names import ModelNames
+from stepgate.adapters.torch.optimizers import Optimizers
 from stepgate.adapters.torch.sites import stack_of
+from stepgate.adapters.torch.steps.machine import StepMachine
 from stepgate.adapters.torch.tensors import (
     dtype_name,
     from_numpy,
@@ -44,11 +47,13 @@ _GRADIENT = ".grad"
 _COMPILED = "No stop is possible inside compiled code. A replay runs it uncompiled, and shows it."
 
 
-class TorchFrame(Step):
+class TorchFrame(RecordedStep):
     """Answers the agent's questions about a step."""
 
-    def __init__(self, names: ModelNames, replicas: Replicas) -> None:
-        super().__init__(names)
+    def __init__(
+        self, names: ModelNames, optimizers: Optimizers, machine: StepMachine, replicas: Replicas
+    ) -> None:
+        super().__init__(names, optimizers, machine)
         self._replicas = replicas
         self._shared: tuple[Any, dict[str, Weight]] = None, {}
 
@@ -67,6 +72,8 @@ class TorchFrame(Step):
             ]
         if self.update_kind and not self.at_op:
             nodes.append(self.update_node([node.name for node in gradients]))
+        taken = {node.name for node in nodes}
+        nodes += [node for node in self.optimizer_nodes() if node.name not in taken]
         hidden = shown.obstacle or (shown.trace.has_compiled and not shown.replayed)
         info.partial = self.at_op or bool(hidden) or not self.has_gradients
         info.loss = shown.trace.losses[-1] if shown.trace.losses else ""
@@ -81,11 +88,33 @@ class TorchFrame(Step):
         node.why_not = "" if self.updated else "the optimizer has not stepped yet"
         return node
 
+    def optimizer_nodes(self) -> list[Node]:
+        nodes = []
+        with without_modes(kernels=True):
+            for name, tensor in self._optimizer_tensors().items():
+                if (part := part_of(tensor)) is not None:
+                    kind = "Optimizer state" if "." in name else "Learning rate"
+                    nodes.append(node := _state_node(name, kind, Role.VARIABLE, part))
+                    node.attributes = {**node.attributes, Attribute.UNLISTED: "only on request"}
+        return nodes
+
+    def _optimizer_tensors(self) -> dict[str, Tensor]:
+        """Such as `learning_rate` and `fc.weight.exp_avg`."""
+        if self._optimizer_values is None:
+            rates = {
+                name: torch.as_tensor(
+                    rate.value,
+                    device=getattr(rate.value, "device", "cpu"),
+                    dtype=getattr(rate.value, "dtype", torch.float64),
+                )
+                for name, rate in self.settings.rates().items()
+            }
+            state = self.settings.state(self.trained)
+            self._optimizer_values = rates | {f"{name}.{key}": t for name, key, t in state}
+        return self._optimizer_values
+
     def gradient_node(self, name: str, part: Part) -> Node:
-        shape = tuple(part.values.shape if part.shard is None else part.shard.shape)
-        output = Output(name + _GRADIENT, dtype_name(part.values.dtype), shape)
-        facts = {} if part.shard is None else {Attribute.PLACEMENT.value: part.shard.placement}
-        return Node(output.name, "Gradient", Role.BACKWARD, (), [output], attributes=facts)
+        return _state_node(name + _GRADIENT, "Gradient", Role.BACKWARD, part)
 
     def _gradient_nodes(self, shown: Shown) -> list[Node]:
         """A gradient reads as it is now, so whatever changed it since backward is part of it."""
@@ -141,8 +170,15 @@ class TorchFrame(Step):
             if (part := variables[name].value()) is None:
                 raise NoValueError("it has no values here")
             return part
+        if not name.endswith(_GRADIENT) and not self._is_op(name):
+            return part_of(self._optimizer_tensors().get(name))
         weight = variables.get(name.removesuffix(_GRADIENT))
         return weight.gradient() if weight is not None and self.has_gradients else None
+
+    def _is_op(self, name: str) -> bool:
+        """The script may give a tensor of its own the name of a learning rate."""
+        trace = self._shown.trace if self._shown and not self.at_op else self.live
+        return "/" in name or (trace is not None and name in trace.records.named)
 
     def _value(self, name: str) -> Value:
         """Return what the trace knows of a tensor."""
@@ -217,8 +253,11 @@ class TorchFrame(Step):
 
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
         current = self.live.current if self.live is not None else {}
-        variable = self.variables().get(tensor)
         with without_modes(kernels=True):
+            kept = not self._is_op(tensor) and tensor in self._optimizer_tensors()
+            if kept and (rate := self.settings.rates().get(tensor)) is not None:
+                return self._set_rate(rate, float(value.item()), dry_run=dry_run)
+            variable = kept or tensor in self.variables()
             part = self._live(tensor) if variable or not self.updated else None
             if (part := part or part_of(current.get(tensor))) is None:
                 raise StepgateError(
@@ -243,6 +282,17 @@ class TorchFrame(Step):
                     target.data.copy_(new)
             if self.live is not None and tensor in self.live.records.named:
                 self.live.guarded(self.live.records.replace, tensor, new if flowing else target)
+
+    def _set_rate(self, rate: Rate, value: float, *, dry_run: bool) -> None:
+        if not 0 <= value < math.inf:
+            raise StepgateError(f"A learning rate is a number from 0, not {value:g}.")
+        if not dry_run:
+            self.settings.set_rate(rate, value)
+            self._optimizer_values = None
+
+    def bad_along(self, tensor: str, axis: int) -> Sequence[int] | None:
+        along = self._value(tensor).bad_along
+        return along[axis] if axis < len(along) else None
 
     def profile(self) -> Mapping[str, float]:
         micro_batch = self._latest()
@@ -287,6 +337,13 @@ class TorchFrame(Step):
 
     def replica_group(self) -> str:
         return self._replicas.group()
+
+
+def _state_node(name: str, kind: str, role: Role, part: Part) -> Node:
+    shape = tuple(part.values.shape if part.shard is None else part.shard.shape)
+    output = Output(name, dtype_name(part.values.dtype), shape)
+    facts = {} if part.shard is None else {Attribute.PLACEMENT.value: part.shard.placement}
+    return Node(name, kind, role, (), [output], attributes=facts)
 
 
 def _alike(one: Value, other: Value) -> bool:

@@ -18,6 +18,17 @@ def weights_of(optimizer: Any) -> list[Tensor]:
     return weights
 
 
+def innermost(optimizer: Any) -> Any:
+    """Return what holds the state, inside DeepSpeed's engine or a ZeroRedundancyOptimizer."""
+    for _ in range(3):
+        fields = vars(optimizer)
+        held = fields.get("optimizer") or fields.get("optim")
+        if held is None or not hasattr(held, "param_groups"):
+            break
+        optimizer = held
+    return optimizer
+
+
 def _steps_of(optimizer: Any) -> int:
     if isinstance(optimizer, nn.Module):
         return int(getattr(optimizer, "global_steps", 0))

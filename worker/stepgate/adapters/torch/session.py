@@ -31,12 +31,13 @@ from stepgate.adapters.torch.devices import Number, accelerator, number, total
 from stepgate.adapters.torch.distributed.exchanges import Exchanges
 from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.manual import ManualUpdates
-from stepgate.adapters.torch.modes import Args, Kwargs, without_modes
+from stepgate.adapters.torch.modes import Args, Kwargs, name_of, without_modes
 from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.sites import stack_at
 from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
 from stepgate.adapters.torch.tensors import inner, local, rebuilt, storage_of, tensors_in
 from stepgate.agent.containment import contained
+from stepgate.agent.script_values import told
 from stepgate_common.frame import Node
 
 TRIAL_CALLS = 8
@@ -54,6 +55,8 @@ class TorchSession(Attachment):
         self.manual = ManualUpdates()
         self.exchanges = Exchanges(self)
         self._unscaled: Number | None = None
+        self.worker_index: Any = None
+        """The index at which a loader's worker failed, while its error is being raised here."""
         self._trials = 0
         self._modular = False
         """Whether runs begin with a call of a model, and not with ops on loose weights."""
@@ -130,6 +133,7 @@ class TorchSession(Attachment):
             )
             if not self._before_model(training):
                 return None
+            frame.rows.model_called((args, kwargs), training=training)
             if training and self.has_peers and frame.batch is None:
                 frame.batch = rebuilt((args, kwargs), _detached), updates.loading.batch
         elif is_module or isinstance(target, type):
@@ -167,6 +171,9 @@ class TorchSession(Attachment):
 
     def _forward_begins(self) -> None:
         tape = self.frame.tape
+        if self.frame.unsettled is not None:
+            self.frame.unsettled.restore_schedule()
+            self.frame.unsettled = None
         if self.updates.unused.pending and self.agent is not None:
             self.updates.unused.judge(self.agent, self.frame)
         if self.machine.phase is not Phase.FORWARD:
@@ -211,8 +218,11 @@ class TorchSession(Attachment):
     ) -> None:
         """Tape a torch function. `notes` has the random state before it, and what it wrote to."""
         (args, kwargs), (state, target) = call, notes
-        if not self._modular and getattr(result, "grad_fn", None) is not None:
-            self._loose_ops()
+        if getattr(result, "grad_fn", None) is not None:
+            if not self._modular:
+                self._loose_ops()
+        elif type(result) is Tensor and args and type(args[0]) is Tensor:
+            self.frame.rows.fetched.derived(args[0], result, name_of(func))
         tape = self.frame.tape
         if target is None:
             if "generator" not in kwargs or getattr(result, "requires_grad", True):
@@ -231,7 +241,9 @@ class TorchSession(Attachment):
     def after_test(self, tensor: Any, result: Any) -> None:
         """The script has read a tensor, or asked whether it is finite."""
         if self.machine.phase is Phase.FORWARD and getattr(tensor, "grad_fn", None) is not None:
-            self.updates.unused.tested(result if type(result) is float else number(tensor))
+            self.updates.unused.tested(
+                result if type(result) is float else number(tensor), self.frame
+            )
 
     def _loose_ops(self) -> None:
         may_train = self.agent is not None or self.updates.optimizers.known
@@ -297,7 +309,7 @@ class TorchSession(Attachment):
             self._on(Event.BATCH)
         elif self.updates.optimizers.known:
             self.join()
-        frame = self.frame
+        frame, told.rows = self.frame, None
         if frame.tape.entries and not frame.tape.passes and not frame.tape.in_flight():
             if frame.tape.last_model is not None:
                 self.updates.loading.discard()
@@ -316,6 +328,18 @@ class TorchSession(Attachment):
         loading.exhausted(iterator)
         if self.agent is not None and loading.epoch is not None:
             self.agent.set_epoch(loading.epoch)
+
+    @contained
+    def rows_drawn(self, iterator: Any, indices: Any) -> None:
+        self.frame.rows.fetched.drawn(iterator, indices)
+
+    @contained
+    def rows_fetched(self, iterator: Any, batch: Any) -> None:
+        self.frame.rows.fetched.fetched(iterator, batch)
+
+    @contained
+    def fetch_failed(self, iterator: Any, error: BaseException, index: Any) -> None:
+        self.frame.rows.fetched.fetch_failed(iterator, error, index)
 
     # Backward.
 
@@ -352,6 +376,10 @@ class TorchSession(Attachment):
             loss = sum(map(float, values))  # type: ignore[arg-type]
         tape.add_pass(found := Pass(entry, accumulates, values, loss, within))
         self._unscaled = None
+        if accumulates:
+            root = roots[0] if len(roots) == 1 and not given else None
+            stopping = self.agent.may_hold_at_gate
+            frame.rows.before_backward(found, root, self.agent.history, stopping=stopping)
         if (live := frame.live) is not None and not context.compiled:
             found.trace, stack = live, stack_at(caller)
             self._show_received(live, given)
@@ -394,6 +422,7 @@ class TorchSession(Attachment):
         agent = self.agent
         assert agent is not None
         agent.collective_done()
+        self.frame.rows.after_backward()
         if found.accumulates:
             self._on(Event.BACKWARD_DONE)
         if failed or found.entry is None:
@@ -405,6 +434,7 @@ class TorchSession(Attachment):
             self.updates.after_backward(agent, found)
             self.frame.has_gradients = True
             self.listening = retained or not self._modular or not self.updates.optimizers.known
+            self.listening |= self.frame.rows.fetched.is_ahead
             self.updates.loading.free()
         if found.applied:
             self._on(Event.UPDATED_IN_BACKWARD)
@@ -426,8 +456,14 @@ class TorchSession(Attachment):
             trained = self.frame.trained
             if id(owner) in known or (trained and trained[0].tensor.grad is None):
                 tape.discard()
+                self.frame.rows.forget_done()
 
     # Updates.
+
+    @contained
+    def before_clip(self, how: str, caller: FrameType) -> None:
+        if self.agent is not None and self.machine.phase is Phase.GRADIENTS:
+            self.updates.before_clip(self.agent, how)
 
     @contained
     def before_update(self, optimizer: Any, caller: FrameType, update: Update) -> bool:
@@ -458,6 +494,7 @@ class TorchSession(Attachment):
         apart = rare and self.updates.optimizers.are_apart(optimizer, machine.expected)
         self._on(Event.UPDATE_DONE, key, apart=apart)
         quiet = machine.run is Run.NONE and self._modular and not self._prepares
+        quiet &= not self.frame.rows.fetched.is_ahead
         tracing = agent.wants_ops or agent.every_op
         self.listening = self.active and (not quiet or tracing or not agent.step % LISTEN_STRIDE)
 

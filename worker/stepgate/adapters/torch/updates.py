@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import Pass
 from stepgate.adapters.torch.capture.habits import LEARNING_STEPS
 from stepgate.adapters.torch.checks.non_finite import PLAIN, RUNNING, NonFinite, Update
@@ -46,7 +47,7 @@ class Updates:
         self.optimizers = Optimizers(lambda key: self.machine.expected.discard(key))
         self.stale = StaleGradients()
         self.unused = UnusedLosses()
-        self.frame = TorchFrame(self.names, self.replicas)
+        self.frame = TorchFrame(self.names, self.optimizers, self.machine, self.replicas)
         self.backwards = 0
         """How many backward passes the job has made."""
         self._non_finite = NonFinite(self.frame)
@@ -87,6 +88,7 @@ class Updates:
 
     def before_backward(self, agent: Agent) -> None:
         self._gradients_are_new()
+        self.frame.gradients.clear()
         if self.unused.pending or self.unused.in_a_row:
             self.unused.before_backward()
         if self.stale.open:
@@ -116,6 +118,15 @@ class Updates:
         tape.let_go_of_finite()
         tape.prune()
 
+    def before_clip(self, agent: Agent, how: str) -> None:
+        losses = [
+            each.loss for each in self.frame.tape.passes if each.accumulates and not each.discarded
+        ]
+        loss = sum(each for each in losses if isinstance(each, float))
+        wanted = agent.may_hold_at_gate or agent.history.wants_layers(loss)
+        with _internals.unobserved():
+            self.frame.gradients.before_clip(self.frame.trained, how, by_weight=wanted)
+
     def before_update(
         self, agent: Agent, owner: Any, weights: list[Tensor], caller: FrameType, update: Update
     ) -> bool:
@@ -123,7 +134,7 @@ class Updates:
         frame = self.frame
         self.train(owner, weights)
         frame.weights_moved = frame.updated or update.applied
-        frame.has_gradients, frame.updated = True, update.applied
+        frame.has_gradients, frame.updated, frame.updating = True, update.applied, weights
         if id(owner) != self._last_owner or not agent.step % SITE_STRIDE:
             self._last_owner, frame.update_site = id(owner), site_of(caller, FAR_FRAMES)
             frame.update_kind = type(owner).__name__ if self.optimizers.known else "Manual update"
@@ -175,6 +186,9 @@ class Updates:
         self.names.updated(id(owner), weights)
         self.stale.after_update(owner, weights)
         if agent.wants_ops:
+            self.frame.release()
+            for node in self.frame.optimizer_nodes():
+                agent.watch(self.frame, node)
             agent.op(self.frame, self.frame.update_node())
 
     def step_done(self, agent: Agent, *, late: bool) -> None:
@@ -193,7 +207,10 @@ class Updates:
         agent.step_done(frame, load_seconds=seconds)
         self.replicas.step_done()
         frame.step = agent.step
+        if agent.skips_bad_steps and not late:
+            frame.note_running_statistics()
         if late:
+            frame.rows.forget_done()
             frame.release()
             frame.earlier = {}
             frame.tape.prune()

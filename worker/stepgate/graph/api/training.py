@@ -7,7 +7,6 @@ from stepgate.graph.app import flags as _flags
 from stepgate.graph.app import gfile as _gfile
 from stepgate.graph.app import logging as _logging
 from stepgate.graph.app.logging import get_logger
-from stepgate.graph.base.event_protos import Event, HistogramProto, Summary
 from stepgate.graph.base.namespace import Namespace
 from stepgate.graph.data import dataset, iterator, producers, text
 from stepgate.graph.data.queues import FIFOQueue, PaddingFIFOQueue, RandomShuffleQueue
@@ -58,6 +57,7 @@ from stepgate.graph.train import (
     supervisor,
     train_ops,
 )
+from stepgate_common.events import Event, HistogramProto, Summary
 
 __all__ = [
     "Event",

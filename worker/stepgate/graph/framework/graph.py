@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from stepgate.graph.base.dtypes import DType
-from stepgate.graph.base.event_protos import GraphDef
 from stepgate.graph.base.promotion import keeping_types
 from stepgate.graph.base.shapes import TensorShape
 from stepgate.graph.framework.defaults import DEFAULTS, pushed, session_for
 from stepgate.graph.framework.opened_scopes import OpenedScopes
 from stepgate.graph.framework.stacks import Site
+from stepgate_common.events import GraphDef
 
 _TOP_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\\/>-]*")
 _INNER_NAME = re.compile(r"[A-Za-z0-9_.\\/>-]*")

@@ -1,10 +1,8 @@
 """Event files as TensorBoard reads them: length-prefixed, checksummed `Event` records."""
 
-import functools
 import itertools
 import os
 import socket
-import struct
 import threading
 import time
 from collections.abc import Iterator
@@ -13,32 +11,11 @@ from typing import Any, ClassVar
 from typing_extensions import Self
 
 from stepgate.graph.base import errors
-from stepgate.graph.base.event_protos import Event, Summary
 from stepgate.graph.framework.graph import Graph
 from stepgate.graph.train.checkpoint_state import StrPath
+from stepgate_common.events import FILE_VERSION, Event, Summary, as_record, checksum
 
-_FILE_VERSION = "brain.Event:2"
-_CASTAGNOLI = 0x82F63B78
-_MASK_DELTA = 0xA282EAD8
-_ALL_BITS = 0xFFFFFFFF
 _file_numbers = itertools.count()
-
-
-@functools.cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [crc >> 1 ^ (_CASTAGNOLI if crc & 1 else 0) for crc in table]
-    return table
-
-
-def _checksum(data: bytes) -> bytes:
-    """Return the masked CRC-32C that follows each part of a record."""
-    crc, table = _ALL_BITS, _crc_table()
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
-    crc ^= _ALL_BITS
-    return struct.pack("<I", (crc >> 15 | crc << 17) + _MASK_DELTA & _ALL_BITS)
 
 
 def summary_iterator(path: StrPath) -> Iterator[Any]:
@@ -46,10 +23,10 @@ def summary_iterator(path: StrPath) -> Iterator[Any]:
     with open(path, "rb") as file:
         while len(header := file.read(12)) == 12:
             length = int.from_bytes(header[:8], "little")
-            intact = _checksum(header[:8]) == header[8:]
+            intact = checksum(header[:8]) == header[8:]
             if intact and file.tell() + length + 4 > os.fstat(file.fileno()).st_size:
                 return
-            if not intact or _checksum(data := file.read(length)) != file.read(4):
+            if not intact or checksum(data := file.read(length)) != file.read(4):
                 raise errors.DataLossError.of(f"{path} is damaged, or is not an event file.")
             yield Event.FromString(data)
 
@@ -72,7 +49,7 @@ class FileWriter:
         name = "events.out.tfevents.{}.{}.{}.{:06d}".format(*parts) + (filename_suffix or "")
         self._path = os.path.join(self._logdir, name)
         self._lock = threading.Lock()
-        self.add_event(Event(wall_time=time.time(), file_version=_FILE_VERSION))
+        self.add_event(Event(wall_time=time.time(), file_version=FILE_VERSION))
         if graph or graph_def:
             self.add_graph(graph or graph_def)
 
@@ -80,10 +57,8 @@ class FileWriter:
         return self._logdir
 
     def add_event(self, event: Any) -> None:
-        data = event.SerializeToString()
-        length = struct.pack("<Q", len(data))
         with self._lock, open(self._path, "ab") as file:
-            file.write(length + _checksum(length) + data + _checksum(data))
+            file.write(as_record(event))
 
     def _add(self, step: Any, **what: Any) -> None:
         self.add_event(Event(wall_time=time.time(), step=0 if step is None else int(step), **what))

@@ -12,7 +12,6 @@ import numpy as np
 
 from stepgate.graph.base import dtypes
 from stepgate.graph.base.errors import InvalidArgumentError
-from stepgate.graph.base.event_protos import HistogramProto, Summary
 from stepgate.graph.framework.building import NO_GRADIENT
 from stepgate.graph.framework.constants import as_bytes_array, convert_to_tensor
 from stepgate.graph.framework.default_graph import (
@@ -24,6 +23,7 @@ from stepgate.graph.framework.default_graph import (
 )
 from stepgate.graph.framework.graph import Tensor
 from stepgate.graph.registry import OpDef, defop
+from stepgate_common.events import HistogramProto, Summary
 
 _PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}
 

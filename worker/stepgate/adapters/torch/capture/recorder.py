@@ -16,7 +16,7 @@ from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.graph import output_of
 from stepgate.adapters.torch.capture.memory import Memory
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
-from stepgate.adapters.torch.capture.summaries import Summary
+from stepgate.adapters.torch.capture.summaries import Summary, bad_along
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.distributed.shards import Weight, shard_of
 from stepgate.adapters.torch.names import ModelNames
@@ -25,6 +25,7 @@ from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, stora
 from stepgate.adapters.unique_names import UniqueNames
 from stepgate_common.frame import Attribute, Node, Output, Role
 
+MAX_LOCATED = 64
 _UNRECORDED = "it was computed out of sight"
 HANDED_ON = "it came from an earlier backward pass"
 _FROM_THE_SCRIPT = "it is no input of the step, and may have changed since the step read it"
@@ -83,6 +84,7 @@ class OpRecorder:
         self._node_names = UniqueNames([*self.variables, "update"])
         self._in_call = Counter[str]()
         self._feeds = self._ops_begun = 0
+        self._to_locate = MAX_LOCATED
         self.on_gradient: Callable[[str, Tensor], None] = lambda name, gradient: None
 
     def close(self) -> None:
@@ -287,6 +289,13 @@ class OpRecorder:
             op.results.append((value, source))
             if value.summary.parts is not None:
                 self.values.offer(value, plain)
+                self._locate(value, plain)
         op.node = node
         self.ops.append(op)
         self.untold.append((node, [tensor for tensor, _, _, _ in results]))
+
+    def _locate(self, value: Value, plain: Tensor) -> None:
+        """Note which rows of the first bad results are bad."""
+        if self._to_locate and (self.replayed or plain.is_cpu) and value.summary.is_bad:
+            self._to_locate -= not value.summary.may_be_mask
+            value.bad_along = bad_along(plain, nan=value.summary.has_nan)

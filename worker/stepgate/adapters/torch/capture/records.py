@@ -1,5 +1,6 @@
 """What a trace records: values, the kernels that made them, and the ops that ran those kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,8 @@ class Value:
     overwritten: bool = False
     doubt: str = ""
     """Why a NaN in it would be no evidence of where that was born."""
+    bad_along: Sequence[list[int] | None] = ()
+    """For one of the first bad results: where it is bad, along each of its first two axes."""
 
 
 @dataclass(slots=True, eq=False)

@@ -78,6 +78,7 @@ class Step(LiveFrame):
         self._shown: Shown | None = None
         self._fetched: Shown | None = None
         self._variables: dict[str, Weight] | None = None
+        self._optimizer_values: dict[str, Tensor] | None = None
 
     @property
     def is_spread(self) -> bool:

@@ -13,6 +13,7 @@ from stepgate_common.tensors.stats import join
 from stepgate_protos.v1.tensor_pb2 import Shard, TensorStats
 
 PAGE_ROWS = 1024
+MAX_LOCATED = 2**16
 # Between these magnitudes, a float32 block's squares neither overflow nor vanish.
 _SAFE_LOW, _SAFE_HIGH = 1e-15, 1e15
 
@@ -64,6 +65,23 @@ class Summary:
         if shard is not None:
             stats.shard.CopyFrom(shard)
         return stats
+
+
+def bad_along(values: Tensor, *, nan: bool) -> list[list[int] | None]:
+    """Say where along each of the first two axes there is a NaN, or else an Inf.
+
+    It makes no copy of the tensor, and waits for the device.
+    """
+    found: list[list[int] | None] = []
+    for axis, length in enumerate(values.shape[:2]):
+        others = [each for each in range(values.dim()) if each != axis]
+        if length > MAX_LOCATED or values.is_complex() or values.element_size() < 2:
+            found.append(None)
+            continue
+        high, low = (values.amax(others), values.amin(others)) if others else (values, values)
+        bad = high.isnan() if nan else high.isinf() | low.isinf()
+        found.append(bad.nonzero().flatten().tolist())
+    return found
 
 
 class Summaries:

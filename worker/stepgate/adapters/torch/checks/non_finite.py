@@ -12,7 +12,7 @@ from torch import Tensor
 from stepgate.adapters.drops import KEPT_OUT, Drops
 from stepgate.adapters.torch.capture.blame import MAX_NOTICED, blame
 from stepgate.adapters.torch.capture.entries import Pass, gave_only_finite
-from stepgate.adapters.torch.devices import Number, all_finite, number, readings, total
+from stepgate.adapters.torch.devices import Number, all_finite, number, readings, squares, total
 from stepgate.adapters.torch.frame import TorchFrame
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.tensors import blocks, is_finite, widened
@@ -46,6 +46,8 @@ class Update(NamedTuple):
     """Where they are not the weights' own."""
     applied: bool = False
     """True if it is over, and was not seen."""
+    still_scaled: bool = False
+    """True if the optimizer is left to divide the gradients by the scale."""
 
 
 PLAIN = Update()
@@ -64,9 +66,15 @@ class NonFinite:
         gradients = update.gradients
         if gradients is None:
             gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
-        summed = 0.0 if update.dropped is True else total(gradients)
+        summed = 0.0 if update.dropped is True else squares(gradients)
         found_inf, scale = _number(update.dropped), _number(update.scale)
+        numbers = self._frame.numbers = self._frame.settings.rate_numbers()
+        if isinstance(update.scale, Tensor) or update.scale != 1:
+            numbers["loss_scale"] = scale
         readings.fetch()
+        known = gradients and not float(found_inf) and not update.applied
+        divisor = (float(scale) or 1.0) if update.still_scaled else 1.0
+        self._frame.gradients.judged(summed if known else None, divisor)
         counted = [p for p in passes if p.accumulates] or passes
         losses = [float(p.loss) for p in counted if p.loss is not None and not p.discarded]
         loss = sum(losses) if losses else UNKNOWN
@@ -115,7 +123,7 @@ class NonFinite:
         names = ["loss"] * bool(live or (not spoiled and bad)) + (
             self._spoiled() if spoiled else []
         )
-        trip = trip._replace(bad=names or ["a gradient"])
+        trip = trip._replace(bad=names or ["a gradient"], only_loss=not spoiled)
         # A loss of NaN whose gradients were finite all along is one that nothing has dealt with.
         repaired = all(not all_finite([each.probe]) for each in live)
         if not spoiled and not sent_bad and repaired and not (agent.hunting and live):

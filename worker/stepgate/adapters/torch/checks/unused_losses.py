@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from stepgate.adapters.drops import LASTING
 from stepgate.adapters.torch.devices import Number, all_finite, has_arrived, readings
 from stepgate.adapters.torch.frame import TorchFrame
-from stepgate.agent.interface import Observation, Sentinels
+from stepgate.agent.interface import MicroBatch, Observation, Sentinels
 
 if TYPE_CHECKING:
     from stepgate.agent.agent import Agent
@@ -34,11 +35,14 @@ class UnusedLosses:
     def __init__(self) -> None:
         self.pending = False
         self._tested: deque[Number] = deque(maxlen=MAX_WAITING)
-        self._left: deque[list[Number]] = deque(maxlen=MAX_WAITING)
+        self._batches: Sequence[MicroBatch] = ()
+        self._left: deque[tuple[list[Number], Sequence[MicroBatch]]] = deque(maxlen=MAX_WAITING)
         self.in_a_row = 0
 
-    def tested(self, value: Number | None) -> None:
+    def tested(self, value: Number | None, frame: TorchFrame) -> None:
         if value is not None:
+            if not self._tested:
+                self._batches = frame.rows.in_progress()
             self._tested.append(value)
             self.pending = True
 
@@ -49,13 +53,14 @@ class UnusedLosses:
     def judge(self, agent: Agent, frame: TorchFrame) -> None:
         """Another forward pass begins. It never waits for a device."""
         if self._tested:
-            self._left.append(list(self._tested))
+            self._left.append((list(self._tested), self._batches))
             self._tested.clear()
             readings.poll()
-        while self._left and all(map(has_arrived, self._left[0])):
-            if not all_finite(self._left.popleft()):
+        while self._left and all(map(has_arrived, self._left[0][0])):
+            values, batches = self._left.popleft()
+            if not all_finite(values):
                 self.in_a_row += 1
-                agent.dropped(frame, _LEFT)
+                agent.dropped(frame, _LEFT._replace(batches=batches))
                 if self.in_a_row == LASTING:
                     agent.report(frame, Observation("non_finite", "loss", _ALWAYS, _TO_SEE_WHERE))
         self.pending = bool(self._left)

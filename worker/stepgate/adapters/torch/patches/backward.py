@@ -20,6 +20,7 @@ def install() -> None:
     wrap(Tensor, "backward", _backward)
     wrap(torch.autograd, "backward", _backward)
     wrap(torch.autograd, _internals.ENGINE_CALL, _engine)
+    _internals.follow_saving_hooks(wrap)
 
 
 def _backward(original: Function) -> Function:

@@ -74,11 +74,14 @@ def _step(original: Function) -> Function:
             return original(self, *args, **kwargs)
         _adopt(self)
         gradients, session.listening = _gradients(self), False
+        if limit := self.gradient_clipping():
+            session.before_clip(f"norm {limit:g}", sys._getframe(1))
+        scale = _scale(self)
         leave()
 
         def describe() -> Update:
             taken, gradients[:] = gradients[:], []  # DeepSpeed frees them as it goes.
-            return Update(gradients=taken)
+            return Update(scale=scale, gradients=taken, still_scaled=True)
 
         update = Stepping.current = Stepping(self, sys._getframe(), describe)
         try:

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.context import context
@@ -18,6 +19,7 @@ from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.patches import (
     backward,
     calls,
+    clipping,
     collectives,
     deepspeed,
     groups,
@@ -42,6 +44,7 @@ def install() -> None:
         for patches in (
             calls,
             backward,
+            clipping,
             loaders,
             optimizers,
             collectives,
@@ -105,6 +108,8 @@ def _catch_up() -> None:
     for each in gc.get_objects():
         if issubclass(type(each), Optimizer) and "param_groups" in vars(each):
             session.optimizer_made(each)
+        elif issubclass(type(each), LRScheduler):
+            session.frame.settings.schedulers.add(each)
         elif issubclass(type(each), DistributedDataParallel):
             session.updates.replicas.wrappers.add(each)
     if enter(claims=True):

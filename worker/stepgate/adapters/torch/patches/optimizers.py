@@ -1,7 +1,7 @@
 """Patches on optimizers and on GradScaler: where an update is judged, dropped and counted."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -25,6 +26,9 @@ from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.patches.calls import open_call
 from stepgate.adapters.torch.patches.following import enter, is_replaying, leave, session
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
+
+_SCHEDULER_ROOTS = ("LRScheduler", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau")
+"""All others call the first one's `__init__`."""
 
 
 class Stepping:
@@ -69,7 +73,9 @@ class Stepping:
         if Stepping.scaler is None:
             return PLAIN
         found_inf = getattr(self.optimizer, "found_inf", None)
-        return Update(False if found_inf is None else found_inf, scale_of(Stepping.scaler))
+        scaled = getattr(self.optimizer, "grad_scale", None) is not None
+        dropped = False if found_inf is None else found_inf
+        return Update(dropped, scale_of(Stepping.scaler), still_scaled=scaled)
 
     def around(self, closure: Function) -> Function:
         """With a closure, the gradients exist only once the optimizer has called it."""
@@ -104,6 +110,9 @@ def install() -> None:
     wrap(Optimizer, "__init__", _made)
     for owner in (nn.Module, Optimizer):
         wrap(owner, "zero_grad", _zero_grad)
+    for scheduler in (LRScheduler, *LRScheduler.__subclasses__()):
+        if "__init__" in vars(scheduler) and scheduler.__name__ in _SCHEDULER_ROOTS:
+            wrap(scheduler, "__init__", _scheduler_made)
     wrap(GradScaler, "scale", _scale)
     wrap(GradScaler, "step", _scaled_step)
     register_optimizer_step_pre_hook(_internals.never_inlined(_before_step))
@@ -123,6 +132,19 @@ def _made(original: Function) -> Function:
         finally:
             if followed:
                 leave()
+
+    return init
+
+
+def _scheduler_made(original: Function) -> Function:
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(self, *args, **kwargs)
+        except BaseException as error:
+            hide_frames(error)
+            raise
+        if not is_dynamo_compiling() and isinstance(self, Hashable):
+            session.frame.settings.schedulers.add(self)
 
     return init
 
@@ -211,6 +233,7 @@ def _scale(original: Function) -> Function:
     def scale(self: Any, outputs: Any) -> Any:
         if not is_dynamo_compiling() and self.is_enabled() and enter():
             session.scaling(outputs)
+            session.frame.scalers.add(self)
             leave()
         return original(self, outputs)
 

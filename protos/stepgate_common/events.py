@@ -1,13 +1,19 @@
-"""The messages of a TensorBoard event file.
+"""The messages and the records of a TensorBoard event file.
 
-They live in a private descriptor pool, so that TensorFlow can be imported beside them.
+The messages live in a private descriptor pool, so that TensorFlow can be imported beside them.
 """
 
+import functools
+import struct
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 _Field = descriptor_pb2.FieldDescriptorProto
+FILE_VERSION = "brain.Event:2"
+_CASTAGNOLI = 0x82F63B78
+_MASK_DELTA = 0xA282EAD8
+_ALL_BITS = 0xFFFFFFFF
 _PACKAGE = "stepgate.events"
 
 # Each field is "type name number"; "*" marks a repeated one and "|" a member of the oneof.
@@ -51,3 +57,27 @@ HistogramProto = _CLASSES["HistogramProto"]
 Summary = _CLASSES["Summary"]
 Summary.Value = _CLASSES["Value"]
 Summary.Image = _CLASSES["Image"]
+
+
+@functools.cache
+def _crc_table() -> list[int]:
+    table = list(range(256))
+    for _ in range(8):
+        table = [crc >> 1 ^ (_CASTAGNOLI if crc & 1 else 0) for crc in table]
+    return table
+
+
+def checksum(data: bytes) -> bytes:
+    """Return the masked CRC-32C that follows each part of a record."""
+    crc, table = _ALL_BITS, _crc_table()
+    for byte in data:
+        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
+    crc ^= _ALL_BITS
+    return struct.pack("<I", (crc >> 15 | crc << 17) + _MASK_DELTA & _ALL_BITS)
+
+
+def as_record(event: Any) -> bytes:
+    """Return an event as a file holds it."""
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return bytes(length + checksum(length) + data + checksum(data))

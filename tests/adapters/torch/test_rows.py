@@ -1,0 +1,99 @@
+"""The dataset rows of a NaN, an error and a spike."""
+
+import pytest
+
+
+def only(console, key="findings"):
+    (found,) = console("findings")[key]
+    return found
+
+
+WAYS = ["plain", "subset", "workers", "unordered", "ahead", "thread", "skipping", "chunks"]
+
+
+@pytest.mark.parametrize("how", [*WAYS, "accumulated", "told", "ranks"])
+def test_a_nan_names_its_one_row(watched, how):
+    _, console = watched("rows.a_zero", how, ranks=2 if how == "ranks" else 1)
+    found = console("findings")["findings"][0]
+    assert (found["kind"], found["rows"], found["whole_batch"]) == ("non_finite", [41], False)
+    listed = console(f"batch step {found['step']} --all")["rows"]
+    assert len(listed) == {"accumulated": 32, "chunks": 16, "ranks": 16}.get(how, 8)
+    assert [row["row"] for row in listed if row["bad"]] == [41] == [listed[0]["row"]]
+    assert (listed[0]["rank"], listed[0]["micro_batch"]) == (found["rank"], found["micro_batch"])
+
+
+def test_rows_may_have_names(watched):
+    assert only(watched("rows.a_zero", "names")[1])["rows"] == ["41.png"]
+
+
+@pytest.mark.parametrize("how", ["sorted", "permuted"])
+def test_a_batch_that_was_reordered_is_listed_whole(watched, how):
+    found = only(watched("rows.a_zero", how)[1])
+    assert found["whole_batch"] and len(found["rows"]) == 8 and 41 in found["rows"]
+
+
+def test_a_feature_is_not_taken_for_a_row(watched):
+    found = only(watched("rows.a_dead_feature")[1])
+    assert found["whole_batch"] and found["rows"] == list(range(6))
+
+
+def test_a_batch_that_the_script_leaves_is_the_one_listed(watched):
+    assert only(watched("rows.left_alone")[1], "warnings")["rows"] == list(range(40, 48))
+
+
+@pytest.mark.parametrize("how", ["dataset", "worker", "label", "token"])
+def test_an_error_names_its_one_row(watched, how):
+    found = only(watched("rows.an_error", how)[1])
+    assert (found["kind"], found["rows"], found["whole_batch"]) == ("exception", [41], False)
+
+
+@pytest.mark.parametrize(("how", "rows"), [("own", list(range(40, 48))), ("afterwards", None)])
+def test_another_error_lists_its_batch_if_it_has_one(watched, how, rows):
+    found = only(watched("rows.an_error", how)[1])
+    assert (found["rows"], found["whole_batch"]) == (rows, bool(rows))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *([loss] for loss in ("mse", "l1", "huber", "by_hand", "flat")),
+        *(["mse", how] for how in ("accumulated", "scaled", "ranks", "device")),
+    ],
+    ids="-".join,
+)
+def test_a_spike_names_its_rows_and_layers(watched, arguments):
+    _, console = watched("rows.a_spike", *arguments, ranks=2 if "ranks" in arguments else 1)
+    found = only(console, "warnings")
+    assert (found["kind"], found["step"], found["whole_batch"]) == ("loss_spike", 60, False)
+    assert sorted(found["rows"]) == [41, 97] and console("findings")["findings"] == []
+    explained = console("why")
+    assert {row["row"] for row in explained["rows"][:2]} == {41, 97}
+    assert explained["series"][0]["peak"]["step"] == 60 == explained["layers"][0]["step"]
+    if arguments[0] == "mse":
+        assert found["layers"][0]["value"] > 30 * found["layers"][0]["usual"]
+        shares = [row["loss"] for row in console("batch step 60 --all --rank 0")["rows"]]
+        loss = console("plot --steps 60:60 --rank 0")["series"][0]["values"]
+        assert [sum(shares)] == pytest.approx(loss, 1e-4)
+        ours, own = (each["values"] for each in console("plot grad_norm own_norm")["series"])
+        assert ours == pytest.approx(own, 1e-4) and max(ours) > 10
+
+
+def test_a_spike_of_a_loss_with_no_known_terms_lists_the_whole_batch(watched):
+    found = only(watched("rows.a_spike", "unknown")[1], "warnings")
+    assert found["whole_batch"] and len(found["rows"]) == 8 and {41, 97} < set(found["rows"])
+
+
+def test_the_same_job_with_sound_rows_has_no_spike_and_a_spike_changes_no_bit(watched, start):
+    assert watched("rows.a_spike", "mse", "", False)[1]("findings")["warnings"] == []
+    assert watched("rows.a_spike")[0].finish() == start("rows.a_spike").finish()
+
+
+@pytest.mark.parametrize("how", ["flattened", "time_major", "masked"])
+def test_a_spike_in_a_language_model_names_its_row(watched, how):
+    found = only(watched("rows.a_spike_of_tokens", how)[1], "warnings")
+    assert (found["step"], found["rows"]) == (150, [1203])
+
+
+def test_no_checkpoint_is_run_again_for_the_shares(watched):
+    job, console = watched("rows.checkpointed_loss")
+    assert job.finish() == "100\n" and only(console, "warnings")["whole_batch"]

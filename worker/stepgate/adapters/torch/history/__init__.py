@@ -1,0 +1,1 @@
+"""What the history has of a PyTorch step, and the states that `rewind` puts back."""

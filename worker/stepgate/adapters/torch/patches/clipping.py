@@ -1,0 +1,55 @@
+"""Patches on what clips gradients, whose norms are wanted from before that."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import wrapt
+from torch.compiler import is_dynamo_compiling
+
+from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.features import Feature
+from stepgate.adapters.torch.modes import Args, Kwargs, hide_frames
+from stepgate.adapters.torch.patches.following import enter, leave, session
+from stepgate.adapters.torch.patches.wrapping import Function, wrap
+
+_FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+
+
+def install() -> None:
+    """`clip_grad_norm_` may have been imported by name already, so what it calls is wrapped."""
+    utils = torch.nn.utils
+    if not _internals.missing(Feature.CLIPPING):
+        wrap(utils.clip_grad, _internals.CLIP_BY_NORM, partial(_clip, "norm", "max_norm"))
+        utils.clip_grads_with_norm_ = getattr(utils.clip_grad, _internals.CLIP_BY_NORM)
+    wrap(utils, "clip_grad_value_", partial(_clip, "value", "clip_value"))
+    wrapt.register_post_import_hook(_patch_fsdp1, _FSDP1)
+
+
+def _patch_fsdp1(module: Any) -> None:
+    wrap(module.FullyShardedDataParallel, "clip_grad_norm_", partial(_clip, "norm", "max_norm"))
+
+
+def _clip(by: str, argument: str, original: Function) -> Callable[..., Any]:
+    def clip(*args: Any, **kwargs: Any) -> Any:
+        followed = not is_dynamo_compiling() and enter()
+        try:
+            if followed:
+                session.before_clip(_words(by, argument, args, kwargs), sys._getframe(1))
+            return original(*args, **kwargs)
+        except BaseException as error:
+            hide_frames(error)
+            raise
+        finally:
+            if followed:
+                leave()
+
+    return clip
+
+
+@_internals.hidden_from_compiler
+def _words(by: str, argument: str, args: Args, kwargs: Kwargs) -> str:
+    limit = args[1] if len(args) > 1 else kwargs.get(argument)
+    return f"{by} {limit:g}" if isinstance(limit, int | float) else by

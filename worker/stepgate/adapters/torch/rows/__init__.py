@@ -1,0 +1,1 @@
+"""Which dataset rows a step trains on, and which of them are at fault."""
