@@ -99,7 +99,8 @@ def test_the_demos_bug_hunt(lab, open_tab, tmp_path):
     tab.see(".tensor .legend", "9 -Inf")
     eventually(lambda: [len(layer["data"]) for layer in tab.series(".heat")] == [71, 0, 0, 9])
     assert {cell["value"][1] for cell in tab.series(".heat")[3]["data"]} == {3}
-    *ranks, marks = tab.series(".curves .fill")
+    *ranks, bad, marks = tab.series(".curves .fill")
+    assert bad["data"] == [[37, 1]]
     assert [line["name"] for line in ranks] == [f"rank {rank}" for rank in range(4)]
     assert {0, 1, 37} <= {mark["xAxis"] for mark in marks["markLine"]["data"]}
     tab.choose("Curve", "Softmax:0")
