@@ -8,7 +8,7 @@ from typing import Any
 from stepgate_common.errors import StepgateError
 from stepgate_common.history.run import RunRecord
 from stepgate_common.transport.messages import copy_of
-from stepgate_protos.v1.worker_pb2 import Sample, Summary
+from stepgate_protos.v1.worker_pb2 import CollectiveLog, Sample, Summary
 
 MAX_SAMPLES = 128
 _STEPS_PER_JOB, _MOST_STEPS, _FEWEST_STEPS = 200_000, 4096, 128
@@ -35,6 +35,8 @@ class History(RunRecord):
         self.losses = array("f")
         self.samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         """The samples that the rules have yet to take."""
+        self.collectives: deque[CollectiveLog] = deque(maxlen=MAX_SAMPLES)
+        """Likewise, its collectives."""
         self.replica_group = ""
         """That of the latest sample. A rank with no replicas sends none."""
 
@@ -47,6 +49,8 @@ class History(RunRecord):
         for column, values in zip(columns, added, strict=True):
             column.fromlist(values[-self.limit :])
             del column[: -self.limit]
+        if summary.HasField("collectives"):
+            self.collectives.append(copy_of(summary.collectives))
         for sample in summary.samples[-MAX_SAMPLES:]:
             self.samples.append(copy_of(sample))
             self.replica_group = sample.replica_group

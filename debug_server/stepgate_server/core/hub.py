@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from async_timeout import timeout
 
 from stepgate_common.errors import StepgateError
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.directory import JobDirectory
@@ -117,7 +118,9 @@ class Hub:
             port.close()
             self.leave(job, worker, port)
         if not worker.status.done:
+            worker.history.collectives.append(copy_of(death.collectives))
             worker.status.death.CopyFrom(death)
+            worker.status.death.ClearField("collectives")
             worker.status.position.step = max(death.step, worker.status.position.step)
             worker.status.done = death.HasField("exit_status") and not death.exit_status
             self.touch(job)

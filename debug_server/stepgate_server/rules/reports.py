@@ -33,6 +33,14 @@ def merged(job: Job, kind: str) -> list[Finding]:
     return findings
 
 
+def as_warnings(job: Job, kind: str) -> list[Finding]:
+    """The same for what someone could mean. Each says how to silence it."""
+    findings = merged(job, kind)
+    for finding in findings:
+        finding.fix += f" If it is meant, give --ignore {kind}."
+    return findings
+
+
 def add_rows(first: Finding, others: list[Finding]) -> None:
     """Join those of one step. Rows that stand out on any rank outrank whole batches."""
     known = [each for each in (first, *others) if each.HasField("rows")]

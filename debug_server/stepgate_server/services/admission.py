@@ -6,6 +6,7 @@ from google.protobuf.message import DecodeError, Message
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.transport.bounds import MAX_FINDING_BYTES, cut_to
+from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.core.history import MAX_SAMPLES
 from stepgate_server.core.worker import MAX_REPORTS
@@ -18,6 +19,7 @@ MAX_SAMPLE_BYTES = 8 << 10
 MAX_BATCH = 8192
 """The most steps, and the most watched values, in one message."""
 MAX_CURVES = 512
+MAX_COLLECTIVES_BYTES, MAX_CALL_BYTES = 2 << 20, 2 << 10
 MAX_TENSOR_NAME = 1024
 MAX_COUNT = 2**62
 """Steps and sequence numbers are added to, and stored as signed 64-bit numbers."""
@@ -40,7 +42,11 @@ def parse_death_report(data: bytes) -> pb.ReportDeathRequest:
     _at_most(len(data), MAX_HELLO_BYTES, "bytes in a report")
     report = parse(pb.ReportDeathRequest, data)
     _at_most(report.death.step, MAX_COUNT, "as a step or a count")
+    collectives = copy_of(report.death.collectives)
+    _check_collectives(collectives)
+    report.death.ClearField("collectives")
     cut_to(report.death, MAX_STATUS_BYTES)
+    report.death.collectives.CopyFrom(collectives)
     return report
 
 
@@ -57,6 +63,7 @@ def parse_link_request(data: bytes) -> pb.LinkRequest:
     _at_most(max(len(summary.steps), len(summary.watched)), MAX_BATCH, "values in a batch")
     _at_most(max(len(summary.batches), len(summary.layers)), MAX_BATCH, "values in a batch")
     _at_most(len(summary.curves), MAX_CURVES, "curves in a message")
+    _check_collectives(summary.collectives)
     at = status.position
     counts = [status.seq, status.next_gate, status.dropped, status.stop.number]
     counts += [status.replay.number, status.replay.step, abs(at.first_step)]
@@ -76,6 +83,17 @@ def parse_link_request(data: bytes) -> pb.LinkRequest:
             watched.stats.name = watched.stats.name[:MAX_TENSOR_NAME]
     _at_most(max(counts), MAX_COUNT, "as a step or a count")
     return message
+
+
+def _check_collectives(log: pb.CollectiveLog) -> None:
+    _at_most(log.ByteSize(), MAX_COLLECTIVES_BYTES, "bytes of collectives in a message")
+    _at_most(
+        max((max(run.first, run.step) for run in log.runs), default=0),
+        MAX_COUNT,
+        "as a step or a count",
+    )
+    for call in log.calls:
+        cut_to(call, MAX_CALL_BYTES)
 
 
 def _check_hello(hello: pb.Hello) -> None:

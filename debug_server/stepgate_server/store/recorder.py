@@ -127,6 +127,7 @@ class Recorder:
     def _hear_summary(self, job: Job, worker: Worker, summary: pb.Summary) -> None:
         kept = copy_of(summary)
         kept.ClearField("samples")
+        kept.ClearField("collectives")
         if self._summary_bytes + kept.ByteSize() > MAX_SUMMARY_BYTES:
             self._unheard_steps += len(kept.steps)
         else:

@@ -277,16 +277,18 @@ class Group(_message.Message):
     def __init__(self, name: _Optional[str] = ..., issued: _Optional[int] = ..., completed: _Optional[int] = ..., pending: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Death(_message.Message):
-    __slots__ = ("signal", "exit_status", "step", "stack")
+    __slots__ = ("signal", "exit_status", "step", "stack", "collectives")
     SIGNAL_FIELD_NUMBER: _ClassVar[int]
     EXIT_STATUS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
     signal: str
     exit_status: int
     step: int
     stack: _finding_pb2.RankStack
-    def __init__(self, signal: _Optional[str] = ..., exit_status: _Optional[int] = ..., step: _Optional[int] = ..., stack: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ...) -> None: ...
+    collectives: CollectiveLog
+    def __init__(self, signal: _Optional[str] = ..., exit_status: _Optional[int] = ..., step: _Optional[int] = ..., stack: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ..., collectives: _Optional[_Union[CollectiveLog, _Mapping]] = ...) -> None: ...
 
 class ReportDeathRequest(_message.Message):
     __slots__ = ("incarnation", "death")
@@ -351,7 +353,7 @@ class Stop(_message.Message):
     def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ..., loss: _Optional[float] = ..., goal: _Optional[int] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples", "nan_steps", "curves", "batches", "layers")
+    __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples", "nan_steps", "curves", "batches", "layers", "collectives")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +364,7 @@ class Summary(_message.Message):
     CURVES_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedScalarFieldContainer[int]
     seconds: _containers.RepeatedScalarFieldContainer[float]
     load_seconds: _containers.RepeatedScalarFieldContainer[float]
@@ -372,7 +375,8 @@ class Summary(_message.Message):
     curves: _containers.RepeatedCompositeFieldContainer[_history_pb2.Curve]
     batches: _containers.RepeatedCompositeFieldContainer[_history_pb2.Batch]
     layers: _containers.RepeatedCompositeFieldContainer[_history_pb2.LayerSample]
-    def __init__(self, steps: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., load_seconds: _Optional[_Iterable[float]] = ..., losses: _Optional[_Iterable[float]] = ..., watched: _Optional[_Iterable[_Union[Watched, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., nan_steps: _Optional[_Iterable[int]] = ..., curves: _Optional[_Iterable[_Union[_history_pb2.Curve, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[_history_pb2.Batch, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerSample, _Mapping]]] = ...) -> None: ...
+    collectives: CollectiveLog
+    def __init__(self, steps: _Optional[_Iterable[int]] = ..., seconds: _Optional[_Iterable[float]] = ..., load_seconds: _Optional[_Iterable[float]] = ..., losses: _Optional[_Iterable[float]] = ..., watched: _Optional[_Iterable[_Union[Watched, _Mapping]]] = ..., samples: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., nan_steps: _Optional[_Iterable[int]] = ..., curves: _Optional[_Iterable[_Union[_history_pb2.Curve, _Mapping]]] = ..., batches: _Optional[_Iterable[_Union[_history_pb2.Batch, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerSample, _Mapping]]] = ..., collectives: _Optional[_Union[CollectiveLog, _Mapping]] = ...) -> None: ...
 
 class Watched(_message.Message):
     __slots__ = ("step", "stats")
@@ -416,3 +420,43 @@ class UploadRequest(_message.Message):
 class UploadResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class CollectiveLog(_message.Message):
+    __slots__ = ("runs", "calls")
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    runs: _containers.RepeatedCompositeFieldContainer[CollectiveRun]
+    calls: _containers.RepeatedCompositeFieldContainer[CollectiveCall]
+    def __init__(self, runs: _Optional[_Iterable[_Union[CollectiveRun, _Mapping]]] = ..., calls: _Optional[_Iterable[_Union[CollectiveCall, _Mapping]]] = ...) -> None: ...
+
+class CollectiveRun(_message.Message):
+    __slots__ = ("group", "first", "unseen", "step", "calls")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    UNSEEN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    first: int
+    unseen: int
+    step: int
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, group: _Optional[int] = ..., first: _Optional[int] = ..., unseen: _Optional[int] = ..., step: _Optional[int] = ..., calls: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CollectiveCall(_message.Message):
+    __slots__ = ("id", "kind", "payload", "layer", "frames", "own_reduction", "branches")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    OWN_REDUCTION_FIELD_NUMBER: _ClassVar[int]
+    BRANCHES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    kind: str
+    payload: str
+    layer: str
+    frames: _containers.RepeatedCompositeFieldContainer[_finding_pb2.Location]
+    own_reduction: bool
+    branches: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., payload: _Optional[str] = ..., layer: _Optional[str] = ..., frames: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., own_reduction: bool = ..., branches: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -82,7 +82,7 @@ class Agent:
         )
         self._gate, self._outbox = self._protocol.gate, self._protocol.outbox
         self._activity = self._protocol.activity
-        self.replays = self._protocol.replays
+        self.replays, self.collective_log = self._protocol.replays, self._outbox.collectives
         self._turn = threading.RLock()  # Held through a hold, so other threads wait their turn.
         self._stops = StopDecider(self.filters, lambda frame, at: with_text(at))
         self._sampler = Sampler()
@@ -293,6 +293,8 @@ class Agent:
         """Report that a step's update was applied or dropped, and stand at the next gate."""
         with self._turn:
             step, now = self._gate.step, time.perf_counter()
+            if (rate := self.history.highest_rate()) is not None:
+                self._reporter.saw_rate(frame, rate)
             times, sentinels = (now - self._step_began, load_seconds), self._sentinels
             if spike := self.history.step_done(frame, step, self.steps_done, times, sentinels):
                 self._reporter.spiked(frame, *spike)

@@ -37,6 +37,7 @@ class StepHistory:
         self._awaited: tuple[int, LayerProbe] | None = None
         self._due, self._slow, self._after_nan = True, False, False
         self._pause = 0
+        self._logged_rate: float | None = None
         self._cost = self._step_seconds = self._memory_at = 0.0
         self._stride = MIN_STRIDE
         self._own = set(_ALWAYS_OURS)
@@ -95,6 +96,11 @@ class StepHistory:
         self._due = not (step + 1) % stride
         return None if spike is None else (spike, batches)
 
+    def highest_rate(self) -> float | None:
+        """Return the step's learning rate. Where we know of none, the script may have logged it."""
+        rates = [value for name, value in self.figures.items() if name.startswith("learning_rate")]
+        return max(rates, default=self._logged_rate)
+
     def step_so_far(self, frame: LiveFrame, step: int, sentinels: Sentinels) -> None:
         """At a hold inside a step, which may never end, send its figures and its rows."""
         loss = {} if sentinels.known_loss is None else {"loss": sentinels.loss}
@@ -118,6 +124,7 @@ class StepHistory:
             step, name, value = told.logged.popleft()
             with suppress(TypeError, ValueError):
                 number = value if isinstance(value, float) else float(value())
+                self._logged_rate = number if name == "learning_rate" else self._logged_rate
                 taken = name in self._own or name in self.figures
                 self.add_figures(step or 0, {f"logged/{name}" if taken else name: number})
 

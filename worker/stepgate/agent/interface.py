@@ -247,6 +247,10 @@ class LiveFrame(Frame):
     def optimizers(self) -> OptimizerSettings:
         return OptimizerSettings()
 
+    def schedule_line(self) -> Location | None:
+        """Return where the learning rate's schedule was made, if known."""
+        return None
+
     def state_names(self) -> Sequence[str]:
         """Name all that `keep_state` copies, if `read` and `write` serve for that."""
         raise UnsupportedError("this framework's state cannot be kept.")

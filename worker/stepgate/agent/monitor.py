@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepgate.agent import monitor_process
+from stepgate.agent.collective_log import SHARED_BYTES, CollectiveWriter
 from stepgate.agent.memory_file import memory_file
 from stepgate.agent.monitor_process import DISMISSED, SLOTS, STEP, THREAD
 from stepgate_common.transport.address import Address
@@ -23,7 +24,8 @@ START_SECONDS = 10.0
 class Monitor:
     """The two share a page of counters, and a pipe that closes when the worker is gone."""
 
-    def __init__(self) -> None:
+    def __init__(self, collectives: CollectiveWriter) -> None:
+        self._collectives = collectives
         self.counters = memoryview(bytearray(8 * SLOTS)).cast("Q")
         self._pipe: int | None = None
         self._has_fault_handler = False
@@ -35,8 +37,12 @@ class Monitor:
             return False
         page, (theirs, ours) = memory_file("stepgate"), os.pipe()
         try:
-            os.ftruncate(page, 8 * SLOTS)
-            self.counters = memoryview(mmap.mmap(page, 8 * SLOTS)).cast("Q")
+            os.ftruncate(page, 8 * SLOTS + SHARED_BYTES)
+            shared = memoryview(mmap.mmap(page, 8 * SLOTS + SHARED_BYTES))
+            self.counters, self._collectives.shared = (
+                shared[: 8 * SLOTS].cast("Q"),
+                shared[8 * SLOTS :],
+            )
             orders = {
                 "pid": os.getpid(),
                 "pipe": theirs,
@@ -78,6 +84,7 @@ class Monitor:
         """In a forked child, which must neither keep the pipe open nor write to it."""
         pipe, self._pipe = self._pipe, None
         self.counters = memoryview(bytearray(8 * SLOTS)).cast("Q")
+        self._collectives.shared = memoryview(bytearray(SHARED_BYTES))
         if pipe is not None and self._has_fault_handler:
             with suppress(OSError):
                 os.dup2(2, pipe, inheritable=False)

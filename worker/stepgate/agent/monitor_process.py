@@ -68,7 +68,9 @@ def _wait_status(pid: int, handle: int) -> int | None:
 def _report(orders: dict[str, Any], status: int | None, dump: bytes, counters: Any) -> None:
     sys.path += orders["path"]
     import grpc
+    from google.protobuf.message import DecodeError
 
+    from stepgate.agent.collective_log import SHARED_BYTES, left_behind
     from stepgate.agent.dumps import read_dump
     from stepgate.agent.usercode import is_user_file
     from stepgate_common.transport.address import parse_address
@@ -79,6 +81,8 @@ def _report(orders: dict[str, Any], status: int | None, dump: bytes, counters: A
     death = Death(step=counters[STEP], signal=_signal_name(status, dump))
     if status is not None and os.WIFEXITED(status):
         death.exit_status = os.WEXITSTATUS(status)
+    with suppress(DecodeError):  # It may have died in the middle of a write.
+        death.collectives.CopyFrom(left_behind(os.pread(orders["page"], SHARED_BYTES, 8 * SLOTS)))
     if dump:
         script, thread = orders["script"], counters[THREAD]
         death.stack.CopyFrom(read_dump(dump, thread, lambda f: f == script or is_user_file(f)))

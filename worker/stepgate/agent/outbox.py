@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from stepgate.agent.collective_log import CollectiveWriter
 from stepgate.agent.interface import MicroBatch
 from stepgate_common.findings import least_needed
 from stepgate_common.history.rows import rows_to_proto
@@ -32,6 +33,7 @@ class Outbox:
 
     def __init__(self) -> None:
         self.dropped = 0
+        self.collectives = CollectiveWriter()
         self._steps: deque[_Step] = deque(maxlen=MAX_STEPS)
         self._figures: deque[tuple[int, Mapping[str, float]]] = deque(maxlen=MAX_STEPS)
         self._batches: deque[tuple[int, Sequence[MicroBatch]]] = deque(maxlen=MAX_BATCHES)
@@ -96,6 +98,7 @@ class Outbox:
             self._unsent.add(finding.id)
 
     def resend_findings(self) -> None:
+        self.collectives.described = set()
         with self._lock:
             self._unsent = set(self._findings)
 
@@ -107,6 +110,8 @@ class Outbox:
             _add_curves(message.summary, _take(self._figures))
         if self._batches:
             _add_batches(message.summary, _take(self._batches))
+        if self.collectives.has_news:
+            self.collectives.drain(message.summary.collectives)
         if self._layers:
             _add_layers(message.summary, _take(self._layers))
         if self._watched or self._samples:

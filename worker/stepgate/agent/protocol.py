@@ -65,7 +65,7 @@ class WorkerProtocol:
         self.kept = KeptStates()
         self.on_rewind: Callable[[], None] = lambda: None
         self.activity = Activity()
-        self.monitor = Monitor()
+        self.monitor = Monitor(self.outbox.collectives)
         self._clock = ProgressClock(self.activity, identity.world_size)
         self.timeouts = Timeouts(self.activity, self._clock)
         self.link = Link(addresses, self, dial)

@@ -6,7 +6,8 @@ from stepgate.agent import batch_frame, faults, rows
 from stepgate.agent.interface import LiveFrame, MicroBatch, Observation, Sentinels
 from stepgate.agent.protocol import WorkerProtocol
 from stepgate.agent.spikes import Spike
-from stepgate.agent.usercode import raise_stack, source_lines, user_stack
+from stepgate.agent.usercode import raise_stack, source_lines, user_stack, with_text
+from stepgate.agent.zero_rate import ZeroRate
 from stepgate_common.control.stops import NanStreak, fault_stop, holds_for
 from stepgate_common.frame import Node
 from stepgate_common.inspection.inspector import Inspector, TensorFilter
@@ -32,6 +33,7 @@ class FaultReporter:
         self.streak = NanStreak()
         self._warning: Finding | None = None
         self._drops = 0
+        self._zero_rate = ZeroRate()
         self._spikes: list[float] = []
 
     def inspect(self, frame: LiveFrame, error: BaseException | None = None) -> Inspector:
@@ -71,6 +73,13 @@ class FaultReporter:
             inspector = Inspector(batch_frame.BatchFrame(inputs), self._gate.step, source_lines)
             self._protocol.keep_evidence(finding, inspector, max_bytes)
         self.record(finding)
+
+    def saw_rate(self, frame: LiveFrame, rate: float) -> None:
+        if (finding := self._zero_rate.add(self._gate.step, rate)) is not None:
+            if not finding.id and (at := frame.schedule_line() or next(iter(user_stack()), None)):
+                finding.location.CopyFrom(with_text(at))
+            self._protocol.outbox.number(finding)
+            self.record(copy_of(finding))
 
     def _non_finite(self, frame: LiveFrame, inspector: Inspector, sentinels: Sentinels) -> Finding:
         finding = faults.non_finite(inspector, sentinels, self._gate.step)

@@ -26,6 +26,10 @@ _FROM_THE_START = (
     "data-parallel wrapper so that gradients are averaged, and that the optimizer's settings do "
     "not depend on the rank."
 )
+_TENSOR_PARALLEL = (
+    "Tensor parallel leaves this weight whole on every rank. Start it from one seed, and if it "
+    "sees only this rank's heads or positions, sum its gradient over the group."
+)
 _LATER = (
     "Look for what only some ranks did just before: loading a checkpoint, stepping a scheduler, "
     "skipping an update, or changing weights or gradients after the all-reduce."
@@ -86,7 +90,8 @@ class Divergence:
         if not split:
             return []
         split.sort(key=lambda splits: min(each.step for each in splits.values()))
-        finding = _describe(split[0])
+        group = next(name for name, splits in self._splits.items() if splits is split[0])
+        finding = _describe(group, split[0])
         if others := [r for splits in split[1:] for r in _ranks(next(iter(splits.values())))]:
             finding.consequences.append(f"the replica groups of {name_ranks(others)} differ too")
         return [finding]
@@ -96,7 +101,7 @@ def _ranks(split: _Split) -> list[int]:
     return [rank for alike in split.groups for rank in alike]
 
 
-def _describe(splits: dict[str, _Split]) -> Finding:
+def _describe(group: str, splits: dict[str, _Split]) -> Finding:
     name = min(splits, key=lambda name: (splits[name].step, name))
     first = splits[name]
     finding = Finding(kind="replica_divergence", step=first.step, subject=name, evidence="observed")
@@ -114,4 +119,6 @@ def _describe(splits: dict[str, _Split]) -> Finding:
     if more := len(splits) - 1:
         finding.message += f" {more} more sampled weight{'s differ' if more > 1 else ' differs'}."
     finding.fix = _FROM_THE_START if first.agreed_at is None else _LATER
+    if "tensor-parallel" in group:
+        finding.fix = _TENSOR_PARALLEL
     return finding

@@ -195,3 +195,71 @@ def ignores_all_labels_on_rank_1(how):
     model = FSDP(Net(), device_id=torch.device("cpu")) if how == "fsdp1" else shared(Net(), how)[0]
     train(model, data)
     digest(model)
+
+
+def reduces(how):
+    """From step 5 on, something that the ranks exchange may go wrong."""
+    model, first = DDP(Net()), rank() == 0
+
+    def mean(value):
+        dist.all_reduce(total := torch.tensor([float(value)]))
+        return total / dist.get_world_size()
+
+    optimizer = sgd(model)
+    for step, batch in enumerate(batches(8)):
+        train(model, [batch], optimizer)
+        odd = step == 4 and rank() == 1
+        if how == "dtype":
+            dtype = torch.int32 if odd else torch.float32
+            dist.all_reduce(torch.ones(4, dtype=dtype))  # line: dtype
+        elif how == "size":
+            dist.all_reduce(torch.ones(64 if odd else 4))  # line: size
+        elif how == "paths":
+            if odd:
+                mean(0.5)
+            if not odd or step == 7:
+                mean(step)
+        elif how == "two_lines" and first:
+            dist.broadcast(torch.ones(3), 0)
+        elif how == "two_lines":
+            dist.broadcast(torch.empty(3), 0)
+        elif how == "dummy":
+            if odd:
+                mean(0)
+                continue
+            mean(step)
+        elif how == "uneven":
+            dist.all_gather_object([None] * dist.get_world_size(), "x" * (1 + 50 * rank()))
+            (dist.send if first else dist.recv)(torch.ones(1), 1 - rank())
+            mean(step)
+
+
+def skips_a_layer(on_rank):
+    """The layers are of one size, so gloo pairs their all-gathers without a word."""
+    from torch.distributed.fsdp import fully_shard
+
+    class Dropping(nn.Sequential):
+        def forward(self, x, left_out):
+            for number, layer in enumerate(self):
+                x = x if number == left_out else layer(x)  # line: layers
+            return x
+
+    model, mesh = Dropping(*(nn.Linear(6, 6) for _ in range(3))), dist.init_device_mesh("cpu", (2,))
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(batches(8)):
+        F.cross_entropy(model(x, 0 if step == 5 and rank() in on_rank else 1), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def tensor_parallel(how):
+    from torch.distributed.tensor import parallel
+
+    model = Net(nn.LayerNorm(4) if how == "local_norm" else None)
+    torch.manual_seed(rank() if how == "own_seed" else 0)
+    whole = nn.Sequential(model, nn.Linear(3, 3))
+    plan = {"body": parallel.ColwiseParallel(), "head": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, dist.init_device_mesh("cpu", (2,)), plan)
+    train(whole, batches(seed=0), torch.optim.SGD(whole.parameters(), 0.05, foreach=False))

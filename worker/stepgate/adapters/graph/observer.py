@@ -11,6 +11,7 @@ import numpy as np
 from stepgate.adapters.drops import Drops
 from stepgate.adapters.graph.frame import GraphFrame
 from stepgate.adapters.graph.history import Epochs, RunHistory, RunKind
+from stepgate.adapters.losses.checks import faults_of_loss
 from stepgate.agent.agent import Agent
 from stepgate.agent.interface import UNKNOWN, Sentinels, Verdict
 from stepgate.graph.base.errors import CancelledError, OpError, OutOfRangeError
@@ -57,6 +58,8 @@ class GraphObserver:
         if kind.info.training and not kind.runs:
             self._resume(frame)
         agent.run(frame)
+        if kind.info.loss and kind.info.training and not kind.runs:
+            self._check_loss(frame, kind)
         try:
             if agent.wants_ops:
                 self._trace(frame, fetches, feed_dict)
@@ -101,6 +104,13 @@ class GraphObserver:
         with suppress(ValueError, TypeError, StepgateError):  # The global step is of no use.
             if (global_step := get_global_step(frame.graph)) is not None:
                 self.agent.resume_from(int(frame.read(global_step.name)))
+
+    def _check_loss(self, frame: GraphFrame, kind: RunKind) -> None:
+        with self.agent.containment:
+            ops = [*(feed.op for feed in kind.fed), *kind.ops]
+            nodes = [frame.node(op) for op in ops if op.forward is None]
+            for found in faults_of_loss(nodes, kind.info.loss):
+                self.agent.report(frame, found)
 
     def _count_epoch(self, run: PlanRun) -> None:
         if (progress := THIS_RUN.progress) is not None:

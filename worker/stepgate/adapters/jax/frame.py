@@ -15,10 +15,12 @@ from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.jax import arrays
 from stepgate.adapters.jax._internals import ArgumentSet
 from stepgate.adapters.jax.layout import Arguments, Layout
+from stepgate.adapters.jax.nodes import pads_implicitly
 from stepgate.adapters.jax.program import JaxprOp, JaxprValue
 from stepgate.adapters.jax.replay import JaxprReplay
 from stepgate.adapters.jax.tracing import CheckPlan, TracedStep, WatchedStep, describe
-from stepgate.agent.interface import UNKNOWN, Sentinels
+from stepgate.adapters.losses.checks import faults_of_loss
+from stepgate.agent.interface import UNKNOWN, Observation, Sentinels
 from stepgate_common.errors import UnsupportedError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_protos.v1.tensor_pb2 import TensorStats
@@ -91,6 +93,17 @@ class JaxFrame(CompiledFrame):
         self._note_infinite()
         if (layout := self._layout) is not None:
             self.info = self._step.info = describe(self._arguments, layout)
+
+    def faults_of_loss(self) -> list[Observation]:
+        program, layout = self._trace.program, self._trace.layout
+        if program is None or layout is None or layout.loss is None or not layout.training:
+            return []
+        described = self._trace.description
+        implicit = {node.name for op, node in described.nodes.items() if pads_implicitly(op)}
+        nodes = [*self.sources(), *described.nodes.values()]
+        return faults_of_loss(
+            nodes, described.names.get(program.results[layout.loss], ""), implicit
+        )
 
     def restored_steps(self) -> int:
         """Return the `count` of an Optax state, or the `step` of a train state, or else 0."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from stepgate.agent.usercode import MAX_FRAMES, is_user_file
 from stepgate_common.frame import Location, Node, Role
 
 MAX_ATTRIBUTE_TEXT = 120
+_EXPLICIT = ("expand_dims", "rewriting_take", "reshape", "batcher", "broadcast_to")
 _PREFIXES = {Role.BACKWARD: ["gradients"], Role.UPDATE: ["update"]}
 
 
@@ -52,6 +54,15 @@ class JaxprNodes:
     def names_of(self, tensors: Iterable[JaxprValue]) -> list[str]:
         """Name those that are not literals."""
         return [self.names[tensor] for tensor in tensors if tensor in self.names]
+
+
+def pads_implicitly(op: JaxprOp) -> bool:
+    """Whether an op adds leading axes because an operator's arguments differ in rank."""
+    if op.kind != "broadcast_in_dim" or not op.context.tracebacks:
+        return False
+    frames = _internals.frames_in(op.context.tracebacks[0])
+    own = takewhile(lambda frame: not is_user_file(frame[0]), frames)
+    return bool(frames) and not any(word in name for _, _, name in own for word in _EXPLICIT)
 
 
 def _user_frames(traceback: Any) -> list[Location]:

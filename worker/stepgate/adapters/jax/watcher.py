@@ -49,6 +49,8 @@ class Watcher:
         with self._agent.containment:
             frame.foresee()
             self._agent.resume_from(frame.restored_steps())
+            for found in frame.faults_of_loss():
+                self._agent.report(frame, found)
 
     def _is_traced(self, arguments: Any) -> bool:
         if not _internals.is_tracing(arguments):

@@ -54,6 +54,7 @@ _NEEDS = {
         "utils.data.dataloader._BaseDataLoaderIter._next_index",
         "utils.data.dataloader._MultiProcessingDataLoaderIter._get_data",
         "_utils.ExceptionWrapper.reraise",
+        "utils.data._utils.fetch._MapDatasetFetcher.fetch",
     ],
     Feature.CLIPPING: ["nn.utils.clip_grad._clip_grads_with_norm_"],
     Feature.LOADER_STACKS: ["utils.data._utils.worker._worker_loop"],
@@ -135,6 +136,7 @@ class _Missing:
 DispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", _Missing)
 LoaderIterator = _find("utils.data.dataloader._BaseDataLoaderIter", _Missing)
 WorkersIterator = _find("utils.data.dataloader._MultiProcessingDataLoaderIter", _Missing)
+MapFetcher = _find("utils.data._utils.fetch._MapDatasetFetcher", _Missing)
 WorkerError = _find("_utils.ExceptionWrapper", _Missing)
 DRAW, RECEIVE = "_next_index", "_get_data"
 """In those iterators: where a sampler is asked, and where a worker's batch arrives."""
@@ -206,6 +208,7 @@ class unobserved:
     """For our own work on plain tensors: no mode sees it, and autograd and autocast stay out."""
 
     __slots__ = ("_guards",)
+    _guards: tuple[Any, ...]
 
     def __enter__(self) -> None:
         self._guards = functions_disabled(), _C._DisableTorchDispatch(), _C._DisableAutocast()
@@ -215,6 +218,17 @@ class unobserved:
     def __exit__(self, *error: Any) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(*error)
+
+
+class unseen_by_modes(unobserved):
+    """The same, but a call computes as the script's own would, under its autocast."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        self._guards = functions_disabled(), _C._DisableTorchDispatch()
+        for guard in self._guards:
+            guard.__enter__()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -321,6 +335,14 @@ def collate_of(iterator: Any) -> Any:
     return _attribute(iterator, "_collate_fn", Feature.ROWS)
 
 
+def sampler_of(iterator: Any) -> Any:
+    return _attribute(iterator, "_index_sampler", Feature.ROWS)
+
+
+def workers_of(iterator: Any) -> int:
+    return int(_attribute(iterator, "_num_workers", Feature.ROWS) or 0)
+
+
 def batch_being_drawn(iterator: Any) -> int:
     """Return a loader's number for it. One with no workers makes one batch at a time."""
     return int(getattr(iterator, "_send_idx", 0))
@@ -379,6 +401,12 @@ def saved_by(node: Any, name: str) -> Any:
         if hooked:
             raise LookupError(name)
     return getattr(node, f"_saved_{name}")
+
+
+def scaler_stages(scaler: Any) -> dict[int, str]:
+    """By an optimizer's id: "READY", "UNSCALED" or "STEPPED"."""
+    states = _attribute(scaler, "_per_optimizer_states", Feature.LOSS_SCALE) or {}
+    return {key: state["stage"].name for key, state in states.items()}
 
 
 def state_of_scaler(scaler: Any) -> list[Any]:
@@ -658,6 +686,32 @@ def fsdp2_weights(module: nn.Module) -> list[tuple[Tensor, nn.Module, str, Any]]
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     found = [each for group in groups if group is not None for each in group.fsdp_params]
     return [(e.sharded_param, e._module_info.module, e._module_info.param_name, e) for e in found]
+
+
+def fsdp2_was_parallel(state: Any) -> bool:
+    """Whether a weight was a DTensor before FSDP took it, as under tensor parallel."""
+    return bool(getattr(state, "is_dtensor", False))
+
+
+SHARDING_UNITS = ("unshard", "post_backward", "_all_gather_flat_param")
+"""The methods of FSDP in which one part of a model is gathered, or has its gradients reduced."""
+
+
+def sharding_unit(owner: Any) -> str:
+    """Name that part, given such a method's `self`; "" if it is something else."""
+    fields = getattr(owner, "__dict__", {})
+    if "_module_fqn" in fields:
+        return str(fields["_module_fqn"] or "the root module")
+    return f"FSDP unit {fields['_handle_index']}" if fields.get("_handle_index") is not None else ""
+
+
+def backend_for(group: Any, tensor: Tensor | None) -> Any:
+    """Return None if the group has none for that tensor's device."""
+    with suppress(AttributeError, RuntimeError, IndexError):
+        return unwrapped(
+            group._get_backend(group._device_types[0] if tensor is None else tensor.device)
+        )
+    return None
 
 
 @_needing(Feature.SHARDS)

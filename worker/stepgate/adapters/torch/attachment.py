@@ -47,6 +47,7 @@ class Attachment:
         self.has_peers = False
         self.updates = Updates()
         self.frame = self.updates.frame
+        self.checks = self.updates.silent
         self.waits = GroupWaits()
 
     @contained
@@ -74,6 +75,7 @@ class Attachment:
 
     def end(self) -> None:
         self.active = self.listening = False
+        self.updates.silent.early.drop()
         self.frame.start_step()
 
     @contained
@@ -100,6 +102,7 @@ class Attachment:
             accelerator.find()
             self.has_peers = self.updates.loading.has_peers = self.agent.identity.world_size > 1
             self.frame.habits.has_peers = self.has_peers
+            self.updates.silent.agent = self.agent
             self.frame.replays = self.agent.replays
             atexit.register(self.finish)
             # A forked child of multiprocessing runs these finalisers, and nothing from atexit.

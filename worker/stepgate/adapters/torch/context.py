@@ -11,6 +11,7 @@ class Context:
         "entry",
         "idle",
         "replay",
+        "scan",
         "suspended",
         "thread",
         "trace",
@@ -28,6 +29,8 @@ class Context:
         """The tape's entry for that call, if it runs the script's own code."""
         self.trace: Any = None
         """The trace that wants to know of inner modules, if any."""
+        self.scan: Any = None
+        """The scan that is looking inside that call, if any."""
         self.replay: Any = None
         """The replay under way, if any."""
         self.compiled = 0

@@ -332,6 +332,7 @@ class TorchFrame(RecordedStep):
         self, names: Sequence[str], limit: int, *, of_batch: bool
     ) -> Callable[[], Samples | None]:
         weights = {name: samples.of_weight(self._shared[1][name], limit) for name in names}
+        of_batch &= self._replicas.tensor_parallel is None  # Those ranks rightly share one.
         batch = samples.of_batch(self.tape, self.batch, self.trained, limit) if of_batch else []
         return samples.awaited(weights, batch)
 

@@ -33,7 +33,7 @@ from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.manual import ManualUpdates
 from stepgate.adapters.torch.modes import Args, Kwargs, name_of, without_modes
 from stepgate.adapters.torch.optimizers import weights_of
-from stepgate.adapters.torch.sites import stack_at
+from stepgate.adapters.torch.sites import FAR_FRAMES, site_of, stack_at
 from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
 from stepgate.adapters.torch.tensors import inner, local, rebuilt, storage_of, tensors_in
 from stepgate.agent.containment import contained
@@ -134,9 +134,14 @@ class TorchSession(Attachment):
             if not self._before_model(training):
                 return None
             frame.rows.model_called((args, kwargs), training=training)
+            self._check_call(target, (args, kwargs), caller, training=training)
             if training and self.has_peers and frame.batch is None:
                 frame.batch = rebuilt((args, kwargs), _detached), updates.loading.batch
         elif is_module or isinstance(target, type):
+            if self.checks.modes.evaluation is not None:
+                self.checks.modes.after_function(
+                    type(target).__name__.lower(), (args, kwargs), None
+                )
             if not self.listening:
                 return None
         elif not updates.optimizers.known:
@@ -149,6 +154,22 @@ class TorchSession(Attachment):
             self._show_received(trace, (args, kwargs))
             ends.name_inputs(trace, args, kwargs, entry.names, target if weights else None)
         return entry
+
+    def _check_call(
+        self, model: nn.Module, arguments: Any, caller: FrameType, *, training: bool
+    ) -> None:
+        checks, step = self.checks, self.frame.step
+        if not training:
+            checks.modes.evaluation_call(model, arguments, step, caller)
+            return
+        if checks.modes.training_call(model, step, caller):
+            checks.early.look_again()
+        if checks.modes.evaluation is not None:
+            checks.modes.training_reads(arguments)
+        if checks.early.wanted and self.agent is not None:
+            checks.early.begin()
+        if checks.early.scan is not None:
+            checks.early.scan.tell("model_called", *arguments)
 
     def _before_model(self, training: bool) -> bool:
         frame, updates = self.frame, self.updates
@@ -186,6 +207,8 @@ class TorchSession(Attachment):
         frame = self.frame
         frame.tape.end(entry, result)
         frame.habits.call_done(entry.random_state)
+        if self.checks.graphs.tagging:
+            self.checks.graphs.op_made(result, entry.site)
         if entry.kind is not EntryKind.MODEL:
             if not self._modular and any(slot.has_history for slot in entry.made or ()):
                 self._loose_ops()
@@ -193,7 +216,18 @@ class TorchSession(Attachment):
             return
         if frame.live is not None:
             ends.note_outputs(frame.live, result)
-        if self.machine.run is Run.EVALUATING:
+        checks = self.checks
+        if self.machine.run is not Run.EVALUATING:
+            if checks.early.scan is not None:
+                checks.early.scan.tell("model_returned", result)
+            if checks.graphs.wants_graph and entry.graph is not None:
+                made = next(each for each in tensors_in(result) if each.grad_fn is not None)
+                checks.graphs.graph_made(made, entry.site, frame.step)
+        else:
+            if checks.modes.evaluation is not None:
+                other = frame.rows.evaluates_other_loader
+                checks.modes.evaluated(entry.target, result, of_other_loader=other)
+            self.listening |= checks.wants_functions
             frame.output = result
             self._on(Event.EVALUATED)
             frame.output = None
@@ -223,6 +257,10 @@ class TorchSession(Attachment):
                 self._loose_ops()
         elif type(result) is Tensor and args and type(args[0]) is Tensor:
             self.frame.rows.fetched.derived(args[0], result, name_of(func))
+        if self.checks.graphs.tagging:
+            self.checks.graphs.op_made(result, site_of(caller, FAR_FRAMES))
+        if self.checks.modes.evaluation is not None:
+            self.checks.modes.after_function(name_of(func), call, result)
         tape = self.frame.tape
         if target is None:
             if "generator" not in kwargs or getattr(result, "requires_grad", True):
@@ -250,6 +288,8 @@ class TorchSession(Attachment):
         if self.machine.phase is not Phase.FORWARD and may_train and self._connect():
             self._forward_begins()
             self._on(Event.OPS)
+            if self.checks.early.wanted:
+                self.checks.early.begin()
 
     @contained
     def function_failed(self, func: Any, args: Args, kwargs: Kwargs, caller: FrameType) -> None:
@@ -313,6 +353,7 @@ class TorchSession(Attachment):
         if frame.tape.entries and not frame.tape.passes and not frame.tape.in_flight():
             if frame.tape.last_model is not None:
                 self.updates.loading.discard()
+                self.checks.early.drop()
                 if self.agent is not None:
                     self._on(Event.GRAPH_DROPPED)
             frame.start_step()
@@ -334,8 +375,13 @@ class TorchSession(Attachment):
         self.frame.rows.fetched.drawn(iterator, indices)
 
     @contained
-    def rows_fetched(self, iterator: Any, batch: Any) -> None:
-        self.frame.rows.fetched.fetched(iterator, batch)
+    def rows_fetched(self, iterator: Any, batch: Any, caller: FrameType) -> None:
+        rows = self.frame.rows.fetched.fetched(iterator, batch)
+        self.checks.data.fetched(iterator, batch, rows, caller)
+
+    @contained
+    def mode_set(self, module: nn.Module, training: bool, caller: FrameType) -> None:
+        self.checks.modes.mode_set(module, training, caller)
 
     @contained
     def fetch_failed(self, iterator: Any, error: BaseException, index: Any) -> None:
@@ -380,6 +426,7 @@ class TorchSession(Attachment):
             root = roots[0] if len(roots) == 1 and not given else None
             stopping = self.agent.may_hold_at_gate
             frame.rows.before_backward(found, root, self.agent.history, stopping=stopping)
+            self._check_backward(roots, entry)
         if (live := frame.live) is not None and not context.compiled:
             found.trace, stack = live, stack_at(caller)
             self._show_received(live, given)
@@ -391,6 +438,15 @@ class TorchSession(Attachment):
         if self.has_peers and accumulates and roots:
             self.exchanges.before_backward(roots[0])
         return found
+
+    def _check_backward(self, roots: Any, entry: Entry) -> None:
+        checks = self.checks
+        if checks.early.scan is not None:
+            checks.early.finish(roots, self.frame.rows.size)
+        if checks.data.latest is not None:
+            checks.data.latest.trained = True
+        if checks.graphs.wants_graph and roots and self.frame.tape.last_model is None:
+            checks.graphs.graph_made(roots[0], entry.site, self.frame.step)
 
     @contained
     def handed_on(self, gradients: Any) -> None:
@@ -434,7 +490,7 @@ class TorchSession(Attachment):
             self.updates.after_backward(agent, found)
             self.frame.has_gradients = True
             self.listening = retained or not self._modular or not self.updates.optimizers.known
-            self.listening |= self.frame.rows.fetched.is_ahead
+            self.listening |= self.frame.rows.fetched.is_ahead or self.checks.wants_functions
             self.updates.loading.free()
         if found.applied:
             self._on(Event.UPDATED_IN_BACKWARD)
@@ -461,9 +517,15 @@ class TorchSession(Attachment):
     # Updates.
 
     @contained
-    def before_clip(self, how: str, caller: FrameType) -> None:
-        if self.agent is not None and self.machine.phase is Phase.GRADIENTS:
-            self.updates.before_clip(self.agent, how)
+    def before_clip(self, by: str, limit: Any, weights: Any, caller: FrameType) -> None:
+        """`by` is "norm" or "value". `weights` may be an iterator, which must not be read."""
+        if self.agent is None or self.machine.phase not in (Phase.GRADIENTS, Phase.READY):
+            return
+        plain, clip = isinstance(limit, int | float), self.checks.clip
+        self.updates.before_clip(self.agent, f"{by} {limit:g}" if plain else by)
+        scalers = self.frame.scalers if plain and not clip.reported else ()
+        if scalers and clip.is_early(scalers, self.updates.optimizers.all(), weights):
+            clip.clipped(by, limit, next(iter(stack_at(caller)), None))
 
     @contained
     def before_update(self, optimizer: Any, caller: FrameType, update: Update) -> bool:
@@ -494,7 +556,7 @@ class TorchSession(Attachment):
         apart = rare and self.updates.optimizers.are_apart(optimizer, machine.expected)
         self._on(Event.UPDATE_DONE, key, apart=apart)
         quiet = machine.run is Run.NONE and self._modular and not self._prepares
-        quiet &= not self.frame.rows.fetched.is_ahead
+        quiet &= not (self.frame.rows.fetched.is_ahead or self.checks.wants_functions)
         tracing = agent.wants_ops or agent.every_op
         self.listening = self.active and (not quiet or tracing or not agent.step % LISTEN_STRIDE)
 

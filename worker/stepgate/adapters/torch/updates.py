@@ -13,6 +13,7 @@ from stepgate.adapters.torch.capture.entries import Pass
 from stepgate.adapters.torch.capture.habits import LEARNING_STEPS
 from stepgate.adapters.torch.checks.non_finite import PLAIN, RUNNING, NonFinite, Update
 from stepgate.adapters.torch.checks.not_updated import IdleWeights
+from stepgate.adapters.torch.checks.silent import SilentFaults
 from stepgate.adapters.torch.checks.stale_gradients import StaleGradients
 from stepgate.adapters.torch.checks.unused_losses import UnusedLosses
 from stepgate.adapters.torch.devices import Reading, all_finite, readings, total
@@ -48,6 +49,7 @@ class Updates:
         self.stale = StaleGradients()
         self.unused = UnusedLosses()
         self.frame = TorchFrame(self.names, self.optimizers, self.machine, self.replicas)
+        self.silent = SilentFaults(self.frame, self.names)
         self.backwards = 0
         """How many backward passes the job has made."""
         self._non_finite = NonFinite(self.frame)
@@ -84,7 +86,7 @@ class Updates:
             self.frame.running = [each for each in variables if each.attribute in RUNNING]
             self.frame.trained = trained
             self._smallest = sorted(trained, key=lambda each: each.tensor.numel())
-            self.replicas.train(list({id(each.tensor): each.tensor for each in trained}.values()))
+            self.replicas.train(trained)
 
     def before_backward(self, agent: Agent) -> None:
         self._gradients_are_new()
@@ -149,6 +151,7 @@ class Updates:
             frame.live.report_gradients([frame.gradient_node(n, part) for n, part in parts if part])
         sentinels = self._judge(agent, id(owner), weights, update)
         self._idle.collect()
+        self.silent.before_update(agent, owner, weights)
         if self.stale.open and (weight := self.stale.before_update(owner)) is not None:
             agent.report(frame, self._stale(weight))
         verdict = agent.before_update(
@@ -185,6 +188,7 @@ class Updates:
         self.frame.updated = True
         self.names.updated(id(owner), weights)
         self.stale.after_update(owner, weights)
+        self.silent.after_update()
         if agent.wants_ops:
             self.frame.release()
             for node in self.frame.optimizer_nodes():
@@ -204,6 +208,7 @@ class Updates:
         if self._idle.due(agent.steps_done + 1):
             self._review(agent, agent.steps_done + 1)
         frame.tape.teach()
+        self.silent.report(self.silent.graphs.step_done())
         agent.step_done(frame, load_seconds=seconds)
         self.replicas.step_done()
         frame.step = agent.step
@@ -223,6 +228,7 @@ class Updates:
         """The job has ended well."""
         readings.fetch()
         agent.last_samples(self.frame)
+        self.silent.finish()
         if (unnoticed := self._non_finite.left_in_weights(agent)) is not None:
             agent.report(self.frame, unnoticed)
         for found in self._idle.verdicts(agent.steps_done or self.backwards, final=True):

@@ -81,7 +81,7 @@ class Replay:
                 )
                 stack.callback(self.trace.close)
                 inside = {"idle": False, "replay": self, "thread": get_ident(), "compiled": 0}
-                for name, value in {**inside, "entry": None, "trace": None}.items():
+                for name, value in {**inside, "entry": None, "trace": None, "scan": None}.items():
                     stack.callback(setattr, context, name, getattr(context, name))
                     setattr(context, name, value)
                 self._turn_back(earlier)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import EntryKind
+from stepgate.adapters.torch.checks.collective_mismatch import CollectiveCalls
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import Number, accelerator, total
 from stepgate.adapters.torch.distributed.collectives import (
@@ -35,6 +36,7 @@ class Exchanges:
     def __init__(self, session: "TorchSession") -> None:
         self._session = session
         self._syncing: list[Any] = []
+        self._calls = CollectiveCalls()
         self.last: tuple[str, Iterable[int]] = ("a collective", ())
         """The last collective begun, and its ranks."""
 
@@ -100,6 +102,7 @@ class Exchanges:
             self._classify(what, call, caller)
         self.last = what.kind, peers_of(what, call[1])
         if session.joined is not None:
+            self._calls.begin(session.joined, what, call[1], caller)
             session.joined.collective(what.kind, int(shared), self.last[1])
 
     def _classify(
@@ -113,6 +116,7 @@ class Exchanges:
         )
         if large and (phase is Phase.FORWARD or what.kind in POINT_TO_POINT):
             replicas.splits_model = True
+        replicas.routes_tokens |= what.kind == "all_to_all"
         gradient_time = phase in (Phase.BACKWARD, Phase.GRADIENTS)
         for tensor in floats if what.kind == "all_reduce" else ():
             replicas.all_reduced(what.group, tensor, gradient_time=gradient_time)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.distributed.groups import ranks_of
-from stepgate.adapters.torch.distributed.shards import Weight, is_whole
+from stepgate.adapters.torch.distributed.shards import Weight, is_whole, tensor_parallel_replicas
 from stepgate.adapters.torch.tensors import storage_of
 
 LOCAL_STEPS = 64
@@ -25,8 +25,12 @@ class Replicas:
         self.wrappers: WeakSet[Any] = WeakSet()
         self.splits_model = False
         """Whether ranks exchange tensors during the forward pass."""
+        self.routes_tokens = False
+        """Whether there is an all-to-all, and so perhaps experts, which rightly differ."""
         self.in_graph: set[int] = set()
         """The ids of the weights that a backward pass has been seen to reach."""
+        self.tensor_parallel: tuple[list[int], list[str]] | None = None
+        """The ranks that split this rank's layers, and the weights that each has whole."""
         self._drifts = False
         self._whole = True
         self._holder: tuple[int, Any] = -1, None
@@ -38,8 +42,10 @@ class Replicas:
         self._shapes: set[Any] = set()
         self._size = 0
 
-    def train(self, weights: Sequence[Tensor]) -> None:
+    def train(self, trained: Sequence[Weight]) -> None:
         """Say which weights are trained."""
+        weights = list({id(each.tensor): each.tensor for each in trained}.values())
+        self.tensor_parallel = tensor_parallel_replicas(trained)
         self._weights = weights
         self._whole, self._holder = all(map(is_whole, weights)), (-1, None)
         self._storages = {id(storage_of(weight)) for weight in weights} - {id(None)}
@@ -71,6 +77,9 @@ class Replicas:
 
     def group(self) -> str:
         """Name the ranks that should now hold this rank's weights; "" if none need."""
+        if self.tensor_parallel is not None and not self.routes_tokens:
+            ranks = self.tensor_parallel[0]
+            return f"{len(ranks)} tensor-parallel ranks from {ranks[0]} to {ranks[-1]}"
         if not self._whole:
             return ""
         wrapper = self._wrapper()
@@ -92,6 +101,8 @@ class Replicas:
         What an optimizer holds outside both the model and the graph is its own partition or copy.
         DeepSpeed marks experts, which rightly differ, with `allreduce`.
         """
+        if self.tensor_parallel is not None:
+            return self.tensor_parallel[1]
         weights = {
             each.name: each.tensor
             for each in trained

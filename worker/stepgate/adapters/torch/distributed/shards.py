@@ -229,3 +229,31 @@ def resharders(modules: Sequence[tuple[str, nn.Module]]) -> dict[int, Any]:
     """
     handles = ((module, _internals.fsdp1_handle(module)) for _, module in modules)
     return {id(h.flat_param): _internals.fsdp1_resharder(m, h) for m, h in handles if h is not None}
+
+
+def tensor_parallel_replicas(trained: Sequence[Weight]) -> tuple[list[int], list[str]] | None:
+    """Return the ranks among which layers are split, and the weights that they hold alike."""
+
+    def is_parallel(each: Weight) -> bool:
+        if isinstance(each, _Fsdp2):
+            return _internals.fsdp2_was_parallel(each.state)
+        return not each.is_gathered and _internals.layout_key(each.tensor) is not None
+
+    split = [
+        each.tensor
+        for each in trained
+        if is_parallel(each) and not each.tensor.placements[-1].is_replicate()
+    ]
+    meshes = {id(each.device_mesh): each.device_mesh for each in split}.values()
+    groups = {tuple(ranks_of(mesh.get_group(mesh.ndim - 1))) for mesh in meshes}
+    if len(groups) != 1 or len(ranks := sorted(groups.pop())) < 2:
+        return None
+
+    def is_alike(each: Weight) -> bool:
+        if is_parallel(each):
+            return bool(each.tensor.placements[-1].is_replicate())
+        if (shard := shard_of(each.tensor)) is not None:
+            return len(set(shard.ranks).intersection(ranks)) == 1
+        return not each.is_gathered and each.owner is not None
+
+    return ranks, [each.name for each in trained if is_alike(each) and "expert" not in each.name]

@@ -25,7 +25,7 @@ from stepgate.adapters.torch.steps.machine import Phase, Run, StepMachine
 from stepgate.adapters.torch.tensors import to_numpy
 from stepgate.adapters.unique_names import UniqueNames
 from stepgate.agent.interface import KeptState, LayerProbe, MicroBatch
-from stepgate_common.frame import Array
+from stepgate_common.frame import Array, Location
 from stepgate_protos.v1.history_pb2 import OptimizerSettings
 
 _MAX_INPUTS = 64
@@ -108,6 +108,9 @@ class RecordedStep(Step):
 
     def optimizers(self) -> OptimizerSettings:
         return self.settings.describe(self.trained, self.gradients.clipping)
+
+    def schedule_line(self) -> Location | None:
+        return self.settings.schedule_line
 
     def keep_state(self, max_bytes: int) -> KeptState | None:
         """A weight that no optimizer holds, such as a frozen one, is left out."""

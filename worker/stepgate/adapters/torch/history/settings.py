@@ -12,6 +12,7 @@ from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.devices import Number, number
 from stepgate.adapters.torch.distributed.shards import Weight
 from stepgate.adapters.torch.optimizers import Optimizers, innermost
+from stepgate_common.frame import Location
 from stepgate_protos.v1.history_pb2 import OptimizerSettings
 
 RATE = "learning_rate"
@@ -40,6 +41,8 @@ class OptimizerNames:
 
     def __init__(self, optimizers: Optimizers) -> None:
         self.schedulers: WeakSet[Any] = WeakSet()
+        self.schedule_line: Location | None = None
+        """Where the last of them was made."""
         self._optimizers = optimizers
 
     def groups(self) -> Iterator[tuple[Any, dict[str, Any]]]:

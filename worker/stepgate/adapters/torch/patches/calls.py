@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from contextlib import ExitStack
 from threading import get_ident
 from traceback import walk_stack
 from types import FrameType, FunctionType
@@ -15,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.entries import Entry
+from stepgate.adapters.torch.capture.scan import Scan
 from stepgate.adapters.torch.capture.trace import Trace
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.features import Feature
@@ -31,6 +33,7 @@ def install() -> None:
     wrap(nn.Module, "__call__", functools.partial(_taped, of_module=True))
     wrap(torch.autograd.Function, "apply", functools.partial(_taped, of_module=False))
     wrap(nn.Module, "to_empty", _to_empty)
+    wrap(nn.Module, "train", _train)
     _internals.keep_hiding_callees()
     wrapt.register_post_import_hook(_patch_compiler, _internals.COMPILER_FRAMES)
 
@@ -58,6 +61,26 @@ def _trace_here() -> Any:
     return trace if trace is not None and own else None
 
 
+@_internals.hidden_from_compiler
+def _looking(scan: Scan | None, module: nn.Module | None, trace: Trace | None) -> ExitStack:
+    """Switch both on. The scan lies above the trace, which so never sees its extra calls."""
+    with ExitStack() as stack:
+        if scan is not None:
+            stack.enter_context(scan.active())
+            if module is not None:
+                stack.enter_context(scan.inside(module))
+        if trace is not None:
+            stack.enter_context(trace.active())
+        return stack.pop_all()
+
+
+@_internals.hidden_from_compiler
+def _leave_scan() -> None:
+    """It does not look inside compiled code, or at a training loop inside a module."""
+    if context.scan is not None and get_ident() == context.thread:
+        context.scan.leave()
+
+
 def _taped(original: Function, *, of_module: bool) -> Function:
     """Wrap the call of a module, or the `apply` of a custom autograd function."""
     traced = Trace.module if of_module else Trace.custom
@@ -73,17 +96,27 @@ def _taped(original: Function, *, of_module: bool) -> Function:
                 context.compiled or (of_module and _is_see_through(self))
             )
             if not (followed := wanted and enter()):
-                if context.trace is None or (trace := _trace_here()) is None:
-                    return original(self, *args, **kwargs)
-                return traced(trace, original, self, args, kwargs)
+                trace = None if context.trace is None else _trace_here()
+                if context.scan is None or not of_module or get_ident() != context.thread:
+                    if trace is None:
+                        return original(self, *args, **kwargs)
+                    return traced(trace, original, self, args, kwargs)
+                with context.scan.inside(self):
+                    if trace is None:
+                        return original(self, *args, **kwargs)
+                    return traced(trace, original, self, args, kwargs)
             if (entry := session.before_call(self, args, kwargs, sys._getframe(1))) is None:
                 return original(self, *args, **kwargs)
             context.entry = entry
-            if (live := session.frame.live) is None:
+            live, scan = session.frame.live, session.checks.early.scan
+            if live is None and scan is None:
                 result = original(self, *args, **kwargs)
             else:
-                with live.active():
-                    result = traced(live, original, self, args, kwargs)
+                with _looking(scan, self if of_module else None, live):
+                    if live is None:
+                        result = original(self, *args, **kwargs)
+                    else:
+                        result = traced(live, original, self, args, kwargs)
             _returned(entry, result)
             return result
         except BaseException as error:
@@ -118,6 +151,7 @@ def _compiled(compiled: Function) -> Function:
         followed, silenced = context.idle and enter(), False
         try:
             silenced = not followed and taper.off()
+            _leave_scan()
             entry = session.before_call(call, args, kwargs, sys._getframe(1)) if followed else None
             trace = context.trace
             if entry is not None:
@@ -161,6 +195,7 @@ def open_call(frame: FrameType | None) -> Entry | None:
     entry = context.entry
     if entry is None or get_ident() != context.thread or _internals.backward_pass() != -1:
         return None
+    _leave_scan()
     if context.trace is not None:
         context.trace.off()
         context.trace.is_whole = False
@@ -186,6 +221,7 @@ def _patch_compiler(frames: Any) -> None:
             # Only a function that was compiled before `connect` gets here with no wrapper of ours.
             if callback and not context.compiled and not is_replaying():
                 taper.silenced |= taper.off() or context.idle
+                _leave_scan()
                 if context.trace is not None:
                     context.trace.off()
                     context.trace.is_whole, context.trace.has_compiled = False, True
@@ -210,3 +246,16 @@ def _to_empty(original: Function) -> Function:
         return result
 
     return to_empty
+
+
+def _train(original: Function) -> Function:
+    def train(self: Any, mode: bool = True) -> Any:
+        if not is_dynamo_compiling() and context.replay is None:
+            session.mode_set(self, mode, sys._getframe(1))
+        try:
+            return original(self, mode)
+        except BaseException as error:
+            hide_frames(error)
+            raise
+
+    return train

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.features import Feature
-from stepgate.adapters.torch.modes import Args, Kwargs, hide_frames
+from stepgate.adapters.torch.modes import hide_frames
 from stepgate.adapters.torch.patches.following import enter, leave, session
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
 
@@ -37,7 +37,8 @@ def _clip(by: str, argument: str, original: Function) -> Callable[..., Any]:
         followed = not is_dynamo_compiling() and enter()
         try:
             if followed:
-                session.before_clip(_words(by, argument, args, kwargs), sys._getframe(1))
+                limit = args[1] if len(args) > 1 else kwargs.get(argument)
+                session.before_clip(by, limit, args[0] if args else None, sys._getframe(1))
             return original(*args, **kwargs)
         except BaseException as error:
             hide_frames(error)
@@ -47,9 +48,3 @@ def _clip(by: str, argument: str, original: Function) -> Callable[..., Any]:
                 leave()
 
     return clip
-
-
-@_internals.hidden_from_compiler
-def _words(by: str, argument: str, args: Args, kwargs: Kwargs) -> str:
-    limit = args[1] if len(args) > 1 else kwargs.get(argument)
-    return f"{by} {limit:g}" if isinstance(limit, int | float) else by

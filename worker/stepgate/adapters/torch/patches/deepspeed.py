@@ -75,7 +75,7 @@ def _step(original: Function) -> Function:
         _adopt(self)
         gradients, session.listening = _gradients(self), False
         if limit := self.gradient_clipping():
-            session.before_clip(f"norm {limit:g}", sys._getframe(1))
+            session.before_clip("norm", limit, None, sys._getframe(1))
         scale = _scale(self)
         leave()
 

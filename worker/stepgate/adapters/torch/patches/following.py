@@ -1,6 +1,8 @@
 """The process's one session, and the mode that tapes torch functions for it between patches."""
 
 import threading
+from contextlib import nullcontext
+from functools import partial
 from threading import get_ident
 from typing import Any
 
@@ -70,7 +72,13 @@ class _Taper(FunctionMode):
                 if taped and agent and (agent.wants_ops or agent.every_op or session.frame.live):
                     trace = session.before_function(args, kwargs, frame)
             try:
-                if trace is None:
+                if taped and (scan := session.checks.early.scan) is not None:
+                    with nullcontext() if trace is None else trace.active(functions=False):
+                        run = (
+                            relay(frame) if trace is None else partial(trace.function, frame=frame)
+                        )
+                        result = scan.function(run, func, args, kwargs, frame)
+                elif trace is None:
                     result = relay(frame)(func, args, kwargs)
                 else:
                     with trace.active(functions=False):
@@ -78,7 +86,7 @@ class _Taper(FunctionMode):
             except BaseException as error:
                 if taped:
                     session.function_failed(func, args, kwargs, frame)
-                hide_frames(error, 2 if trace is None else 4)
+                hide_frames(error, (2 if trace is None else 4) + (taped and scan is not None))
                 raise
             if weight is not None:
                 session.after_write()

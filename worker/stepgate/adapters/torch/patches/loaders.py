@@ -7,8 +7,10 @@ from time import perf_counter
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
+from torch.utils.data import get_worker_info
 
 from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.checks.worker_generators import FirstBatch
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.loader_stacks import offer_stack
@@ -27,6 +29,7 @@ def install() -> None:
     if _internals.has(Feature.ROWS):
         wrap(_internals.LoaderIterator, _internals.DRAW, _draw)
         wrap(_internals.WorkersIterator, _internals.RECEIVE, _receive)
+        wrap(_internals.WorkersIterator, "__init__", _start_workers)
         wrap(_internals.WorkerError, "__init__", _worker_failed)
         wrap(_internals.WorkerError, "reraise", _reraise)
     if _internals.has(Feature.LOADER_STACKS):
@@ -37,9 +40,37 @@ def install() -> None:
 def _worker(original: Function) -> Function:
     def work(*args: Any, **kwargs: Any) -> Any:
         offer_stack()
+        if session.checks.data.workers_started:  # It was forked, and so shares memory with us.
+            _note_first_batch(session.checks.data.workers_started)
         return original(*args, **kwargs)
 
     return work
+
+
+def _start_workers(original: Function) -> Function:
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            if session.active:
+                session.checks.data.starting_workers(self)
+            original(self, *args, **kwargs)
+        except BaseException as error:
+            hide_frames(error)
+            raise
+
+    return init
+
+
+def _note_first_batch(number: int) -> None:
+    original = _internals.MapFetcher.fetch
+
+    def fetch(self: Any, indices: Any) -> Any:
+        _internals.MapFetcher.fetch = original
+        first = FirstBatch(self.dataset, get_worker_info().id, number)
+        batch = original(self, indices)
+        first.done()
+        return batch
+
+    _internals.MapFetcher.fetch = fetch
 
 
 def _fetch(original: Function) -> Function:
@@ -56,7 +87,7 @@ def _fetch(original: Function) -> Function:
             batch = original(self)
             if followed:
                 session.after_fetch(self, batch, perf_counter() - began)
-            session.rows_fetched(self, batch)
+            session.rows_fetched(self, batch, sys._getframe(1))
             return batch
         except BaseException as error:
             if not isinstance(error, StopIteration):

@@ -26,6 +26,7 @@ from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.patches.calls import open_call
 from stepgate.adapters.torch.patches.following import enter, is_replaying, leave, session
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
+from stepgate.adapters.torch.sites import stack_at
 
 _SCHEDULER_ROOTS = ("LRScheduler", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau")
 """All others call the first one's `__init__`."""
@@ -145,6 +146,7 @@ def _scheduler_made(original: Function) -> Function:
             raise
         if not is_dynamo_compiling() and isinstance(self, Hashable):
             session.frame.settings.schedulers.add(self)
+            session.frame.settings.schedule_line = next(iter(stack_at(sys._getframe(1))), None)
 
     return init
 

@@ -67,6 +67,7 @@ class StepBatches:
         self._open = 0
         """How many of the last have had no backward pass."""
         self._count_before = 1
+        self._trained_on: set[int] = set()
         self._hooked: RowShares | None = None
 
     def clear(self) -> None:
@@ -97,6 +98,19 @@ class StepBatches:
         if len(self._inputs) < MAX_MICRO_BATCHES:
             self._inputs.append(_Input(found))
             self._open += 1
+        if found is not None and len(self._trained_on) < MAX_MICRO_BATCHES:
+            self._trained_on.add(found.source[0].loader.dataset)
+
+    @property
+    def evaluates_other_loader(self) -> bool:
+        """Whether the last evaluation read a dataset that is not trained on."""
+        found = self.evaluated
+        return found is not None and found.source[0].loader.dataset not in self._trained_on
+
+    @property
+    def size(self) -> int:
+        """How many rows the last micro-batch has; 0 if unknown."""
+        return self._inputs[-1].size if self._inputs else 0
 
     def before_backward(
         self, done: Pass, root: Tensor | None, history: "StepHistory", *, stopping: bool

@@ -30,6 +30,8 @@ _TAGGED = 4
 @dataclass(slots=True, eq=False)
 class _LoaderRows:
     in_order: bool
+    dataset: int
+    """Its id."""
     drawn: dict[int, Any] = field(default_factory=dict)
     """The indices of the batches that are being made, by the loader's own number for each."""
     waiting: deque["Fetched"] = field(default_factory=lambda: deque(maxlen=MAX_AHEAD))
@@ -79,7 +81,7 @@ class FetchedRows:
             return
         if (known := self._passes.get(iterator)) is None:
             known = self._passes[iterator] = _LoaderRows(
-                keeps_order(_internals.collate_of(iterator))
+                keeps_order(_internals.collate_of(iterator)), id(_internals.dataset_of(iterator))
             )
         if len(known.drawn) < MAX_AHEAD:
             known.drawn[_internals.batch_being_drawn(iterator)] = (
@@ -91,20 +93,21 @@ class FetchedRows:
         if (known := self._passes.get(iterator)) is not None and type(number) is int:
             known.received = number
 
-    def fetched(self, iterator: Any, batch: Any) -> None:
+    def fetched(self, iterator: Any, batch: Any) -> RowIds | None:
         self.failed = None
         if (known := self._passes.get(iterator)) is None:
-            return
+            return None
         if _internals.batches_given(iterator) == 1:
             known.waiting.clear()
         if (rows := self._rows(iterator, known)) is None:
-            return
+            return None
         known.waiting.append(fetched := Fetched(rows, known))
         if len(self._fresh) < _TAGGED:
             self._fresh[known] = None
         whole = BatchRows(rows, known.in_order, (fetched, 0))
         for tensor in islice(tensors_in(batch), _TAGGED):
             self._tag(tensor, whole, fetching=True)
+        return rows
 
     def fetch_failed(self, iterator: Any, error: BaseException, index: Any) -> None:
         """`index` is the one that the dataset was being asked for, if that is known."""

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.checks.loss_graph import kind_of_node
 from stepgate.adapters.torch.devices import Reading
 from stepgate.adapters.torch.tensors import widened
 
@@ -71,10 +72,6 @@ _LINEAR = _SAME_PLACES | {
 }  # fmt: skip
 
 
-def _kind(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
-
-
 class RowShares:
     """Those of one backward pass, in the unit of its root."""
 
@@ -108,7 +105,7 @@ class RowShares:
                 return
             # A term that cannot be worked out only leaves the shares unknown.
             with suppress(Exception), _internals.unobserved(), torch.no_grad():
-                term = widened(_TERMS[_kind(node)](partial(_saved, node, self._unusual)))
+                term = widened(_TERMS[kind_of_node(node)](partial(_saved, node, self._unusual)))
                 parts = torch.where(weights == 0, 0, term * weights)
                 by_row = parts.reshape(*lead, -1).movedim(axis, 0).reshape(self._rows, -1)
                 self._parts.append(Reading(by_row.sum(1)))
@@ -131,12 +128,12 @@ def _terms_of(root: Tensor) -> list[Any]:
     while pending and len(seen) < MAX_NODES:
         if (node := pending.popleft()) is not None and node not in seen:
             seen.add(node)
-            if (kind := _kind(node)) in _TERMS:
+            if (kind := kind_of_node(node)) in _TERMS:
                 terms.append(node)
             elif kind in _LINEAR:
                 pending.extend(after for after, _ in node.next_functions)
-    has_nll = any(_kind(node).startswith("Nll") for node in terms)
-    return [node for node in terms if not (has_nll and _kind(node) == "LogSoftmax")]
+    has_nll = any(kind_of_node(node).startswith("Nll") for node in terms)
+    return [node for node in terms if not (has_nll and kind_of_node(node) == "LogSoftmax")]
 
 
 def _layout(term: Any, rows: int) -> tuple[tuple[int, ...], int] | None:
@@ -147,7 +144,7 @@ def _layout(term: Any, rows: int) -> tuple[tuple[int, ...], int] | None:
     node, place = term.next_functions[0]
     if node is None or hasattr(node, "variable"):  # A penalty on a weight.
         return None
-    if _kind(term) == "CtcLoss":
+    if kind_of_node(term) == "CtcLoss":
         return (rows,), 0
     shape = first = _internals.shape_made_by(node, place)
     if first[:1] == (rows,):
@@ -156,10 +153,13 @@ def _layout(term: Any, rows: int) -> tuple[tuple[int, ...], int] | None:
         for count in range(2, len(shape) + 1):
             if math.prod(shape[:count]) == first[0] and rows in shape[:2]:
                 return shape[:count], shape.index(rows)
-        if _kind(node) not in _SAME_PLACES and _kind(node) not in ("LogSoftmax", "Sub"):
+        if kind_of_node(node) not in _SAME_PLACES and kind_of_node(node) not in (
+            "LogSoftmax",
+            "Sub",
+        ):
             break
         if (node := (edge := node.next_functions[0])[0]) is None:
             break
         shape = _internals.shape_made_by(*edge)
-    time_major = len(first) > 2 and first[1] == rows and not _kind(term).startswith("Nll")
+    time_major = len(first) > 2 and first[1] == rows and not kind_of_node(term).startswith("Nll")
     return (first[:2], 1) if time_major else None

@@ -1,0 +1,13 @@
+"""Graphs that are never freed. Each worker sees it for itself."""
+
+from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_server.rules.facts import Facts
+from stepgate_server.rules.registry import Kind, Severity, rule
+from stepgate_server.rules.reports import as_warnings
+
+KIND = Kind("memory_growth", Severity.WARNING, "the graphs of past steps stay alive", order=155)
+
+
+@rule(KIND)
+def find(facts: Facts) -> list[Finding]:
+    return as_warnings(facts.job, KIND.name)

@@ -1,0 +1,105 @@
+"""See, inside a loader's forked workers, whether they draw the same random numbers.
+
+A worker notes each generator that its first batch moved, in memory that it shares with its parent.
+"""
+
+import mmap
+import random
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MAX_WORKERS, MAX_GENERATORS, LOADERS_KEPT = 8, 8, 8
+_RECORD = struct.Struct("QQI48s")
+_DEPTH, _MAX_FIELDS = 4, 64
+_KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_page = mmap.mmap(-1, _RECORD.size * MAX_WORKERS * MAX_GENERATORS * LOADERS_KEPT)
+
+
+class Draws(NamedTuple):
+    """What one generator did in one worker's first batch."""
+
+    name: str
+    states: int
+    """A hash of its state before that batch, and after."""
+    worker: int
+
+
+def _generators(dataset: Any) -> dict[str, Any]:
+    found = {"numpy's global generator": np.random, "Python's global generator": random}
+    found["torch's global generator"] = torch.default_generator
+    found |= {f"the generator {name}": each for name, each in _held_by(dataset, "dataset", _DEPTH)}
+    return dict(list(found.items())[:MAX_GENERATORS])
+
+
+def _held_by(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, _KINDS):
+        yield name, value
+    elif depth and not isinstance(value, torch.Tensor | np.ndarray | type):
+        if type(value) in (list, tuple):
+            fields = [(f"{name}[{n}]", each) for n, each in enumerate(value[:8])]
+        else:
+            own = list(getattr(value, "__dict__", {}).items())[:_MAX_FIELDS]
+            fields = [(f"{name}.{key}", each) for key, each in own]
+            for function in (
+                value,
+                *(getattr(type(value), m, None) for m in ("__getitem__", "__call__")),
+            ):
+                space, code = (
+                    getattr(function, "__globals__", {}),
+                    getattr(function, "__code__", None),
+                )
+                named = ((key, space.get(key)) for key in (code.co_names if code else ()))
+                fields += [(key, each) for key, each in named if isinstance(each, _KINDS)]
+        for key, each in fields:
+            yield from _held_by(each, key, depth - 1)
+
+
+def _state(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return zlib.crc32(bytes(generator.get_state().tolist()))
+    if isinstance(generator, np.random.Generator):
+        return zlib.crc32(repr(generator.bit_generator.state).encode())
+    read = getattr(generator, "get_state", None) or generator.getstate
+    return zlib.crc32(repr(read()).encode())
+
+
+def _place(number: int, worker: int) -> int:
+    return _RECORD.size * MAX_GENERATORS * (number % LOADERS_KEPT * MAX_WORKERS + worker)
+
+
+class FirstBatch:
+    """In a worker, around its first fetch. `number` is the parent's for this set of workers."""
+
+    def __init__(self, dataset: Any, worker: int, number: int) -> None:
+        self._worker, self._number = worker, number
+        self._before: dict[str, tuple[Any, int]] = {}
+        with suppress(Exception):  # Such as SystemRandom, which has no state.
+            generators = _generators(dataset) if worker < MAX_WORKERS else {}
+            self._before = {name: (each, _state(each)) for name, each in generators.items()}
+
+    def done(self) -> None:
+        with suppress(Exception):
+            for place, (name, (generator, before)) in enumerate(self._before.items()):
+                if (after := _state(generator)) != before:
+                    record = self._number, before << 32 | after, self._worker, name.encode()[-48:]
+                    _RECORD.pack_into(
+                        _page, _place(self._number, self._worker) + place * _RECORD.size, *record
+                    )
+
+
+def draws_of(number: int) -> dict[str, list[Draws]]:
+    """In the parent: what those workers have noted, by generator."""
+    found, start = defaultdict(list), _place(number, 0)
+    size = _RECORD.size * MAX_GENERATORS * MAX_WORKERS
+    for noted_for, states, worker, name in _RECORD.iter_unpack(_page[start : start + size]):
+        if noted_for == number and states:
+            words = name.rstrip(b"\0").decode(errors="replace")
+            found[words].append(Draws(words, states, worker))
+    return found
