@@ -106,10 +106,10 @@ def test_collectives_that_are_meant_to_meet_are_quiet(watched, arguments):
 
 
 @pytest.mark.parametrize(
-    ("how", "subject"), [("local_norm", "middle"), ("own_seed", "1."), ("", "")]
+    ("how", "subject"), [("local_norm", "0.middle.bias"), ("own_seed", "0.head.bias"), ("", "")]
 )
 def test_weights_that_tensor_parallel_leaves_whole_are_compared(watched, how, subject):
     found = said(*watched("parallel.tensor_parallel", how, ranks=2))
-    assert [(each["kind"], subject in each["subject"]) for each in found] == [
-        ("replica_divergence", True)
+    assert [(each["kind"], each["subject"]) for each in found] == [
+        ("replica_divergence", subject)
     ] * bool(how)

@@ -33,13 +33,15 @@ class KeptGraphs:
         self.wants_graph = True
         self._graphs: WeakSet[_GraphTag] = WeakSet()
         self._ops: WeakSet[_GraphTag] = WeakSet()
-        self._count = 0
+        self._count = self._latest_pass = 0
         self._limit: float = KEPT_STEPS
         self._armed = True
 
     def graph_made(self, result: Tensor, site: Site, step: int) -> None:
         if (node := result.grad_fn) is not None:
             self.wants_graph = False
+            if self.tagging:
+                self._latest_pass = self._count
             self._graphs.add(tag := _GraphTag(site, step))
             node.metadata[_KEY] = tag
 
@@ -63,7 +65,9 @@ class KeptGraphs:
             self._limit *= 2
             return None
         self._limit, first = float("inf"), min(self._graphs, key=lambda tag: tag.order)
-        last = max(self._ops, key=lambda tag: tag.order, default=first)
+        # The latest pass is left out: what follows its update was not tagged.
+        whole = (tag for tag in self._ops if tag.order < self._latest_pass)
+        last = max(whole, key=lambda tag: tag.order, default=first)
         message = (
             f"The autograd graphs of {len(self._graphs)} past steps are still alive, the oldest "
             f"from step {first.order}. A tensor made on this line is kept with its history."
