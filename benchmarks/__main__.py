@@ -7,12 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 
-from benchmarks import console, footprint, large_graph, large_steps, overhead, scale, transfer
+from benchmarks import (
+    checks,
+    console,
+    footprint,
+    large_graph,
+    large_steps,
+    overhead,
+    scale,
+    transfer,
+)
 from benchmarks.figures import Figure
 from tests.support.processes import Lab
 
 CASES: dict[str, Callable[[Lab, int], Iterator[Figure]]] = {
     **{name: partial(overhead.measure, name) for name in overhead.CASES},
+    "checks": checks.measure,
     "traffic": footprint.traffic,
     "memory": footprint.memory,
     "peak memory": large_steps.peak_memory,

@@ -67,6 +67,11 @@ class Trainer:
             for rank in range(ranks)
         ]
 
+    def wait_until_built(self) -> None:
+        for process in self.processes:
+            print(0, file=process.popen.stdin, flush=True)
+            next_line(process)
+
     def train(self, steps: int) -> float:
         """Return the seconds that one step took, on average."""
         for process in self.processes:

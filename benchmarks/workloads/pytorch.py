@@ -25,9 +25,20 @@ def _model_and_batches(size: str) -> tuple[nn.Module, list[tuple[torch.Tensor, .
     return nn.Sequential(*parts[:-1]), [tuple(map(torch.tensor, b)) for b in data.batches(size)]
 
 
+def _remove_silent_checks() -> None:
+    from stepgate.adapters.torch.patches.following import session
+
+    checks = session.checks
+    checks.early.wanted = checks.graphs.wants_graph = False
+    checks.before_update = checks.after_update = checks.graphs.step_done = lambda *_: None
+    checks.modes.training_call = lambda *_: False
+
+
 def build(size: str, variant: str, address: str) -> Callable[[], object]:
-    if variant == "armed":
+    if variant in ("armed", "unchecked"):
         stepgate.connect(address)
+    if variant == "unchecked":
+        _remove_silent_checks()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     torch.autograd.set_detect_anomaly(variant == "anomaly")

@@ -126,9 +126,9 @@ def test_a_plot_names_the_values_that_it_cannot_draw():
     assert show("series", [series])[-1] == (
         "* loss  1 at step 1  ! inf at step 2, and not finite at 1 more"
     )
-    assert show("series", [{"name": "loss", "steps": [4], "values": ["nan"]}]) == [
-        "* loss  nan at step 4"
-    ]
+    only_nan = show("series", [{"name": "loss", "steps": [4], "values": ["nan"]}])
+    assert only_nan[1].startswith("NaN/Inf┤") and "!" in only_nan[1]
+    assert only_nan[-1].endswith("nan at step 4")
 
 
 def test_a_finding_is_compact_and_may_lack_anything():

@@ -6,11 +6,13 @@ import pytest
 
 
 @pytest.mark.parametrize("how", ["plain", "micro_batches"])
-def test_every_step_waits_for_the_device_once(watched, start, how):
+def test_every_step_but_an_early_one_waits_for_the_device_once(watched, start, how):
     alone = start("on_device.reads_in_each_step", how)
     job, _ = watched("on_device.reads_in_each_step", how)
     assert json.loads(alone.finish()) == [0] * 24
-    assert json.loads(job.finish()) == [1] * 24
+    # The one pass in which a change is followed through the model reads more.
+    first, second, *later = json.loads(job.finish())
+    assert min(first, second) == 1 and later == [1] * 22
 
 
 def test_nothing_waits_while_a_graph_is_captured(watched):

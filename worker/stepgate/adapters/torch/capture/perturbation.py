@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgate.adapters.torch.capture.habits import RandomState, draws_numbers
-from stepgate.adapters.torch.capture.scan import ScannedCall, Watcher
+from stepgate.adapters.torch.capture.scan import ScannedCall, ScanWatcher
 from stepgate.adapters.torch.devices import accelerator
 from stepgate.adapters.torch.modes import Args, Kwargs, relay, written
 from stepgate.adapters.torch.tensors import has_values, rebuilt, storage_of, tensors_in
@@ -54,7 +54,7 @@ class _GiveUp(Exception):
     """The change can be followed no further."""
 
 
-class Perturbation(Watcher):
+class Perturbation(ScanWatcher):
     """With `belongs`, which tests a tensor's changed places, it also finds where they spread."""
 
     def __init__(self, belongs: Callable[[Tensor], bool] | None) -> None:

@@ -46,7 +46,7 @@ class ScannedCall(NamedTuple):
         return next(iter(stack_at(self.frame)), None)
 
 
-class Watcher:
+class ScanWatcher:
     """One check's part in a scan. Its methods run where no mode can see them."""
 
     def before(self, call: ScannedCall) -> None:
@@ -83,7 +83,9 @@ class _ScanMode(FunctionMode):
 class Scan:
     """A watcher that fails is dropped, since the others and the job can do without it."""
 
-    def __init__(self, watchers: Sequence[Watcher], on_fault: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, watchers: Sequence[ScanWatcher], on_fault: Callable[[Exception], None]
+    ) -> None:
         self._watchers = list(watchers)
         self._on_fault = on_fault
         self._mode = _ScanMode(self)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepgate.adapters.torch.capture.perturbation import Perturbation, Spread
-from stepgate.adapters.torch.capture.scan import ScannedCall, Watcher
+from stepgate.adapters.torch.capture.scan import ScannedCall, ScanWatcher
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.tensors import tensors_in
 from stepgate.agent.interface import Observation
@@ -27,7 +27,7 @@ _MEANT_IN = ("batch", "quant", "sinkhorn", "whiten")
 """Modules with these words in their class's name use the batch's statistics on purpose."""
 
 
-class BatchShapes(Watcher):
+class BatchShapes(ScanWatcher):
     """Notes the shapes of the first model's input and output."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from stepgate.adapters.losses.broadcast_loss import crossed, observation
-from stepgate.adapters.torch.capture.scan import ScannedCall, Watcher
+from stepgate.adapters.torch.capture.scan import ScannedCall, ScanWatcher
 from stepgate.adapters.torch.checks.loss_graph import ELEMENTWISE, reached_from
 from stepgate.adapters.torch.tensors import storage_of
 from stepgate.agent.interface import Observation
@@ -35,7 +35,7 @@ _LOSSES = frozenset(
 _MAX_SUSPECTS = 16
 
 
-class BroadcastLoss(Watcher):
+class BroadcastLoss(ScanWatcher):
     """Only one side may need a gradient, since a pairwise loss has predictions on both."""
 
     def __init__(self, report: Callable[[Observation], None]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepgate.adapters.losses.double_softmax import observation
-from stepgate.adapters.torch.capture.scan import ScannedCall, Watcher
+from stepgate.adapters.torch.capture.scan import ScannedCall, ScanWatcher
 from stepgate.adapters.torch.checks.loss_graph import ELEMENTWISE, kind_of_node, reached_from
 from stepgate.adapters.torch.devices import Reading
 from stepgate.adapters.torch.tensors import local, widened
@@ -35,7 +35,7 @@ _MAX_LOOKS = 8
 Later = Callable[[Callable[[], Observation | None], Reading], None]
 
 
-class DoubleSoftmax(Watcher):
+class DoubleSoftmax(ScanWatcher):
     """Rows that sum to 1 are known by their values, and a sigmoid's results by its op."""
 
     def __init__(self, report: Callable[[Observation], None], later: Later) -> None:

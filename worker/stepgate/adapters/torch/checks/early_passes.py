@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepgate.adapters.torch.capture.scan import Scan, ScannedCall, Watcher
+from stepgate.adapters.torch.capture.scan import Scan, ScannedCall, ScanWatcher
 from stepgate.adapters.torch.checks.batch_mixing import BatchMixing, BatchShapes, RowTrial
 from stepgate.adapters.torch.checks.broadcast_loss import BroadcastLoss
 from stepgate.adapters.torch.checks.double_softmax import DoubleSoftmax
@@ -21,7 +21,7 @@ MAX_CHANGES = 4
 """After this many changes of mode, or new models, no further one is scanned."""
 
 
-class _Dropouts(Watcher):
+class _Dropouts(ScanWatcher):
     def __init__(self, seen: Callable[[], None]) -> None:
         self._seen = seen
 
@@ -40,7 +40,7 @@ class EarlyPasses:
         self.awaited: list[tuple[Callable[[], Observation | None], Reading]] = []
         self._report, self._saw_dropout = report, saw_dropout
         self._mixing, self._leak = BatchMixing(report), FutureLeak(report)
-        self._watchers: list[Watcher] = []
+        self._watchers: list[ScanWatcher] = []
         self._passes = self._begun = self._changes = 0
         self._until = FIRST_PASSES
 
@@ -54,7 +54,10 @@ class EarlyPasses:
         def later(verdict: Callable[[], Observation | None], reading: Reading) -> None:
             self.awaited.append((verdict, reading))
 
-        watchers: list[Watcher] = [BroadcastLoss(self._report), DoubleSoftmax(self._report, later)]
+        watchers: list[ScanWatcher] = [
+            BroadcastLoss(self._report),
+            DoubleSoftmax(self._report, later),
+        ]
         if not self._passes:
             watchers += [BatchShapes(), NextTokens(), _Dropouts(self._saw_dropout)]
         elif not self._mixing.done:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepgate.adapters.torch.capture.perturbation import Perturbation, Spread
-from stepgate.adapters.torch.capture.scan import ScannedCall, Watcher
+from stepgate.adapters.torch.capture.scan import ScannedCall, ScanWatcher
 from stepgate.agent.interface import Observation
 
 MAX_EMBEDDINGS = 6
@@ -21,7 +21,7 @@ _NEXT, _SAME = 0.95, 0.8
 """The least share of targets that are the next token, and the most that are the token itself."""
 
 
-class Tokens(NamedTuple):
+class TokenInput(NamedTuple):
     embedding: int
     """Which of the pass's embeddings reads them."""
     time_axis: int
@@ -47,21 +47,21 @@ def _is_embedding(call: ScannedCall) -> bool:
     return call.name == "embedding" and type(call.args[0]) is Tensor and call.args[0].dim() == 2
 
 
-class NextTokens(Watcher):
+class NextTokens(ScanWatcher):
     """Finds out whether a pass predicts next tokens."""
 
     def __init__(self) -> None:
-        self.tokens: Tokens | None = None
+        self.tokens: TokenInput | None = None
         self._read: list[Tensor] = []
 
     def after(self, call: ScannedCall, result: Any) -> None:
         if _is_embedding(call) and len(self._read) < MAX_EMBEDDINGS:
             self._read.append(call.args[0])
         elif self._read and self.tokens is None and (targets := _targets(call)):
-            found = (Tokens(n, axis) for n in range(len(self._read)) for axis in (1, 0))
+            found = (TokenInput(n, axis) for n in range(len(self._read)) for axis in (1, 0))
             self.tokens = next((each for each in found if self._fits(each, *targets)), None)
 
-    def _fits(self, tokens: Tokens, target: Tensor, counts: Tensor) -> bool:
+    def _fits(self, tokens: TokenInput, target: Tensor, counts: Tensor) -> bool:
         read, axis = self._read[tokens.embedding], tokens.time_axis
         wanted, scored = (_by_position(each, read.shape, axis) for each in (target, counts))
         given, length = read if axis else read.T, read.shape[axis]
@@ -90,7 +90,7 @@ class Leak(NamedTuple):
 class TokenTrial(Perturbation):
     """Changes one position of the first row. Earlier ones that no loss counts may see it."""
 
-    def __init__(self, tokens: Tokens, *, confirming: bool) -> None:
+    def __init__(self, tokens: TokenInput, *, confirming: bool) -> None:
         super().__init__(self._is_causal if confirming else None)
         self.leak: Leak | None = None
         self.was_tested = False
@@ -147,10 +147,10 @@ class FutureLeak:
     def __init__(self, report: Callable[[Observation], None]) -> None:
         self.done = True
         self._report = report
-        self._tokens = Tokens(0, 1)
+        self._tokens = TokenInput(0, 1)
         self._suspected = False
 
-    def plan(self, tokens: Tokens | None) -> None:
+    def plan(self, tokens: TokenInput | None) -> None:
         if tokens is not None:
             self._tokens, self.done = tokens, False
 

@@ -4,6 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from mmap import mmap
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils import data
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.checks.worker_generators import draws_of
+from stepgate.adapters.torch.checks.worker_generators import draws_of, new_page
 from stepgate.adapters.torch.sites import stack_at
 from stepgate.adapters.torch.tensors import tensors_in
 from stepgate.agent.interface import Observation
@@ -34,8 +35,8 @@ class _LoaderUse:
     """One pass."""
 
     at: Location | None
-    workers: int
-    """The number by which its workers noted their generators; 0 if it has none of its own."""
+    page: mmap | None
+    """Where its workers note their generators, if it has workers of its own."""
     batches: int = 0
     trained: bool = False
     indices: list[Any] = field(default_factory=list)
@@ -58,17 +59,16 @@ class RepeatedData:
     """Only passes whose batches are trained on count. A loader goes by its dataset."""
 
     def __init__(self, report: Callable[[Observation], None]) -> None:
-        self.workers_started = 0
-        """Numbers each set of workers. They inherit it, and note their generators under it."""
+        self.page: mmap | None = None
+        """That of the latest set of workers, who inherit it."""
         self.latest: _LoaderUse | None = None
         self._report = report
         self._loaders: dict[int, _LoaderHistory] = {}
-        self._numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._pages: WeakKeyDictionary[Any, mmap] = WeakKeyDictionary()
         self._reported = False
 
     def starting_workers(self, iterator: Any) -> None:
-        self.workers_started += 1
-        self._numbers[iterator] = self.workers_started
+        self.page = self._pages[iterator] = new_page()
 
     def fetched(self, iterator: Any, batch: Any, indices: Any, caller: FrameType) -> None:
         """`indices` are the batch's, or None for a stream."""
@@ -84,7 +84,7 @@ class RepeatedData:
             if known.passes < MAX_PASSES and not self._reported:
                 known.shuffles = _shuffler(_internals.sampler_of(iterator), dataset)
                 known.present = _LoaderUse(
-                    next(iter(stack_at(caller)), None), self._numbers.pop(iterator, 0)
+                    next(iter(stack_at(caller)), None), self._pages.pop(iterator, None)
                 )
         if (use := known.present) is not None and use.batches < HASHED_BATCHES:
             self.latest = use
@@ -106,7 +106,7 @@ class RepeatedData:
         if not use.trained or self._reported:
             return
         found = _streamed_twice(use, workers) if across and use.batches % workers == 0 else None
-        if use.batches <= max(2, min(workers, 8)) + 1 and use.workers and indices is not None:
+        if use.batches <= max(2, min(workers, 8)) + 1 and indices is not None:
             found = found or _same_draws(use, known.last)
         if known.last is not None and use.batches == min(COMPARED_BATCHES, known.last.batches):
             found = found or _same_order(known, use, known.last)
@@ -173,7 +173,7 @@ def _streamed_twice(use: _LoaderUse, workers: int) -> tuple[str, str] | None:
 
 
 def _same_draws(use: _LoaderUse, last: _LoaderUse | None) -> tuple[str, str] | None:
-    for name, draws in draws_of(use.workers).items():
+    for name, draws in draws_of(use.page).items() if use.page is not None else ():
         states = use.draws[name] = {each.states for each in draws}
         if len(states) < len(draws):
             whom = f"{len(draws)} loader workers draw"

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-MAX_WORKERS, MAX_GENERATORS, LOADERS_KEPT = 8, 8, 8
-_RECORD = struct.Struct("QQI48s")
+MAX_WORKERS, MAX_GENERATORS = 8, 8
+_RECORD = struct.Struct("QI48s")
 _DEPTH, _MAX_FIELDS = 4, 64
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_page = mmap.mmap(-1, _RECORD.size * MAX_WORKERS * MAX_GENERATORS * LOADERS_KEPT)
 
 
 class Draws(NamedTuple):
@@ -70,15 +69,16 @@ def _state(generator: Any) -> int:
     return zlib.crc32(repr(read()).encode())
 
 
-def _place(number: int, worker: int) -> int:
-    return _RECORD.size * MAX_GENERATORS * (number % LOADERS_KEPT * MAX_WORKERS + worker)
+def new_page() -> mmap.mmap:
+    """For one set of workers. One made earlier would be shared with ranks forked since."""
+    return mmap.mmap(-1, _RECORD.size * MAX_WORKERS * MAX_GENERATORS)
 
 
 class FirstBatch:
-    """In a worker, around its first fetch. `number` is the parent's for this set of workers."""
+    """In a worker, around its first fetch."""
 
-    def __init__(self, dataset: Any, worker: int, number: int) -> None:
-        self._worker, self._number = worker, number
+    def __init__(self, dataset: Any, worker: int, page: mmap.mmap) -> None:
+        self._worker, self._page = worker, page
         self._before: dict[str, tuple[Any, int]] = {}
         with suppress(Exception):  # Such as SystemRandom, which has no state.
             generators = _generators(dataset) if worker < MAX_WORKERS else {}
@@ -88,18 +88,16 @@ class FirstBatch:
         with suppress(Exception):
             for place, (name, (generator, before)) in enumerate(self._before.items()):
                 if (after := _state(generator)) != before:
-                    record = self._number, before << 32 | after, self._worker, name.encode()[-48:]
-                    _RECORD.pack_into(
-                        _page, _place(self._number, self._worker) + place * _RECORD.size, *record
-                    )
+                    record = before << 32 | after, self._worker, name.encode()[-48:]
+                    start = (self._worker * MAX_GENERATORS + place) * _RECORD.size
+                    _RECORD.pack_into(self._page, start, *record)
 
 
-def draws_of(number: int) -> dict[str, list[Draws]]:
+def draws_of(page: mmap.mmap) -> dict[str, list[Draws]]:
     """In the parent: what those workers have noted, by generator."""
-    found, start = defaultdict(list), _place(number, 0)
-    size = _RECORD.size * MAX_GENERATORS * MAX_WORKERS
-    for noted_for, states, worker, name in _RECORD.iter_unpack(_page[start : start + size]):
-        if noted_for == number and states:
+    found = defaultdict(list)
+    for states, worker, name in _RECORD.iter_unpack(page[:]):
+        if states:
             words = name.rstrip(b"\0").decode(errors="replace")
             found[words].append(Draws(words, states, worker))
     return found

@@ -37,7 +37,7 @@ class _Model:
 
 
 @dataclass(slots=True)
-class _Evaluation:
+class _EvaluationInTrain:
     """The calls of one model in `train()`, with no gradients, between two training calls."""
 
     model: nn.Module
@@ -51,7 +51,7 @@ class _Evaluation:
 
 class WrongMode:
     def __init__(self, report: Callable[[Observation], None]) -> None:
-        self.evaluation: _Evaluation | None = None
+        self.evaluation: _EvaluationInTrain | None = None
         self._report = report
         self._models: WeakKeyDictionary[nn.Module, _Model] = WeakKeyDictionary()
         self._outputs: WeakSet[Any] = WeakSet()
@@ -120,7 +120,9 @@ class WrongMode:
             known.evaluated = True
         elif known.trained and not known.set_to_train and self._evaluations < MAX_EVALUATIONS:
             if self.evaluation is None:
-                self.evaluation = _Evaluation(model, step, next(iter(stack_at(caller)), None))
+                self.evaluation = _EvaluationInTrain(
+                    model, step, next(iter(stack_at(caller)), None)
+                )
             if self.evaluation.model is model:
                 self._note_input(arguments)
 

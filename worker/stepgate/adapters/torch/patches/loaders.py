@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from mmap import mmap
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -40,8 +41,8 @@ def install() -> None:
 def _worker(original: Function) -> Function:
     def work(*args: Any, **kwargs: Any) -> Any:
         offer_stack()
-        if session.checks.data.workers_started:  # It was forked, and so shares memory with us.
-            _note_first_batch(session.checks.data.workers_started)
+        if (page := session.checks.data.page) is not None:  # It was forked, and so shares that.
+            _note_first_batch(page)
         return original(*args, **kwargs)
 
     return work
@@ -60,12 +61,12 @@ def _start_workers(original: Function) -> Function:
     return init
 
 
-def _note_first_batch(number: int) -> None:
+def _note_first_batch(page: mmap) -> None:
     original = _internals.MapFetcher.fetch
 
     def fetch(self: Any, indices: Any) -> Any:
         _internals.MapFetcher.fetch = original
-        first = FirstBatch(self.dataset, get_worker_info().id, number)
+        first = FirstBatch(self.dataset, get_worker_info().id, page)
         batch = original(self, indices)
         first.done()
         return batch
