@@ -5,8 +5,13 @@ from importlib.metadata import version
 
 NEEDS = [
     ((2, 10), "a device written in Python", r"test_device\.py|test_a_summary_taken_in_place"),
+    ((2, 10), "a device written in Python", r"test_rows.*-device]"),
     ((2, 8), "FSDP2 on a CPU", r"\[fsdp[]_]|fsdp2|hsdp|stacks.*\[checkpointed"),
-    ((2, 8), "FSDP2 on a CPU", r"anothers_shard|sharded_weights_can_still"),
+    (
+        (2, 8),
+        "FSDP2 on a CPU",
+        r"anothers_shard|sharded_weights_can_still|layers_all_gather|skips_a_",
+    ),
     ((2, 8), "a working Inductor in conda-forge", r"stacks.*\[inductor"),
     ((2, 10), "this schedule on gloo", r"gpipe|one_f_one_b|zero_bubble"),
     ((2, 10), "gloo's Flight Recorder on", r"_named\[(behind_polling|before_training)|armed1-0"),

@@ -16,7 +16,7 @@ class Feature(Enum):
     STEPS = "this job trains undebugged"
     OPS = "no op can be looked at: a NaN is found, with its step, but not where it was born"
     COMPILED = "a job that calls torch.compile trains undebugged"
-    LOADERS = "epochs and loading times are unknown"
+    LOADERS = "epochs, loading times and a DataLoader's rows are unknown"
     ROWS = "a DataLoader's rows are unknown, unless stepgate.set_rows names them"
     CLIPPING = "a gradient's norm is that from after clipping"
     LOADER_STACKS = "a hang in a DataLoader's worker has no line"

@@ -27,7 +27,7 @@ _INDEX = "stepgate_index"
 def install() -> None:
     if _internals.has(Feature.LOADERS):
         wrap(_internals.LoaderIterator, "__next__", _fetch)
-    if _internals.has(Feature.ROWS):
+    if not _internals.missing(Feature.LOADERS) and _internals.has(Feature.ROWS):
         wrap(_internals.LoaderIterator, _internals.DRAW, _draw)
         wrap(_internals.WorkersIterator, _internals.RECEIVE, _receive)
         wrap(_internals.WorkersIterator, "__init__", _start_workers)
