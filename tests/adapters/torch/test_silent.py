@@ -6,7 +6,7 @@ FAULTS = {
     "broadcast_loss": "column_in_mse column_by_hand crossed_target",
     "double_softmax": "softmax_layer sigmoid_twice normalised_by_hand",
     "batch_mixing": "lstm_across_the_batch encoder_across_the_batch view_for_transpose "
-    "softmax_over_rows",
+    "softmax_over_rows mean_over_rows",
     "future_leak": "no_mask padded_on_both_sides mask_off_by_one",
     "wrong_mode": "left_in_eval never_in_train accuracy_in_train loss_in_train",
     "clipped_before_unscale": "unscaled_too_late only_one_unscaled",
@@ -19,7 +19,8 @@ FAULTS = {
 ALIKE = {
     "broadcast_loss": "energy_distance nearest_target",
     "double_softmax": "distillation probabilities_where_wanted",
-    "batch_mixing": "time_major_inside normalised_and_checkpointed graph_convolution mixed_up",
+    "batch_mixing": "time_major_inside normalised_and_checkpointed graph_convolution mixed_up "
+    "running_centre",
     "future_leak": "causal padded_on_the_left masked_language_model prefix_sees_itself",
     "wrong_mode": "validated_rightly statistics_frozen monte_carlo_dropout acts_in_train",
     "clipped_before_unscale": "limit_times_the_scale two_share_a_scaler only_measures_the_norm",

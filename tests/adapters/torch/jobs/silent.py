@@ -144,6 +144,25 @@ def softmax_over_rows():
     reads(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(5), nn.ReLU(inplace=True)), read)
 
 
+def mean_over_rows():
+    def read(layer, x):
+        hidden = layer(x)
+        return (hidden - hidden.mean(0)).sum(1)  # line: mean_over_rows
+
+    reads(nn.Linear(6, 6), read)
+
+
+def running_centre():
+    centre = [0.0]
+
+    def read(layer, x):
+        hidden = layer(x)
+        centre[0] = 0.9 * centre[0] + 0.1 * hidden.detach().mean(0)
+        return (hidden - centre[0]).sum(1)
+
+    reads(nn.Linear(6, 6), read)
+
+
 def time_major_inside():
     reads(nn.GRU(6, 6, 2, dropout=0.5), lambda layer, x: layer(x.transpose(0, 1))[1][-1])
 

@@ -42,6 +42,7 @@ class Spread(NamedTuple):
     location: Location | None
     shapes: list[tuple[int, ...]]
     """Of its changed arguments, and then of its result."""
+    has_gradient: bool
 
 
 class _Difference(NamedTuple):
@@ -196,7 +197,9 @@ class Perturbation(ScanWatcher):
             return None
         earlier = next(filter(None, map(self.spread_of, changed)), None)
         shapes = [tuple(each.shape) for each in (*changed, made)]
-        return earlier or Spread(call.name, call.module, call.location(), shapes)
+        return earlier or Spread(
+            call.name, call.module, call.location(), shapes, made.requires_grad
+        )
 
     def _fits(self, tensor: Tensor) -> bool:
         return bool(max(_span(tensor) * tensor.element_size(), tensor.nbytes) <= self._max_bytes)

@@ -4,6 +4,7 @@ One pass shows which axis is the batch's. In the next, one example is changed an
 followed. If it reaches other examples' outputs, a third pass confirms that, and finds the op.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -187,6 +188,8 @@ class BatchMixing:
         attends = name == _ATTENTION[0] or (len(spread.shapes) > 2 and len(made) > 2)
         if name in _ATTENTION and attends and (self._proven or len(first) > 2):
             return "It attends across the batch. Put the positions on the last axis but one."
+        if not spread.has_gradient and math.prod(made) < math.prod(first):
+            return ""  # A statistic that is held constant, such as a running mean or a baseline.
         if name in _ALONG_AN_AXIS and (made or name not in ("max", "amax", "min", "amin")):
             return (
                 "It runs over the batch's axis. Give it the axis of the features or the positions."
