@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from stepgate_common.errors import UnsupportedError
+from stepgate_common.traces.files import FOLDER_VARIABLE
 from stepgate_common.transport.address import DEFAULT_PORT
 
 if TYPE_CHECKING:
@@ -67,8 +68,10 @@ def step() -> AbstractContextManager[None]:
 
 
 def is_connected() -> bool:
-    """Whether `connect` was called, or STEPGATE_ADDRESS is set."""
-    return _connected is not None or bool(os.environ.get(ADDRESS_VARIABLE, "").strip())
+    """Whether `connect` was called, STEPGATE_ADDRESS is set, or the job is being traced."""
+    if _connected is not None or os.environ.get(ADDRESS_VARIABLE, "").strip():
+        return True
+    return bool(os.environ.get(FOLDER_VARIABLE))
 
 
 def connected_agent(
@@ -80,7 +83,7 @@ def connected_agent(
     from stepgate.agent.identity import discover
     from stepgate.agent.registry import agent_for
 
-    address, on_lost = _connected or (os.environ[ADDRESS_VARIABLE], None)
+    address, on_lost = _connected or (os.environ.get(ADDRESS_VARIABLE, ""), None)
     return agent_for(address, framework, on_lost=on_lost, identify=identify or discover)
 
 

@@ -12,6 +12,7 @@ import typer
 from stepgate_client.cli import (
     attach,
     check,
+    comparing,
     demo,
     export,
     local,
@@ -34,6 +35,8 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command(context_settings=run.TAKES_A_COMMAND)(run.run)
 app.command(context_settings=run.TAKES_A_COMMAND)(check.check)
+app.command(context_settings=run.TAKES_A_COMMAND)(comparing.trace)
+app.command()(comparing.compare)
 app.command()(serve.serve)
 app.command()(attach.attach)
 app.command("token")(serve.make_tokens)

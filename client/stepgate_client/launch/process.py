@@ -98,11 +98,12 @@ class JobProcess:
         workers: Callable[[], Mapping[int, int]],
         *,
         keeps_input: bool,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         try:
             self._popen = subprocess.Popen(
                 command,
-                env=job_environment(address),
+                env={**job_environment(address), **(variables or {})},
                 stdin=None if keeps_input else subprocess.DEVNULL,
                 close_fds=False,  # Those that we inherited are the job's, as with <(command).
                 start_new_session=True,

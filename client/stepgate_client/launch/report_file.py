@@ -1,4 +1,4 @@
-"""The file that `stepgate check --report` writes."""
+"""The file that `--report` writes."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import json
 import os
 from pathlib import Path
 
+from stepgate_client.api.comparison import Comparison
 from stepgate_client.api.files import replacing
 from stepgate_client.api.report import Report
-from stepgate_client.render.findings_page import findings_page
+from stepgate_client.render.findings_page import comparison_page, findings_page
 from stepgate_common.errors import StepgateError
 
 
-def write_report(path: str, report: Report) -> None:
+def write_report(path: str, report: Report | Comparison) -> None:
     """Writes the report whole, or leaves the file as it was. Its name chooses HTML or JSON."""
     if path.lower().endswith((".html", ".htm")):
-        text = findings_page(report)
+        text = findings_page(report) if isinstance(report, Report) else comparison_page(report)
     else:
         text = json.dumps(report.as_json(), indent=2)
     with replacing(path) as file:

@@ -11,7 +11,13 @@ from typing import Any
 from stepgate_client.api.blocks import Block
 from stepgate_client.render import svg
 from stepgate_client.render.markup import Content, Html, classes, join, tag
-from stepgate_client.render.reports import finding_headline, layer_lines, rows_line, stack_headline
+from stepgate_client.render.reports import (
+    finding_headline,
+    layer_lines,
+    places_of,
+    rows_line,
+    stack_headline,
+)
 from stepgate_client.render.terminal import render
 from stepgate_client.render.values import MALFORMED, cell, heading, shown_keys
 
@@ -74,9 +80,6 @@ def _record(block: Block) -> Content:
 
 def finding_card(finding: Mapping[str, Any]) -> Html:
     """One finding: what and where, the line, then the cause, the evidence and the fix."""
-    line = f":{finding['line']}" if finding.get("line") else ""
-    folder, slash, name = (finding.get("file") or "").rpartition("/")
-    place = tag("span.faint", tag("span.folder", folder, slash), name, line)
     inputs = [f"{each['name']}  {each.get('summary', '')}" for each in finding.get("inputs") or ()]
     facts: dict[str, list[str]] = {
         "cause": [finding.get("message") or ""],
@@ -98,9 +101,16 @@ def finding_card(finding: Mapping[str, Any]) -> Html:
         tag("b", finding_headline(finding)),
         tag("span.faint", heading(finding.get("evidence") or "")),
     )
-    code = tag("pre", place, "  ", (finding.get("source") or "").strip())
+    code = [_place(label, at) for label, at in places_of(finding)]
     stacks = [_stack(each, n < _OPEN_STACKS) for n, each in enumerate(finding.get("stacks") or ())]
-    return tag("div.finding", head, code if name else None, tag("dl", listed), stacks)
+    return tag("div.finding", head, code, tag("dl", listed), stacks)
+
+
+def _place(label: str, at: Mapping[str, Any]) -> Html:
+    folder, slash, name = at["file"].rpartition("/")
+    line, run = f":{at['line']}" * bool(at.get("line")), f"{label}  " * (label != "at")
+    place = tag("span.faint", run, tag("span.folder", folder, slash), name, line)
+    return tag("pre", place, "  ", (at.get("source") or "").strip())
 
 
 def _stack(stack: Mapping[str, Any], is_open: bool) -> Html:

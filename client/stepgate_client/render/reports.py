@@ -50,12 +50,11 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
     if finding.get("warning"):
         kind, style = f"warning: {kind}", _STATE_STYLES["held"]
     yield labelled(f"{kind}  ", _headline(finding), style)
-    if finding.get("file"):
-        place = _short_path(finding["file"])
-        if finding.get("line"):
-            place += f":{finding['line']}"
-        code = one_line((finding.get("source") or "").strip())
-        yield labelled("  at     ", Text.assemble((one_line(place), NAME), "  ", (code, "bold")))
+    for label, at in places_of(finding):
+        place = _short_path(at["file"]) + f":{at['line']}" * bool(at.get("line"))
+        code = one_line((at.get("source") or "").strip())
+        line = Text.assemble((one_line(place), NAME), "  ", (code, "bold"))
+        yield labelled(f"  {label:<7}", line)
     yield from _listed("cause", lines(finding["message"]) if finding.get("message") else [], None)
     yield from _listed("rows", [rows_line(finding)] if finding.get("rows") else [], None)
     yield from _listed("layer", layer_lines(finding), None)
@@ -71,6 +70,12 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
     if len(stacks) > MAX_LISTED:
         yield labelled(f"  {'':<7}", Text(f"and {len(stacks) - MAX_LISTED} more stacks", FAINT))
     yield from _listed("fix", lines(finding["fix"]) if finding.get("fix") else [], None)
+
+
+def places_of(finding: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    """Its line with a label. Where two runs part, it has one in each."""
+    places = [(f"in {run['run']}", run) for run in finding.get("runs") or ()] or [("at", finding)]
+    return [(one_line(label), at) for label, at in places if at.get("file")]
 
 
 def rows_line(finding: Mapping[str, Any]) -> str:

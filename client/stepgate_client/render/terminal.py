@@ -71,6 +71,10 @@ def _without_repeated_source(blocks: list[Block]) -> list[Block]:
     return blocks
 
 
+def render_lines(laid_out: Iterable[Text], screen: Screen) -> str:
+    return _draw(laid_out, screen)
+
+
 def render_message(message: str, screen: Screen, style: str = "") -> str:
     return _draw((Text(line, style) for line in lines(message)), screen)
 

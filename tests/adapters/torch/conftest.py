@@ -22,9 +22,10 @@ def pytest_runtest_setup(item):
 class Job:
     """One function of a module in jobs/, running in a process for each rank."""
 
-    def __init__(self, forker, folder, name, arguments, ranks, address):
+    def __init__(self, forker, folder, name, arguments, ranks, address, variables=None):
         self.folder, self.name = folder, f"job-{uuid.uuid4().hex[:8]}"
         request = {"name": name, "arguments": arguments, "ranks": ranks, "address": address}
+        request["variables"] = variables or {}
         print(json.dumps({**request, "folder": str(folder), "job": self.name}), file=forker.stdin)
         forker.stdin.flush()
         self._launcher = psutil.Process(int(forker.stdout.readline()))

@@ -27,6 +27,7 @@ from stepgate.agent.protocol import WorkerProtocol
 from stepgate.agent.reporter import FaultReporter
 from stepgate.agent.sampler import Sampler
 from stepgate.agent.signals import signals
+from stepgate.agent.trace_writer import TraceWriter
 from stepgate.agent.usercode import user_stack, with_text
 from stepgate_common.control.gate import MAX_STEP
 from stepgate_common.control.stops import StopDecider
@@ -54,6 +55,9 @@ class Agent:
     None raises, except SystemExit after `abort`. Several threads may report at once.
     """
 
+    finds_faults = True
+    """False where nobody would hear of one, so that an adapter can spare its checks."""
+
     def __init__(
         self,
         addresses: Sequence[Address],
@@ -71,6 +75,8 @@ class Agent:
         """Whether to call `op`."""
         self.every_op = False
         """Whether to summarise each op as it runs, so that a fault needs no replay."""
+        self.trace: TraceWriter | None = None
+        """In a step that `stepgate trace` records, where the adapter is to write its tensors."""
         self.filters: dict[str, TensorFilter] = dict(BUILT_IN_FILTERS)
         """The tensor filters that `run -f` and `lt -f` can name."""
         self.held_seconds = 0.0

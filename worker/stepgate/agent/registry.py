@@ -7,12 +7,15 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from stepgate._uncaught import on_uncaught
 from stepgate.agent.agent import LEASE_SECONDS, Agent
 from stepgate.agent.identity import Identity, discover
 from stepgate.agent.log import warn
+from stepgate.agent.trace_agent import TracingAgent
 from stepgate_common.errors import AddressError
+from stepgate_common.traces.files import FOLDER_VARIABLE, STEPS_VARIABLE, StepRange, parse_steps
 from stepgate_common.transport.address import Address, parse_address
 
 MAX_ADDRESSES = 16
@@ -43,22 +46,31 @@ def agent_for(
     """Return the agent for a server, making it if need be. It connects at its first run.
 
     `on_lost` is "continue" (the default) or "wait", which keeps a hold however long the server
-    is silent. STEPGATE_ON_LOST sets it too.
+    is silent. STEPGATE_ON_LOST sets it too. Under `stepgate trace` no server is dialled.
     """
-    parsed = parse_addresses(addresses)
+    folder = os.environ.get(FOLDER_VARIABLE)
+    parsed = () if folder else parse_addresses(addresses)
     check_on_lost(on_lost)
     with _lock:
         if parsed not in _agents:
             if not _agents:
                 _watch_process()
-            agent = _agents[parsed] = Agent(
-                parsed, identify(), framework, lease_seconds=_lease(on_lost), monitored=True
+            agent = _agents[parsed] = (
+                TracingAgent(Path(folder), _traced_steps(), identify(), framework)
+                if folder
+                else Agent(
+                    parsed, identify(), framework, lease_seconds=_lease(on_lost), monitored=True
+                )
             )
             if _told_epoch is not None:
                 agent.set_epoch(_told_epoch, told=True)
             if _told_step is not None:
                 agent.set_step(_told_step)
         return _agents[parsed]
+
+
+def _traced_steps() -> StepRange:
+    return parse_steps(os.environ.get(STEPS_VARIABLE, ""))
 
 
 def check_on_lost(on_lost: str | None) -> None:

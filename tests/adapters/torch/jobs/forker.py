@@ -25,9 +25,10 @@ def work(request, rank):
     for number, stream in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{folder}/{rank}.{stream}", os.O_WRONLY | os.O_CREAT), number)
     os.chdir(folder)
-    if request["address"]:
+    os.environ.update(request["variables"])
+    if request["address"] or request["variables"]:
         os.environ["STEPGATE_JOB"] = request["job"]
-        stepgate.connect(request["address"])
+        stepgate.connect(request["address"] or None)
     if ranks > 1:
         os.environ["LOCAL_RANK"] = str(rank)  # DeepSpeed asks for it.
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)

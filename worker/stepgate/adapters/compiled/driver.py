@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from stepgate.adapters.compiled.frame import CompiledFrame, StepStage
+from stepgate.adapters.compiled.tracing import WholeStepWriter
 from stepgate.adapters.drops import Drops
 from stepgate.agent.agent import Agent
 from stepgate.agent.interface import Verdict
@@ -13,7 +14,10 @@ from stepgate_common.frame import Node
 def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None = None) -> None:
     """Run the frame's step, whatever becomes of the debugger. `epoch` holds once it is done."""
     agent.run(frame)
+    traced = None
     with agent.containment:
+        if agent.trace is not None:
+            traced = WholeStepWriter(agent.trace, frame)
         if agent.wants_ops:
             _report(agent, frame, frame.upcoming())
         # A console that asks for any of these has opted in to a copy of the old state.
@@ -29,7 +33,7 @@ def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None
     frame.stage = StepStage.RAN
     with agent.containment:
         if agent.active:
-            _finish(agent, frame, drops, epoch)
+            _finish(agent, frame, drops, epoch, traced)
 
 
 def _report(agent: Agent, frame: CompiledFrame, nodes: Iterable[Node]) -> None:
@@ -39,7 +43,13 @@ def _report(agent: Agent, frame: CompiledFrame, nodes: Iterable[Node]) -> None:
             return
 
 
-def _finish(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None) -> None:
+def _finish(
+    agent: Agent,
+    frame: CompiledFrame,
+    drops: Drops,
+    epoch: int | None,
+    traced: WholeStepWriter | None,
+) -> None:
     if agent.wants_ops:
         _report(agent, frame, frame.outcomes())
     if (sentinels := frame.check()) is None:
@@ -60,4 +70,6 @@ def _finish(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None)
     frame.stage = StepStage.OVER
     if epoch is not None:
         agent.set_epoch(epoch)
+    if traced is not None:
+        traced.finish(sentinels)
     agent.step_done(frame)

@@ -6,7 +6,7 @@ made from the state before the step, so looking at them changes no bit.
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
@@ -18,7 +18,9 @@ from stepgate_common.errors import NoValueError, StepgateError, UnsupportedError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_common.inspection.trace import is_bad
 from stepgate_common.tensors.stats import has_non_finite
+from stepgate_common.traces.sketch import sketch_array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
+from stepgate_protos.v1.trace_pb2 import Sketch
 
 LOSS = "loss"
 NEW = "new/"
@@ -109,6 +111,17 @@ class CompiledFrame(LiveFrame):
     def ops_without_replay(self) -> Sequence[Node] | None:
         """Return the ops that will run, if they are known with no replay."""
         return None
+
+    def sketch(self, name: str) -> Sketch | None:
+        """Sketch the present value of a source, for `stepgate trace`."""
+        return None if (value := self.lookup(name)) is None else sketch_array(self.to_array(value))
+
+    def dtypes(self) -> Iterable[str]:
+        """Return the types that the step computes in, as far as they are known with no replay."""
+        return {output.dtype for node in self.sources() for output in node.outputs}
+
+    def optimizer_settings(self) -> Mapping[str, str]:
+        return {}
 
     def _replayed_ops(self, wanted: str | None = None) -> tuple[Sequence[Node], ReplayValues]:
         if self._replay is None or wanted:

@@ -11,6 +11,7 @@ import numpy as np
 from stepgate.adapters.drops import Drops
 from stepgate.adapters.graph.frame import GraphFrame
 from stepgate.adapters.graph.history import Epochs, RunHistory, RunKind
+from stepgate.adapters.graph.tracing import RunWriter
 from stepgate.adapters.losses.checks import faults_of_loss
 from stepgate.agent.agent import Agent
 from stepgate.agent.interface import UNKNOWN, Sentinels, Verdict
@@ -60,9 +61,12 @@ class GraphObserver:
         agent.run(frame)
         if kind.info.loss and kind.info.training and not kind.runs:
             self._check_loss(frame, kind)
+        written = None
         try:
             if agent.wants_ops:
                 self._trace(frame, fetches, feed_dict)
+            elif agent.trace is not None and kind.info.training:
+                written = self._write(RunWriter(agent.trace, frame, kind), run)
             run.compute()
             if kind.counts_epochs:
                 self._count_epoch(run)
@@ -88,7 +92,20 @@ class GraphObserver:
             return
         if self._epochs.complete is not None:
             agent.set_epoch(self._epochs.complete)
+        if written is not None:
+            with agent.containment:
+                written.finish()
         agent.step_done(frame)
+
+    def _write(self, writer: RunWriter, run: PlanRun) -> RunWriter:
+        def write(op: Operation) -> None:
+            with self.agent.containment:
+                writer.op(op)
+
+        run.on_op = write
+        for feed in run.plan.schedule.feeds:
+            write(feed.op)
+        return writer
 
     def _new_kind(self, run: PlanRun) -> RunKind | None:
         with self.agent.containment:

@@ -1,7 +1,7 @@
 """One call of a watched step."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -244,6 +244,10 @@ class JaxFrame(CompiledFrame):
         if program and not self.obstacle() and all(isinstance(i, JaxprOp) for i in program.items):
             return list(self._trace.description.nodes.values())
         return None
+
+    def dtypes(self) -> Iterable[str]:
+        nodes = self._trace.description.nodes.values() if self._trace.program else self.sources()
+        return {output.dtype for node in nodes for output in node.outputs}
 
     def replay(self, replay_values: ReplayValues) -> Sequence[Node]:
         program, layout, description = self._trace.program, self._layout, self._trace.description

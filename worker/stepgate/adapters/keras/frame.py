@@ -1,7 +1,7 @@
 """One training step of `model.fit`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -261,6 +261,19 @@ class KerasFrame(CompiledFrame):
 
     def ops_without_replay(self) -> Sequence[Node] | None:
         return self._fit.layers
+
+    def dtypes(self) -> Iterable[str]:
+        model = self._backend.model
+        return {*super().dtypes(), *(layer.compute_dtype for layer in [model, *model.layers])}
+
+    def optimizer_settings(self) -> Mapping[str, str]:
+        optimizer = getattr(self._backend.model, "optimizer", None)
+        if not isinstance(optimizer, keras.Optimizer):
+            return {}
+        config = vars(optimizer).items()  # `get_config` reads a variable, which on JAX is empty.
+        plain = {k: str(v) for k, v in config if k[0] != "_" and isinstance(v, float | None)}
+        rates = {name: str(np.float32(rate)) for name, rate in self.figures().items()}
+        return {"optimizer": type(optimizer).__name__, **plain, **rates}
 
     def replay(self, replay_values: ReplayValues) -> Sequence[Node]:
         fit, values = self._fit, self._before or self._backend.copies()

@@ -103,6 +103,7 @@ class Attachment:
             self.has_peers = self.updates.loading.has_peers = self.agent.identity.world_size > 1
             self.frame.habits.has_peers = self.has_peers
             self.updates.silent.agent = self.agent
+            self.checks.early.wanted &= self.agent.finds_faults
             self.frame.replays = self.agent.replays
             atexit.register(self.finish)
             # A forked child of multiprocessing runs these finalisers, and nothing from atexit.

@@ -71,6 +71,8 @@ class TorchSession(Attachment):
                 frame.info.training = event is not Event.EVALUATION
                 agent.run(frame)
                 frame.step = agent.step
+                if agent.trace is not None and (traced := updates.traced(agent)):
+                    traced.run_began(training=frame.info.training)
             elif action is Action.END_STEP or action is Action.END_STEP_LATE:
                 updates.step_done(agent, late=action is Action.END_STEP_LATE)
             elif action is Action.END_RUN:
@@ -162,7 +164,11 @@ class TorchSession(Attachment):
         if not training:
             checks.modes.evaluation_call(model, arguments, step, caller)
             return
-        if checks.modes.training_call(model, step, caller):
+        if (
+            checks.modes.training_call(model, step, caller)
+            and self.agent
+            and self.agent.finds_faults
+        ):
             checks.early.look_again()
         if checks.modes.evaluation is not None:
             checks.modes.training_reads(arguments)
@@ -322,6 +328,8 @@ class TorchSession(Attachment):
                 self._modular or self.machine.phase is not Phase.FORWARD
             )
             frame.every_op = agent.every_op
+            if (traced := self.updates.traced(agent)) is not None:
+                traced.follow(frame.live)
         return frame.live
 
     def _show_received(self, trace: Trace, arguments: Any) -> None:

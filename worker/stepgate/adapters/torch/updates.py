@@ -25,6 +25,7 @@ from stepgate.adapters.torch.optimizers import Optimizers, weights_of
 from stepgate.adapters.torch.sites import site_of, stack_of
 from stepgate.adapters.torch.steps.loading import Loading
 from stepgate.adapters.torch.steps.machine import StepMachine
+from stepgate.adapters.torch.tracing.step import StepWriter
 from stepgate.agent.interface import Observation, Sentinels, Verdict
 
 if TYPE_CHECKING:  # A process that never trains does not import gRPC.
@@ -52,6 +53,7 @@ class Updates:
         self.silent = SilentFaults(self.frame, self.names)
         self.backwards = 0
         """How many backward passes the job has made."""
+        self._traced: StepWriter | None = None
         self._non_finite = NonFinite(self.frame)
         self._idle = IdleWeights(self.names)
         self._sizes: dict[int, int] = {}
@@ -70,6 +72,14 @@ class Updates:
         self._followers.clear()
         self._last_owner = 0
         self.stale = StaleGradients()
+
+    def traced(self, agent: Agent) -> StepWriter | None:
+        """Return what writes this step, if `stepgate trace` records it."""
+        if agent.trace is None:
+            return None
+        if self._traced is None or self._traced.writer is not agent.trace:
+            self._traced = StepWriter(agent.trace, self.frame, self.names, self.optimizers)
+        return self._traced
 
     def train(self, owner: Any, weights: list[Tensor]) -> None:
         """Say which weights an optimizer, or the script's own update, changes."""
@@ -151,6 +161,8 @@ class Updates:
             frame.live.report_gradients([frame.gradient_node(n, part) for n, part in parts if part])
         sentinels = self._judge(agent, id(owner), weights, update)
         self._idle.collect()
+        if agent.trace is not None and (traced := self.traced(agent)):
+            traced.before_update(weights, dropped=bool(update.dropped) or update.applied)
         self.silent.before_update(agent, owner, weights)
         if self.stale.open and (weight := self.stale.before_update(owner)) is not None:
             agent.report(frame, self._stale(weight))
@@ -209,6 +221,8 @@ class Updates:
             self._review(agent, agent.steps_done + 1)
         frame.tape.teach()
         self.silent.report(self.silent.graphs.step_done())
+        if agent.trace is not None and (traced := self.traced(agent)):
+            traced.finish()
         agent.step_done(frame, load_seconds=seconds)
         self.replicas.step_done()
         frame.step = agent.step

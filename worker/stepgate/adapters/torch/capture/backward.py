@@ -53,6 +53,7 @@ def _leave_module(trace: "Trace", made: Args, given: Args) -> None:
 
 def _before_backward(trace: "Trace", forward: Node, given: Args) -> None:
     op = trace.records.begin(Role.BACKWARD, given)
+    op.forward = forward
     trace.here.open.append(op)
     trace.here.backward_stack = forward.stack
     if forward.type == "Compiled code":

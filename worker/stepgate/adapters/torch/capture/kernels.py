@@ -1,6 +1,7 @@
 """What each of the dispatcher's kernels reads and writes, worked out once from its schema."""
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -90,6 +91,25 @@ def read_by(schema: Schema, args: Args, kwargs: Kwargs) -> list[Tensor]:
 def settings_of(schema: Schema, args: Args) -> dict[str, str] | None:
     given = ((name, args[place]) for place, name in schema.settings if place < len(args))
     return {name: str(value) for name, value in given if type(value) in (int, float)} or None
+
+
+def constants_of(kernel: Any, args: Args, kwargs: Kwargs) -> tuple[list[tuple[str, str]], bool]:
+    """Return the arguments that tune a kernel's arithmetic, and whether it draws random numbers."""
+    places, draws = _constant_places(kernel)
+    given = ((n, args[at] if at < len(args) else kwargs.get(n, usual)) for at, n, usual in places)
+    found = {name: value for name, value in given if type(value) in (float, str)}
+    draws = draws and found.get("dropout_p", found.get("dropout")) != 0
+    return [(name, str(value)) for name, value in found.items()], draws
+
+
+@cache
+def _constant_places(kernel: Any) -> tuple[list[tuple[int, str, Any]], bool]:
+    places = [
+        (place, each.name, each.default_value)
+        for place, each in enumerate(_internals.arguments_of(kernel))
+        if each.name in ("other", "approximate") or re.search("float|number", str(each.type))
+    ]
+    return places, torch.Tag.nondeterministic_seeded in kernel.tags
 
 
 def spells_infinity(values: Sequence[Any], *, look_inside: bool = False) -> bool:

@@ -1,7 +1,9 @@
 """What was last written where. Ops are linked by storage, so views and writes in place are too."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,8 +20,8 @@ class _Storage:
     writes: list[Value] = field(default_factory=list)
     views: dict[Any, Value] = field(default_factory=dict)
     """The values that are still current, by their exact layout and by their elements."""
-    unfinished: list[tuple[Summary, Tensor]] | None = None
-    """While a collective may be filling it: what to summarise once it has."""
+    unfinished: list[Callable[[], object]] | None = None
+    """While a collective may be filling it: what to do once it has."""
 
 
 class Memory:
@@ -28,6 +30,7 @@ class Memory:
     def __init__(self) -> None:
         self._storages: WeakKeyDictionary[Any, _Storage] = WeakKeyDictionary()
         self._summaries = Summaries()
+        self.summarises = True
 
     def clear(self) -> None:
         self._storages.clear()
@@ -45,11 +48,9 @@ class Memory:
     def describe(self, tensor: Tensor, op: int, summary: Summary | None = None) -> Value:
         """Return a new value, summarised now if that can be done."""
         if summary is None:
-            summary, known = Summary(), self._storages.get(storage_of(tensor))
-            if known is not None and known.unfinished is not None:
-                known.unfinished.append((summary, tensor))
-            else:
-                self._summaries.fill(summary, tensor)
+            summary = Summary()
+            if self.summarises:
+                self.when_filled(tensor, partial(self._summaries.fill, summary, tensor))
         return Value(summary, tensor.dtype, tuple(tensor.shape), _span(tensor), op)
 
     def note(self, tensor: Tensor, value: Value, *, is_source: bool = False) -> None:
@@ -80,6 +81,14 @@ class Memory:
         known = self._storages.setdefault(storage_of(tensor), _Storage())
         known.unfinished = known.unfinished or []
 
+    def when_filled(self, tensor: Tensor, look: Callable[[], object]) -> None:
+        """Look at a tensor now, or once the collective that is filling it has."""
+        known = self._storages.get(storage_of(tensor))
+        if known is not None and known.unfinished is not None:
+            known.unfinished.append(look)
+        else:
+            look()
+
     def is_filling(self, tensor: Tensor) -> bool:
         known = self._storages.get(storage_of(tensor))
         return known is not None and known.unfinished is not None
@@ -89,8 +98,8 @@ class Memory:
         known = self._storages.get(storage_of(tensor))
         if known is not None and known.unfinished is not None:
             waiting, known.unfinished = known.unfinished, None
-            for summary, values in waiting:
-                self._summaries.fill(summary, values)
+            for look in waiting:
+                look()
 
 
 def _layout(tensor: Tensor) -> Any:

@@ -7,7 +7,7 @@ that is forward. So it is the same in every step, micro-batch and rank.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.graph import output_of
 from stepgate.adapters.torch.capture.memory import Memory
-from stepgate.adapters.torch.capture.records import Kernel, Op, Value
+from stepgate.adapters.torch.capture.records import Kernel, Op, Result, Value
 from stepgate.adapters.torch.capture.summaries import Summary, bad_along
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.distributed.shards import Weight, shard_of
@@ -24,6 +24,9 @@ from stepgate.adapters.torch.sites import Stack, script_names
 from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, storage_of, tensors_in
 from stepgate.adapters.unique_names import UniqueNames
 from stepgate_common.frame import Attribute, Node, Output, Role
+
+if TYPE_CHECKING:
+    from stepgate.adapters.torch.tracing.ops import OpWriter
 
 MAX_LOCATED = 64
 _UNRECORDED = "it was computed out of sight"
@@ -86,6 +89,11 @@ class OpRecorder:
         self._feeds = self._ops_begun = 0
         self._to_locate = MAX_LOCATED
         self.on_gradient: Callable[[str, Tensor], None] = lambda name, gradient: None
+        self.writer: OpWriter | None = None
+
+    def write_to(self, writer: "OpWriter | None") -> None:
+        """Under `stepgate trace`, sketches take the place of summaries."""
+        self.writer, self.memory.summarises = writer, False
 
     def close(self) -> None:
         for _, handle in self._hooks.values():
@@ -270,9 +278,7 @@ class OpRecorder:
             source = self.read(plain, op)
         return plain, self.memory.describe(plain, op.number, source.summary), source
 
-    def name(
-        self, op: Op, node: Node, results: Sequence[tuple[Tensor, Tensor, Value, Value | None]]
-    ) -> None:
+    def name(self, op: Op, node: Node, results: Sequence[Result]) -> None:
         base, again = node.name, self._in_call[node.name]
         node.name = self._node_names.unique(base)
         self._in_call[base] += 1
@@ -293,6 +299,8 @@ class OpRecorder:
         op.node = node
         self.ops.append(op)
         self.untold.append((node, [tensor for tensor, _, _, _ in results]))
+        if self.writer is not None:
+            self.writer.named(self, op, node, results)
 
     def _locate(self, value: Value, plain: Tensor) -> None:
         """Note which rows of the first bad results are bad."""

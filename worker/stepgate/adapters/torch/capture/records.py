@@ -50,6 +50,9 @@ class Kernel:
     is_collective: bool = False
     stack: Stack | None = None
     """Set if the script's own code ran it, inside an op that is not looked into."""
+    constants: Sequence[tuple[str, str]] = ()
+    """Under `stepgate trace`, its arguments such as `eps`, as text."""
+    draws: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -74,3 +77,11 @@ class Op:
     prepares: bool = False
     """Whether it came before any weight was used, so that it is part of the loading."""
     is_opaque: bool = False
+    forward: Node | None = None
+    """What a backward op is the gradient of."""
+    autocast: Any = None
+    """The type that autocast chose for compiled code, if it was on."""
+
+
+Result = tuple[Tensor, Tensor, Value, Value | None]
+"""An op's result, the plain tensor in it, the value that names it, and the value that it had."""

@@ -64,6 +64,11 @@ def is_opaque(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
 
 
+def _autocast_type() -> Any:
+    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu", "xpu", "mps"))
+    return next(map(torch.get_autocast_dtype, devices), None)
+
+
 class _Functions(FunctionMode):
     def __init__(self, trace: "Trace") -> None:
         super().__init__()
@@ -202,16 +207,24 @@ class Trace:
         """Call a module: under its own path, or as one op if it cannot be looked into."""
         known = id(module) in self.records.paths
         self.here.modules += [module] * known
+        writer, result = self.records.writer if known and not self.in_backward else None, None
+        if writer is not None:
+            writer.module_called(self._path)
         try:
             if not is_opaque(module):
-                return call(module, *args, **kwargs)
+                result = call(module, *args, **kwargs)
+                return result
             was_on = self.functions.off()
             try:
-                return self.custom(call, module, args, kwargs)
+                result = self.custom(call, module, args, kwargs)
+                return result
             finally:
                 if was_on:
                     self.functions.on()
         finally:
+            if writer is not None:
+                stack = self._stack(sys._getframe(1))
+                self.guarded(writer.module_returned, self.records, result, stack)
             del self.here.modules[len(self.here.modules) - known :]
 
     def custom(self, call: Any, target: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -238,6 +251,7 @@ class Trace:
             op.arguments = (result,)
         else:
             op.arguments, op.is_opaque = (args, kwargs), True
+            op.autocast = _autocast_type()
             self.guarded(self._before_compiled, op)
             first, on = (
                 _internals.next_sequence_number(),
@@ -432,6 +446,8 @@ class Trace:
         else:
             kernel = Kernel(schema.kind, [], [], op.fills or kernels.spells_infinity(args))
             kernel.settings = kernels.settings_of(schema, args) if schema.settings else None
+            if records.writer is not None:
+                kernel.constants, kernel.draws = kernels.constants_of(func, args, kwargs)
             reads = kernels.read_by(schema, args, kwargs)
             writes = kernels.tensors_at(schema.writes, args, kwargs)
         if op.is_opaque and op.role is Role.FORWARD:

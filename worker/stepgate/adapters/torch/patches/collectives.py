@@ -76,6 +76,9 @@ def _announce(kind: str, method: Any, group: Any, args: Args, kwargs: Kwargs) ->
     with without_modes(kernels=True):
         call = method, args, kwargs
         session.exchanges.before(of_method(kind, group, args, kwargs), call, sys._getframe(2))
+        traced = session.agent and session.agent.trace and session.updates.traced(session.agent)
+        if traced and context.idle and session.machine.phase is Phase.GRADIENTS:
+            traced.collective(of_method(kind, group, args, kwargs), sys._getframe(2))
         outside = context.idle and context.trace is None and get_ident() == context.thread
         forward = session.machine.phase is Phase.FORWARD and kind not in POINT_TO_POINT
         return session.frame.live if outside and forward else None

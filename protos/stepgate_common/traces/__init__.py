@@ -1,0 +1,1 @@
+"""What `stepgate trace` writes and `stepgate compare` reads: sketches, and their files."""
