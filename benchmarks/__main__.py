@@ -15,6 +15,7 @@ from benchmarks import (
     large_steps,
     overhead,
     scale,
+    tracing,
     transfer,
 )
 from benchmarks.figures import Figure
@@ -23,6 +24,7 @@ from tests.support.processes import Lab
 CASES: dict[str, Callable[[Lab, int], Iterator[Figure]]] = {
     **{name: partial(overhead.measure, name) for name in overhead.CASES},
     "checks": checks.measure,
+    "trace": tracing.measure,
     "traffic": footprint.traffic,
     "memory": footprint.memory,
     "peak memory": large_steps.peak_memory,

@@ -1,10 +1,8 @@
 """What a large PyTorch step costs: memory at its peak, and time as the step grows."""
 
-import re
 import statistics
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from benchmarks.figures import Figure, interleave, ratio
 from benchmarks.trainer import Trainer
@@ -29,12 +27,12 @@ def _peak(lab: Lab, size: str, variant: str) -> int:
     for _ in range(2):
         trainer.train(1)
     (process,) = trainer.processes
-    status = Path(f"/proc/{process.popen.pid}/status").read_text()
+    peak = trainer.peak_memory()
     if variant == "armed" and size.endswith("nan"):
         _require_named(lab, server)
     process.popen.stdin.close()
     process.wait()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    return peak
 
 
 def _require_named(lab: Lab, server: Server) -> None:

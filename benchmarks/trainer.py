@@ -2,11 +2,13 @@
 
 import importlib
 import os
+import re
 import select
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from tests.support.processes import ROOT, Lab, Process
 
@@ -71,6 +73,11 @@ class Trainer:
         for process in self.processes:
             print(0, file=process.popen.stdin, flush=True)
             next_line(process)
+
+    def peak_memory(self) -> int:
+        """Return the most kilobytes that the first rank has held."""
+        status = Path(f"/proc/{self.processes[0].popen.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
     def train(self, steps: int) -> float:
         """Return the seconds that one step took, on average."""

@@ -37,6 +37,9 @@ def _remove_silent_checks() -> None:
 def build(size: str, variant: str, address: str) -> Callable[[], object]:
     if variant in ("armed", "unchecked"):
         stepgate.connect(address)
+    if variant == "traced":
+        os.environ.update(STEPGATE_TRACE_DIR=address, STEPGATE_TRACE_STEPS="0:1000")
+        stepgate.connect()
     if variant == "unchecked":
         _remove_silent_checks()
     torch.set_num_threads(1)

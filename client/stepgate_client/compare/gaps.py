@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from stepgate_client.compare.runs import BY_NAME, Item, Piece
 
 SKETCH_ROUNDING = 1e-13
 """A gap below this is the sketch's own rounding."""
+_POSITIONS = re.compile(r"where|nonzero|sort|unique|bincount|histc", re.I)
+"""These count within a micro-batch, so their results are no part of the whole batch's."""
 
 
 class Gap(NamedTuple):
@@ -48,6 +51,8 @@ def gap_between(
     elif len({piece.shape for piece in (*a, *b)}) == 1 and one.role in BY_NAME:
         pairs = [(piece, b[0]) for piece in a[1:]] + [(a[0], piece) for piece in b]
         found = [_largest(pairs, scale) for scale in scales]
+    elif one.is_exact and _POSITIONS.search(one.facts.op):
+        return None
     else:
         found = [gap for scale in scales for gap in _joined(a, b, scale, mean)]
     return min(found, key=lambda gap: gap.size, default=None)

@@ -131,9 +131,11 @@ class OpWalk:
         if item.facts.received or (item.role == GRADIENT and not read):  # Its path was not seen.
             given, origin = [(item, self._highest)], self._latest
         other, gap = self.pairing.pairs.get(item), self.gaps.get(item)
-        epsilon = max(each.facts.epsilon for each in (item, other or item, *map(_seen, item.inputs)))
-        expected = expect(item, epsilon, given)
+        epsilon = max(
+            each.facts.epsilon for each in (item, other or item, *map(_seen, item.inputs))
+        )
         tainted = origin is not None
+        expected = expect(item, epsilon, given, tainted=tainted)
         if gap is None:
             self.levels[item] = expected.gap
             if origin is not None:
@@ -150,10 +152,11 @@ class OpWalk:
                 self.origins[item] = origin
         else:
             made = [level for each, level in given if each.role not in VARIABLES]
-            self.levels[item] = max(gap.size, min(max(made, default=0.0), expected.gap) / FADING)
+            faded = min(max(made, default=0.0), expected.gap) / FADING
+            self.levels[item] = max(gap.size, faded * (not item.is_exact))
             if item.size > 1 and item.axes > 1:
                 self._highest = max(self._highest, gap.size)
-            if item in self._matter and item not in self.negligible:
+            if gap.size and item in self._matter and item not in self.negligible:
                 found = Difference(item, gap, expected.plain_limit)
                 self._jumps.append((gap.size / expected.plain_limit, found))
         if gap and other and not tainted and self._is_retuned(item, other, gap, epsilon):

@@ -11,6 +11,7 @@ from stepgate_client.compare.runs import BACKWARD, GRADIENT, INPUT, VARIABLES, I
 
 NARROW = 1e-4
 """A type whose epsilon is over this, such as bfloat16, sums in a wider one and rounds once."""
+DRIFT = 3
 FLIPPED = 0.5
 """How far a rounding can move the result of an op with a jump in it, such as a comparison."""
 UNSEEN_BACKWARD = 3e-3
@@ -53,12 +54,18 @@ class Expectation(NamedTuple):
     """The same two, if the op magnified nothing. A difference that came in is followed by these."""
 
 
-def expect(item: Item, epsilon: float, given: Sequence[tuple[Item, float]]) -> Expectation:
-    """`given` has what the op read, each with its gap."""
+def expect(
+    item: Item, epsilon: float, given: Sequence[tuple[Item, float]], *, tainted: bool
+) -> Expectation:
+    """`given` has what the op read, each with its gap. It is `tainted` if one of them differs."""
     usual, margin, _ = rounding_of(epsilon)
     backward, op = item.role in (BACKWARD, GRADIENT), item.facts.op
     usual *= (2 if epsilon > NARROW else 6) if backward else 1  # Its sums run over the batch.
+    # Weights that have drifted apart err alike in every row, which adds up where rounding does not.
+    given = [(each, gap * (DRIFT if each.role in VARIABLES else 1)) for each, gap in given]
     inherited = max((gap for _, gap in given), default=0.0)
+    if item.is_exact and not inherited and all(each.is_exact for each, _ in given):
+        return Expectation(0.0, 0.0, 0.0, 0.0)
     if item.facts.opaque:  # One weight of pure noise, as a key's bias is, must not hide a fault.
         weights = sorted(gap for each, gap in given if each.role in VARIABLES)
         others = [gap for each, gap in given if each.role not in VARIABLES]
@@ -70,9 +77,9 @@ def expect(item: Item, epsilon: float, given: Sequence[tuple[Item, float]]) -> E
     elif item.role != INPUT:
         gap = _magnified(item, given, plain, usual)
     limit = margin * gap
-    exact = bool(item.pieces) and not item.facts.epsilon and item.role != INPUT
+    exact = item.is_exact and item.role != INPUT
     jumps = _JUMPS_BACKWARD.search(op.replace("oftmax", "")) if backward else _JUMPS.search(op)
-    if (jumps or exact) and any(each.facts.epsilon for each, _ in given):
+    if (jumps or exact) and given and not tainted:
         flipped = 0.5 / math.sqrt(item.size or 1) + math.sqrt(plain)
         gap, limit = max(gap, min(flipped, 0.02)), max(limit, FLIPPED * (1 + exact))
     ceiling = max(plain, min(10 * math.sqrt(epsilon), 0.05), 0.02 * bool(jumps or exact))

@@ -17,7 +17,7 @@ from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Array
 from stepgate_common.history.rows import ids_of
 from stepgate_common.traces.files import VERSION, files_in
-from stepgate_common.traces.sketch import ROWS
+from stepgate_common.traces.sketch import ROWS, epsilon_of
 from stepgate_common.wording import name_ranks
 from stepgate_protos.v1 import trace_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Location
@@ -78,6 +78,11 @@ class Item:
     @property
     def axes(self) -> int:
         return len(self.pieces[0].shape) if self.pieces else 0
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is seen to hold whole numbers or truth values."""
+        return bool(self.pieces) and not epsilon_of(self.facts.sketch.dtype)
 
     @property
     def rms(self) -> float:

@@ -164,7 +164,7 @@ def _not_compared(walk: OpWalk, step: int) -> Iterator[str]:
             yield f"These {noun} were seen in one run only, or in neither: {listed}."
     roles = {item.role for item in walk.gaps}
     for role, what in ((INPUT, "The inputs"), (LOSS, "The loss")):
-        if role not in roles:
+        if role not in roles and (role == LOSS or _both_have(pairing, role)):
             yield f"{what} could not be compared."
     if any(item.facts.opaque and item.role == FORWARD for item in items):
         yield "Compiled code was compared at its boundary only."
@@ -172,6 +172,10 @@ def _not_compared(walk: OpWalk, step: int) -> Iterator[str]:
         yield "No op could be lined up, so only the results were compared."
     if walk.usual_gradient > DRIFTED > rounding_of(walk.epsilon).usual and not walk.origins:
         yield "Rounding grew large in the later steps, which so show only gross faults."
+
+
+def _both_have(pairing: Pairing, role: int) -> bool:
+    return all(step.named(role) for step in (pairing.guide, pairing.other))
 
 
 def _by_layer(walk: OpWalk, step: int) -> list[dict[str, Any]]:
