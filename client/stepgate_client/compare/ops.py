@@ -36,7 +36,7 @@ MOST_FOR_GRADIENTS = {False: 0.05, True: 0.4}
 """From weights that agree, no rounding moves most gradients further. The key: is a type narrow?"""
 
 
-class Difference(NamedTuple):
+class Disagreement(NamedTuple):
     """Where two runs part."""
 
     item: Item
@@ -55,16 +55,16 @@ class OpWalk:
         self.gaps: dict[Item, Gap] = {}
         self.levels: dict[Item, float] = {}
         """The gap that each tensor hands on: as measured, or else as expected."""
-        self.origins: dict[Item, Difference] = {}
+        self.origins: dict[Item, Disagreement] = {}
         self.negligible: set[Item] = set()
         """Gradients that are nothing but rounding, as that of a key's bias is."""
         self._exact = exact
-        self._faults: list[Difference] = []
-        self._jumps: list[tuple[float, Difference]] = []
-        self._latest: Difference | None = None
+        self._faults: list[Disagreement] = []
+        self._jumps: list[tuple[float, Disagreement]] = []
+        self._latest: Disagreement | None = None
         self._highest = 0.0
         items = pairing.guide.items
-        self._matter = _leading_to(i for i in items if i.role in (LOSS, BACKWARD, GRADIENT))
+        self.matter = _leading_to(i for i in items if i.role in (LOSS, BACKWARD, GRADIENT))
         self.epsilon = max((i.facts.epsilon for i in (*items, *pairing.other.items)), default=0.0)
         self._scales = self._backward_scales(rescaled)
         self._measure()
@@ -80,7 +80,7 @@ class OpWalk:
             elif item.role != UPDATED:
                 self._visit(item)
 
-    def first_fault(self) -> Difference | None:
+    def first_fault(self) -> Disagreement | None:
         if self._faults:
             return min(self._faults, key=lambda fault: fault.item.order)
         # Several steps, each within its limit, can add up to more than rounding ever does.
@@ -143,7 +143,7 @@ class OpWalk:
         elif self._is_suspect(item, gap, expected, tainted=tainted):
             self.levels[item] = expected.plain
             limit = 0.0 if self._exact else expected.limit
-            self.origins[item] = self._latest = origin = origin or Difference(item, gap, limit)
+            self.origins[item] = self._latest = origin = origin or Disagreement(item, gap, limit)
             self._confirm(item, origin, epsilon)
         elif origin and gap.size > max(1.5 * expected.plain, origin.gap.size / CANCELLED):
             # It may only be diluted, as by a residual connection, and show again further on.
@@ -156,11 +156,11 @@ class OpWalk:
             self.levels[item] = max(gap.size, faded * (not item.is_exact))
             if item.size > 1 and item.axes > 1:
                 self._highest = max(self._highest, gap.size)
-            if gap.size and item in self._matter and item not in self.negligible:
-                found = Difference(item, gap, expected.plain_limit)
+            if gap.size and item in self.matter and item not in self.negligible:
+                found = Disagreement(item, gap, expected.plain_limit)
                 self._jumps.append((gap.size / expected.plain_limit, found))
         if gap and other and not tainted and self._is_retuned(item, other, gap, epsilon):
-            self._faults.append(Difference(item, gap, expected.limit))
+            self._faults.append(Disagreement(item, gap, expected.limit))
 
     def _is_suspect(self, item: Item, gap: Gap, expected: Expectation, *, tainted: bool) -> bool:
         if self._exact:
@@ -175,20 +175,20 @@ class OpWalk:
                 return False
         return gap.size > (expected.plain_limit if tainted else expected.limit)
 
-    def _confirm(self, item: Item, origin: Difference, epsilon: float) -> None:
+    def _confirm(self, item: Item, origin: Disagreement, epsilon: float) -> None:
         first = origin.item
         if item.role in (LOSS, GRADIENT):
             self._faults.append(origin._replace(reached=item))
         elif self._exact:
-            self._faults += [origin] * (item in self._matter)
+            self._faults += [origin] * (item in self.matter)
         elif item.role in (FORWARD, OUTPUT) and origin.gap.size < rounding_of(epsilon).slight:
             left = item.role == OUTPUT or item.facts.module != first.facts.module
             made = item.inputs[0] if item.role == OUTPUT else item
-            self._faults += [origin] * (left and made in self._matter)
+            self._faults += [origin] * (left and made in self.matter)
 
     def _is_retuned(self, item: Item, other: Item, gap: Gap, epsilon: float) -> bool:
         """Another constant, such as an epsilon, is a fault even if it moves less than rounding."""
-        sure = item in self.pairing.in_step and item in self._matter
+        sure = item in self.pairing.in_step and item in self.matter
         sure &= not (gap.summed and item.size == 1)  # A loss is divided by the number of its parts.
         slight = 0 < gap.size < rounding_of(epsilon).slight
         return sure and slight and bool(changed_settings(item, other))
@@ -227,5 +227,5 @@ def _leading_to(ends: Iterable[Item]) -> set[Item]:
     while pending:
         if (item := pending.pop()) not in found:
             found.add(item)
-            pending += item.inputs + [item.forward] * (item.forward is not None)  # type: ignore[operator]
+            pending += [*item.inputs, item.forward] if item.forward else item.inputs
     return found

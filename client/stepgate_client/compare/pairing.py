@@ -110,7 +110,8 @@ class Pairing:
                 for one, two in zip(left, right, strict=True):
                     self._pair(one, two)
                 continue
-            matcher = SequenceMatcher(None, *(each[:MAX_ALIGNED] for each in kinds), autojunk=False)
+            first, second = (each[:MAX_ALIGNED] for each in kinds)
+            matcher = SequenceMatcher(None, first, second, autojunk=False)
             for i, j, count in matcher.get_matching_blocks():
                 for one, two in zip(left[i : i + count], right[j : j + count], strict=True):
                     if self._are_the_same_thing(one, two):

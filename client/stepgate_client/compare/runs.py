@@ -63,7 +63,7 @@ class Item:
     order: int = 0
 
     @property
-    def role(self) -> int:
+    def role(self) -> pb.TensorRole:
         return self.facts.role
 
     @property

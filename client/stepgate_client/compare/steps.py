@@ -186,7 +186,7 @@ def _by_layer(walk: OpWalk, step: int) -> list[dict[str, Any]]:
         gap = walk.gaps.get(item)
         if gap is None or item in walk.negligible or (item.role == FORWARD and by_modules):
             continue
-        if item.role in (INPUT, LOSS):
+        if item.role == LOSS or (item.role == INPUT and item in walk.matter):
             layer, column = "(inputs)" if item.role == INPUT else "(loss)", "output"
         elif item.role in _COLUMNS:
             layer, column = layer_of(item) or "(model)", _COLUMNS[item.role]

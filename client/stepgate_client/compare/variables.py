@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from stepgate_client.compare.gaps import Gap, gap_between
-from stepgate_client.compare.ops import Difference, OpWalk, changed_settings
+from stepgate_client.compare.ops import Disagreement, OpWalk, changed_settings
 from stepgate_client.compare.rounding import rounding_of
 from stepgate_client.compare.runs import (
     BUFFER,
@@ -34,7 +34,7 @@ class Variables:
         self._gradient_levels: dict[str, float] = {}
         self._forward_level = 0.0
 
-    def before_step(self, walk: OpWalk) -> Difference | None:
+    def before_step(self, walk: OpWalk) -> Disagreement | None:
         pairing, found = walk.pairing, None
         if self._ended_with is None:
             found = next(self._at_start(walk), None) or _lost_state(walk)
@@ -60,7 +60,7 @@ class Variables:
     def _exceeds(self, gap: Gap, limit: float) -> bool:
         return not gap.same_bits if self._exact else gap.size > limit
 
-    def _at_start(self, walk: OpWalk) -> Iterator[Difference]:
+    def _at_start(self, walk: OpWalk) -> Iterator[Disagreement]:
         """Where both traces begin in mid-run, the rounding of earlier steps has added up."""
         pairing = walk.pairing
         fresh = pairing.guide.is_first or pairing.other.is_first
@@ -72,9 +72,11 @@ class Variables:
                 limit = max(self._limit(walk, item), drift)
                 noise = not fresh and usual <= drift and item.axes <= 1 and item.size > 1
                 if self._exceeds(gap := walk.gaps[item], math.inf if noise else limit):
-                    yield Difference(item, gap, 0.0 if self._exact else limit)
+                    yield Disagreement(item, gap, 0.0 if self._exact else limit)
 
-    def _changed_between_steps(self, walk: OpWalk, ended: dict[str, float]) -> Iterator[Difference]:
+    def _changed_between_steps(
+        self, walk: OpWalk, ended: dict[str, float]
+    ) -> Iterator[Disagreement]:
         for item in walk.pairing.guide.items:
             judged = item.role == WEIGHT or (item.role == BUFFER and walk.pairing.alike)
             if judged and item.name in ended and item in walk.gaps:
@@ -84,20 +86,20 @@ class Variables:
                 if item.role == BUFFER:  # A running mean may be a sum that cancels.
                     limit /= min(1.0, item.rms or 1.0)
                 if self._exceeds(gap := walk.gaps[item], limit):
-                    yield Difference(item, gap, 0.0 if self._exact else limit)
+                    yield Disagreement(item, gap, 0.0 if self._exact else limit)
 
-    def update(self, walk: OpWalk) -> Difference | None:
+    def update(self, walk: OpWalk) -> Disagreement | None:
         """Compare what the update added to each weight."""
         pairing = walk.pairing
         before, theirs = pairing.guide.named(WEIGHT), pairing.other.named(WEIGHT)
-        changes: list[tuple[Difference, float]] = []
+        changes: list[tuple[Disagreement, float]] = []
         retuned = None
         for item in pairing.guide.items:
             if item.role != UPDATED or item not in walk.gaps:
                 continue
             other = pairing.pairs[item]
             ours, its = _change(before.get(item.name), item), _change(theirs.get(other.name), other)
-            gap = ours and its and gap_between(ours, its, alike=pairing.alike)
+            gap = gap_between(ours, its, alike=pairing.alike) if ours and its else None
             if ours is None or its is None or gap is None:
                 continue
             seen = max([walk.levels.get(each, 0.0) for each in item.inputs], default=1e-3)
@@ -111,7 +113,7 @@ class Variables:
             limit = stored + max(
                 5 * math.sqrt(level), 100 * rounding_of(item.facts.epsilon).usual * (not level)
             )
-            found = Difference(item, gap, limit)
+            found = Disagreement(item, gap, limit)
             if self._exact and not walk.gaps[item].same_bits:
                 return found._replace(limit=0.0)
             settings = [each for each in changed_settings(item, other) if each[0] != "optimizer"]
@@ -120,7 +122,7 @@ class Variables:
         return _in_one_optimizer(walk) or retuned or _another_update(changes)
 
 
-def _in_one_optimizer(walk: OpWalk) -> Difference | None:
+def _in_one_optimizer(walk: OpWalk) -> Disagreement | None:
     """A weight moves in one run, and no optimizer of the other has it."""
     pairs, steps = walk.pairing.pairs, (walk.pairing.guide, walk.pairing.other)
     ours, theirs = (step.named(UPDATED) for step in steps)
@@ -131,11 +133,11 @@ def _in_one_optimizer(walk: OpWalk) -> Difference | None:
         moved = _change(weight, mine) if mine else its and _change(twin, its)
         if (mine is None) != (its is None) and moved and moved.rms:
             pairs[mine or weight] = its or twin
-            return Difference(mine or weight, Gap(1.0, 0.0, 1.0), 0.0)
+            return Disagreement(mine or weight, Gap(1.0, 0.0, 1.0), 0.0)
     return None
 
 
-def _another_update(changes: list[tuple[Difference, float]]) -> Difference | None:
+def _another_update(changes: list[tuple[Disagreement, float]]) -> Disagreement | None:
     if not changes:
         return None
     for found, _ in changes:
@@ -160,7 +162,7 @@ def _change(before: Item | None, after: Item) -> Item | None:
     return Item(after.facts, after.group, after.at, pieces=pieces)
 
 
-def _lost_state(walk: OpWalk) -> Difference | None:
+def _lost_state(walk: OpWalk) -> Disagreement | None:
     """One optimizer has a state for a weight, and the other has none yet."""
     pairing = walk.pairing
     weights = {
@@ -174,7 +176,7 @@ def _lost_state(walk: OpWalk) -> Difference | None:
         for empty, full in ((left, right), (right, left)):
             if empty and not any(i.facts.op for i in empty) and any(i.rms for i in full):
                 pairing.pairs[left[-1]] = right[-1]
-                return Difference(left[-1], Gap(1.0, 0.0, 1.0), 0.0)
+                return Disagreement(left[-1], Gap(1.0, 0.0, 1.0), 0.0)
     return None
 
 

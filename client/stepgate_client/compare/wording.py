@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stepgate_client.compare.gaps import Gap
-from stepgate_client.compare.ops import Difference, OpWalk, changed_settings
+from stepgate_client.compare.ops import Disagreement, OpWalk, changed_settings
 from stepgate_client.compare.runs import (
     BACKWARD,
     BUFFER,
@@ -36,7 +36,7 @@ class Reason(NamedTuple):
     fix: str
 
 
-class Side(NamedTuple):
+class RunSide(NamedTuple):
     """One run's part in a difference."""
 
     folder: str
@@ -56,12 +56,18 @@ class Telling:
     """A is the first run that was named, and B the second. Either may be the guide."""
 
     def __init__(
-        self, found: Difference, walk: OpWalk, folders: Sequence[str], *, swapped: bool, exact: bool
+        self,
+        found: Disagreement,
+        walk: OpWalk,
+        folders: Sequence[str],
+        *,
+        swapped: bool,
+        exact: bool,
     ) -> None:
         pairing, gap = walk.pairing, found.gap
         sides = [(pairing.guide, found.item), (pairing.other, pairing.pairs[found.item])]
         self.a, self.b = (
-            Side(folder, *side)
+            RunSide(folder, *side)
             for folder, side in zip(folders, sides[::-1] if swapped else sides, strict=True)
         )
         self._found, self._walk, self._swapped, self._exact = found, walk, swapped, exact
@@ -74,11 +80,11 @@ class Telling:
         """`at_start` says that this is the first step that both traces have."""
         found, item = self._found, self.b.item
         cause, message, fix = self._reason(at_start)
-        shown = (
-            self.a.item
-            if item.facts.opaque and not self.a.item.facts.opaque and cause != "compiled"
-            else item
-        )
+        # Compiled code is blamed as a whole, and otherwise the op that was seen.
+        fitting = [
+            each for each in (item, self.a.item) if each.facts.opaque == (cause == "compiled")
+        ]
+        shown = fitting[0] if fitting else item
         named = {GRADIENT: f"{item.name}.grad", STATE: item.name.rstrip(".")}
         subject = named.get(item.role, shown.name)
         if item.role == STATE and not item.facts.op and self.a.item.facts.op:
@@ -238,7 +244,7 @@ class Telling:
             "workers and any augmentation.",
         )
 
-    def _uncompared(self, side: Side) -> list[Item]:
+    def _uncompared(self, side: RunSide) -> list[Item]:
         """Return the tensors on the way to this one that have no twin, nearest first."""
         walk, found = self._walk, list[Item]()
         compared = {each for item in walk.gaps for each in (item, walk.pairing.pairs[item])}
@@ -417,7 +423,7 @@ def _listed(things: Sequence[Any]) -> str:
     return ", ".join(map(str, things[:MAX_LISTED])) + f" and {more:,} more" * bool(more)
 
 
-def _side_row(label: str, side: Side) -> dict[str, Any]:
+def _side_row(label: str, side: RunSide) -> dict[str, Any]:
     at, facts = side.item.at, side.item.facts
     return {
         "run": label,

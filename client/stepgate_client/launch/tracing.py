@@ -45,7 +45,7 @@ def trace(
     for file in old:
         file.unlink(missing_ok=True)
     status = _run(
-        list(map(os.fspath, command)), {FOLDER_VARIABLE: str(path), STEPS_VARIABLE: steps}
+        [os.fspath(word) for word in command], {FOLDER_VARIABLE: str(path), STEPS_VARIABLE: steps}
     )
     done = list(files_in(path))
     if status and not _is_whole(path, wanted):

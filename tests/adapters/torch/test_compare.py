@@ -183,6 +183,15 @@ def test_exact_finds_the_first_op_with_other_bits(traced):
     assert (found["step"], found["module"]) == (0, "blocks.0.attention")
 
 
+def test_exact_names_an_op_that_is_not_deterministic(traced, line):
+    runs = traced("unordered"), traced("unordered again")
+
+    (found,) = compare_traces(*runs, exact=True).findings
+
+    assert compare_traces(*runs).agree
+    assert (found["cause"], found["line"]) == ("not_deterministic", line("compared.unordered"))
+
+
 def test_exact_refuses_another_split_of_the_batch(traced):
     with pytest.raises(TraceError, match="Leave --exact out"):
         compare_traces(traced(""), traced("accumulates"), exact=True)

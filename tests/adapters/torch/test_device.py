@@ -4,6 +4,9 @@ import json
 
 import pytest
 
+from stepgate_client import compare_traces
+from tests.adapters.torch.conftest import Job
+
 
 @pytest.mark.parametrize("how", ["plain", "micro_batches"])
 def test_every_step_but_an_early_one_waits_for_the_device_once(watched, start, how):
@@ -60,3 +63,15 @@ def test_a_device_error_in_our_wait_is_the_jobs_finding(watched):
     assert "device-side assert" in found["message"] and "CUDA_LAUNCH_BLOCKING" in found["fix"]
     assert "device-side assert" in job.wait()
     assert "switched off" not in (job.folder / "0.err").read_text()
+
+
+def test_a_trace_is_sketched_on_the_device(forker, tmp_path):
+    for name, job in (("a", "drops_out"), ("b", "drops_out"), ("c", "captures")):
+        (folder := tmp_path / name).mkdir()
+        variables = {"STEPGATE_TRACE_DIR": str(folder), "STEPGATE_TRACE_STEPS": "0:2"}
+        Job(forker, folder, f"on_device.{job}", [], 1, None, variables).finish()
+
+    same = compare_traces(tmp_path / "a", tmp_path / "b", exact=True)
+
+    assert same.agree and same.tensors > 40
+    assert not compare_traces(tmp_path / "a", tmp_path / "c").agree

@@ -49,6 +49,19 @@ class Doubled(torch.autograd.Function):
         return gradient * (2 if "wrong_backward" in WAYS else 1)
 
 
+class Unordered(torch.autograd.Function):
+    """Sums in an order that differs from run to run, as a kernel's atomic adds do."""
+
+    @staticmethod
+    def forward(context, x):
+        shares = [0.1, 0.2, 0.3, 0.4]
+        return sum(x * share for share in (shares[::-1] if "again" in WAYS else shares))
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
 class Feed(nn.Module):
     def __init__(self, last):
         super().__init__()
@@ -72,6 +85,8 @@ class Feed(nn.Module):
             up = F.gelu(up)  # line: gelu
         if self.last and "custom" in WAYS:
             up = Doubled.apply(up)  # line: custom
+        if self.last and "unordered" in WAYS:
+            up = Unordered.apply(up)  # line: unordered
         if "dropout" in WAYS:
             up = F.dropout(up, 0.1)  # line: dropout
         return self.down(gate * up)

@@ -134,7 +134,10 @@ def _role_of(node: Node, results: Sequence[Result]) -> "pb.TensorRole":
 
 
 def _settings_of(op: Op) -> dict[str, str]:
-    return {name: text for kernel in op.kernels for name, text in kernel.constants}
+    """One on which the op's kernels differ is part of a formula, and no setting."""
+    pairs = {pair for kernel in op.kernels for pair in kernel.constants}
+    counts = Counter(name for name, _ in pairs)
+    return {name: text for name, text in pairs if counts[name] == 1}
 
 
 def _epsilon_of(op: Op, result: Tensor, is_compiled: bool) -> float:

@@ -23,6 +23,13 @@ def _rows(device: Any, dtype: Any, *which: int) -> Tensor:
         return torch.tensor(sketch.coefficients(*which), dtype=dtype, device=device)
 
 
+@lru_cache(maxsize=1)
+def _host_block() -> Tensor:
+    """Fresh memory for each block would cost more in page faults than the copy does."""
+    with torch.inference_mode(False):
+        return torch.empty(sketch.BLOCK, dtype=torch.float64, device="cpu")
+
+
 def sketch_tensor(values: Tensor, shard: Shard | None = None) -> LateSketch | None:
     """`values` is plain and dense, and no mode is looking.
 
@@ -39,14 +46,22 @@ def sketch_tensor(values: Tensor, shard: Shard | None = None) -> LateSketch | No
     totals: list[Any] = [0.0, 0.0, 0, 0]
     limit = sketch.BLOCK if on_host else DEVICE_BLOCK
     for place, (view, starts) in enumerate(sketch.boxes(values.resolve_neg(), shard, limit)):
-        flat = view.to(wide, memory_format=torch.contiguous_format).reshape(-1)
+        if on_host:
+            flat = _host_block()[: view.numel()]
+            flat.view(view.shape).copy_(view)
+        else:
+            flat = view.to(wide, memory_format=torch.contiguous_format).reshape(-1)
         squares, nan = flat.dot(flat).item() if on_host else math.inf, 0
         if not squares < sketch.MASKED**2:
             nan = flat.isnan().sum()
             flat = flat.masked_fill(flat < sketch.MASKED, -math.inf).nan_to_num(**sketch.STAND_INS)
             squares = flat.dot(flat)
         checksum = view.view(bits).sum(dtype=bits)
-        figures = [sketch.project(flat.view(view.shape), starts, rows), squares, nan]
+        if on_host:  # numpy's calls cost less.
+            block = flat.numpy().reshape(view.shape)
+            figures = [sketch.project(block, starts, sketch.coefficients).copy(), squares, nan]
+        else:
+            figures = [sketch.project(flat.view(view.shape), starts, rows), squares, nan]
         figures.append(checksum.item() if on_host else checksum.long())
         totals = [a + b for a, b in zip(totals, figures, strict=True)] if place else figures
     return partial(_fetched, dtype, tuple(values.shape), shard, totals)
