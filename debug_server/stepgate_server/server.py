@@ -106,6 +106,7 @@ class DebugServer:
         # Probes cannot show a token. Nor can stock TensorFlow, which is not always served.
         open_to_all = (HEALTH, "tensorflow.EventListener", *FOR_WORKERS * any_worker)
         guard = TokenInterceptor(token, open_to_all, refused) if token else None
+        hub.requires_token = guard is not None
         server = grpc.aio.server(options=server_options(), interceptors=[guard] if guard else [])
         WorkerService(hub, guard).add_to(server)
         console_pb2_grpc.add_ConsoleServiceServicer_to_server(ConsoleService(hub), server)

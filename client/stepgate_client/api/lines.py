@@ -9,7 +9,9 @@ from stepgate_common.language.command_line import characters, split
 
 _EXIT_WORDS = frozenset({"exit", "quit", "q"})
 # In these commands, and after the word `if`, a ">" may be a comparison.
-_COMPARING_COMMANDS = frozenset({"b", "break", "ev", "eval", "list_profile", "lp", "set"})
+_COMPARING_COMMANDS = frozenset(
+    {"b", "break", "ev", "eval", "list_profile", "lp", "p", "print", "py", "set"}
+)
 _CLEARLY_A_FILE = re.compile(r"(\.{0,2}|~)/.+|.+\.(txt|log|json)", re.IGNORECASE)
 _A_QUANTITY = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?(us|ms|s)?", re.IGNORECASE)
 

@@ -20,6 +20,7 @@ from stepgate_client.cli import (
     replay,
     run,
     serve,
+    stacks,
     web,
 )
 from stepgate_client.signals import TERMINATING, handling
@@ -37,6 +38,7 @@ app.command(context_settings=run.TAKES_A_COMMAND)(run.run)
 app.command(context_settings=run.TAKES_A_COMMAND)(check.check)
 app.command(context_settings=run.TAKES_A_COMMAND)(comparing.trace)
 app.command()(comparing.compare)
+app.command()(stacks.stacks)
 app.command()(serve.serve)
 app.command()(attach.attach)
 app.command("token")(serve.make_tokens)

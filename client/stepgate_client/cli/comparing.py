@@ -60,22 +60,15 @@ def compare(
 
     The exit status is 0 if they agree, 1 if they differ, and 2 if they cannot be compared.
     """
-    from stepgate_client.api.report import Examined, Report
     from stepgate_client.compare import steps
     from stepgate_client.launch.messages import remark
-    from stepgate_client.launch.report_file import refuse_unwritable, write_report
+    from stepgate_client.launch.report_file import failure_reported, write_report
     from stepgate_client.render.comparison import comparison_text
     from stepgate_client.render.terminal import screen_of
 
     try:
-        if report is not None:
-            refuse_unwritable(report)
-        try:
+        with failure_reported(report, "could not compare"):
             comparison = steps.compare_traces(first, second, exact=exact)
-        except StepgateError as error:
-            if report is not None:  # Or an earlier report would pass for this one.
-                write_report(report, Report("could not compare", Examined(unseen=[str(error)])))
-            raise
         print(comparison_text(comparison, screen_of(sys.stdout)))
         if report is not None:
             write_report(report, comparison)

@@ -19,10 +19,11 @@ from stepgate_client.api.errors import CommandError, ServerError
 from stepgate_client.launch.ignoring import Ignore
 from stepgate_client.launch.messages import print_findings, remark
 from stepgate_client.launch.monitor import POLL_SECONDS, JobMonitor
-from stepgate_client.launch.process import JobProcess
+from stepgate_client.launch.process import JobProcess, breakpoint_variables
 from stepgate_client.signals import ENDING, PASSED_ON, handling_each
 from stepgate_client.terminals import has_terminal
 from stepgate_common.findings import identity
+from stepgate_common.transport.access import ALLOW_PYTHON
 
 FROM_INPUT = "-"
 """As a command, this stands for the lines of standard input."""
@@ -46,7 +47,11 @@ def run_job(
         embedded_server(*serve_arguments) as address,
         closing(JobMonitor(address, ignores)) as monitor,
     ):
-        job = JobProcess(command, address, monitor.local_workers, keeps_input=keeps_input)
+        # A worker may report to other servers too, and runs Python for this one alone.
+        python = {ALLOW_PYTHON: os.environ.get(ALLOW_PYTHON, address), **breakpoint_variables()}
+        job = JobProcess(
+            command, address, monitor.local_workers, keeps_input=keeps_input, variables=python
+        )
         run = _AttendedJob(address, job, monitor)
         with run.passing_signals():
             try:

@@ -58,6 +58,11 @@ def job_environment(address: str) -> dict[str, str]:
     return {**os.environ, "STEPGATE_ADDRESS": address, "PYTHONPATH": path}
 
 
+def breakpoint_variables() -> dict[str, str]:
+    """What sends Python's own `breakpoint()` to the console, unless the user has chosen."""
+    return {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT") or "stepgate.breakpoint"}
+
+
 def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     """Replaces this process with the command, which so keeps its input, signals and status."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from stepgate_client.launch.messages import remark
-from stepgate_client.launch.process import job_environment
+from stepgate_client.launch.process import breakpoint_variables, job_environment
 from stepgate_client.launch.process_facts import SHELLS
 from stepgate_common.transport.access import TOKEN, TOKEN_FILE
 
@@ -33,8 +33,8 @@ _DEEPSPEED_HOSTS = "/job/hostfile"
 
 def reaching_remote_ranks(command: Sequence[str], address: str) -> tuple[list[str], dict[str, str]]:
     """Returns the command to run and its environment, or says what the user has to add."""
-    command, environment = list(command), job_environment(address)
-    ours = (name for name in environment if name.startswith("STEPGATE_"))
+    command, environment = list(command), job_environment(address) | breakpoint_variables()
+    ours = (name for name in environment if name.startswith(("STEPGATE_", "PYTHONBREAKPOINT")))
     names = sorted(name for name in ours if name not in _OF_ONE_PROCESS)
     if _is_open_mpi(command[0]):
         command = _for_open_mpi(command, environment, [*names, "PYTHONPATH"])

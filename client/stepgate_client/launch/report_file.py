@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from stepgate_client.api.comparison import Comparison
 from stepgate_client.api.files import replacing
-from stepgate_client.api.report import Report
+from stepgate_client.api.report import Examined, Report
 from stepgate_client.render.findings_page import comparison_page, findings_page
 from stepgate_common.errors import StepgateError
 
@@ -21,6 +23,19 @@ def write_report(path: str, report: Report | Comparison) -> None:
         text = json.dumps(report.as_json(), indent=2)
     with replacing(path) as file:
         file.write(f"{text}\n".encode())
+
+
+@contextmanager
+def failure_reported(path: str | None, outcome: str) -> Iterator[None]:
+    """Write a report of an error too, or an earlier one would pass for this one."""
+    if path is not None:
+        refuse_unwritable(path)
+    try:
+        yield
+    except StepgateError as error:
+        if path is not None:
+            write_report(path, Report(outcome, Examined(unseen=[str(error)])))
+        raise
 
 
 def can_be_rewritten(path: str) -> bool:

@@ -103,7 +103,14 @@ def finding_card(finding: Mapping[str, Any]) -> Html:
     )
     code = [_place(label, at) for label, at in places_of(finding)]
     stacks = [_stack(each, n < _OPEN_STACKS) for n, each in enumerate(finding.get("stacks") or ())]
-    return tag("div.finding", head, code, tag("dl", listed), stacks)
+    frames = list(map(_variables, finding.get("frames") or ()))
+    return tag("div.finding", head, code, tag("dl", listed), stacks, frames)
+
+
+def _variables(frame: Mapping[str, Any]) -> Html:
+    place = f"{frame['file'].rpartition('/')[2]}:{frame['line']}"
+    lines = [tag("pre", f"{each['name']}  {each['value']}") for each in frame["variables"]]
+    return tag("details", tag("summary", f"Variables of {frame['function']}, {place}"), lines)
 
 
 def _place(label: str, at: Mapping[str, Any]) -> Html:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -63,6 +63,12 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
         for stats in finding.get("inputs") or ()
     ]
     yield from _listed("input", inputs, MAX_LISTED)
+    for frame in (finding.get("frames") or ())[:1]:
+        variables = [
+            Text.assemble((one_line(each["name"]), NAME), "  ", one_line(each["value"]))
+            for each in frame["variables"]
+        ]
+        yield from _listed("local", variables, MAX_LISTED)
     yield from _listed("then", list(map(one_line, finding.get("consequences") or ())), MAX_LISTED)
     stacks = finding.get("stacks") or ()
     for stack in stacks[:MAX_LISTED]:
@@ -102,14 +108,20 @@ def stack_headline(stack: Mapping[str, Any]) -> str:
     return one_line(" · ".join(filter(None, parts)))
 
 
-def _frames(frames: Sequence[Mapping[str, Any]]) -> list[Text]:
+def stack_lines(stacks: Sequence[Mapping[str, Any]]) -> Iterator[Text]:
+    for stack in stacks:
+        yield Text(stack_headline(stack), "bold")
+        yield from _frames(stack["frames"], None)
+
+
+def _frames(frames: Sequence[Mapping[str, Any]], limit: int | None = MAX_FRAMES) -> list[Text]:
     shown = [
         Text.assemble(
             (one_line(f"  {_short_path(frame['file'])}:{frame['line']}"), NAME),
             (one_line(f" {frame['function']}  "), FAINT),
             one_line((frame.get("text") or "").strip()),
         )
-        for frame in frames[:MAX_FRAMES]
+        for frame in frames[:limit]
     ]
     return shown + [Text(f"  and {len(frames) - len(shown)} more", FAINT)] * (
         len(frames) > len(shown)

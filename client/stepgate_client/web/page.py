@@ -11,6 +11,7 @@ from stepgate_client.render.markup import Html, tag
 from stepgate_client.render.notebook import stylesheet
 from stepgate_client.web.panels.console import ConsolePanel
 from stepgate_client.web.panels.curves import CurvesPanel
+from stepgate_client.web.panels.frames import FramesPanel
 from stepgate_client.web.panels.graph import GraphPanel
 from stepgate_client.web.panels.header import Header
 from stepgate_client.web.panels.ranks import RanksPanel
@@ -33,6 +34,7 @@ async def open_page(address: str, seen: SeenStops) -> None:
         with box("panels"):
             with box("stack"):
                 ranks, graph = RanksPanel(session), GraphPanel(session)
+                frames = FramesPanel(session)
             with box("stack"):
                 source = SourcePanel(session)
                 ConsolePanel(session)
@@ -52,7 +54,7 @@ async def open_page(address: str, seen: SeenStops) -> None:
         return
     # Replaying a large model is slow, and must not hold up the rest.
     session.keep(show_job)
-    for panel in (curves, graph, source, tensor):
+    for panel in (curves, frames, graph, source, tensor):
         session.keep(panel.refresh)
     try:
         await client.disconnected()

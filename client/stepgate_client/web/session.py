@@ -71,6 +71,12 @@ class PageState:
             raise ServerError(self.overview.trouble or "The server has not answered yet.")
         return self._link
 
+    @property
+    def frame(self) -> object:
+        """This changes when another of the script's frames is chosen."""
+        context = self._link and self._link.context
+        return context and (context.frame, context.frame_of, dict(context.settings))
+
     async def look(self, line: str) -> Result:
         return self.link.answer(await self._settled(self.link.ask(line)))
 
@@ -90,7 +96,7 @@ class PageState:
             result = await self._execute(line)
         except StepgateError as error:
             result = Result("", error=str(error))
-        self.edits += result.command == "set"
+        self.edits += result.command in ("set", "py")
         self.on_result(line, result)
         self.wake()
 

@@ -17,8 +17,9 @@ from stepgate_server.core.hub import Hub
 
 # Help lists a group's commands in the order of these files, and then those of any other file.
 _FIRST = (
-    "moving revisiting breaking listing values graph outline source profiling "
-    "plotting histogram steps optimizer memory explaining jobs comparing changing rewinding console"
+    "moving stepping revisiting breaking frames variables listing values graph outline source "
+    "profiling plotting histogram steps optimizer memory explaining "
+    "jobs comparing changing rewinding console"
 )
 for _name in (*_FIRST.split(), *(each.name for each in pkgutil.iter_modules(handlers.__path__))):
     importlib.import_module(f"{handlers.__name__}.{_name}")
@@ -35,8 +36,10 @@ async def execute(hub: Hub, request: ExecuteRequest) -> ExecuteResponse:
     call.columns = min(request.columns or call.columns, _MAX_SCREEN)
     attends = True
     try:
-        if tokens := split(request.line):
+        if tokens := list[str](split(request.line)):
             command = find_command(tokens[0])
+            if command.reads_python:
+                tokens = [*split(request.line, keep_empty=True)]
             if tokens[1:] == ["--help"] or tokens[1:] == ["-h"]:
                 command, tokens = find_command("help"), ["help", command.name]
             response.command = call.name = command.name

@@ -19,6 +19,7 @@ from stepgate_server.core.worker import State, Worker
 
 SETTINGS = {
     "graph_recursion_depth": (20, "How deep `li -r` and `lo -r` go."),
+    "library_frames": (0, "1 to have `bt`, `up` and `next` take in the frames of libraries."),
     "page_size": (0, "Rows on a page; 0 fits the screen."),
 }
 _Item = TypeVar("_Item")
@@ -29,7 +30,7 @@ _MARGIN, _SMALLEST_PAGE = 6, 5
 def refuse_if_changing(job: Job) -> None:
     if job.changing:
         raise StepgateError(
-            "A `set`, a `skip` or a `rewind` is on its way to the ranks. Try again shortly."
+            "A `set`, `skip`, `rewind` or `py` is on its way to the ranks. Try again shortly."
         )
 
 
@@ -140,6 +141,22 @@ class Call:
 
     def shards(self) -> Shards:
         return Shards(self.job(), self.held_worker())
+
+    @property
+    def frame(self) -> int:
+        """The script's frame that was chosen at this stop, on the rank that is asked."""
+        return self.context.frame if self.context.frame_of == self._place() else 0
+
+    def choose_frame(self, number: int) -> None:
+        self.context.frame, self.context.frame_of = number, self._place()
+
+    def _place(self) -> str:
+        job = self.job()
+        return f"{job.name}/{job.stop_number}/{self.worker(job).rank}/{self.libraries:d}"
+
+    @property
+    def libraries(self) -> bool:
+        return bool(self.setting("library_frames"))
 
     def setting(self, name: str) -> int:
         value = self.context.settings.get(name, "")

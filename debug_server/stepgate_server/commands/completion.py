@@ -12,7 +12,9 @@ from stepgate_common.control.checks import CHECKS
 from stepgate_common.errors import StepgateError
 from stepgate_common.language.command_line import MAX_LINE
 from stepgate_protos.v1.console_pb2 import CompleteRequest, CompleteResponse
+from stepgate_protos.v1.inspect_pb2 import ScriptQuery
 from stepgate_server.commands.call import SETTINGS, Call
+from stepgate_server.commands.handlers.frames import ask_script
 from stepgate_server.commands.table import COMMANDS, find_command
 from stepgate_server.core.hub import Hub
 
@@ -61,9 +63,19 @@ async def _words(call: Call, before: list[str], prefix: str) -> Iterable[str]:
             return CHECKS
         case "op":
             return (await call.index()).by_name
+        case "variable":
+            return await _variables(call, prefix)
         case "tensor":
             return (await call.index()).producer
         case "file":
             nodes = (await call.index()).nodes
             return sorted({posixpath.basename(at.file) for node in nodes for at in node.stack})
     return ()
+
+
+async def _variables(call: Call, prefix: str) -> Iterable[str]:
+    """Complete a name, or the attribute after its last dot."""
+    owner, dot, _ = prefix.rpartition(".")
+    query = ScriptQuery(frame=call.frame, depth=1, expression=owner or None)
+    shown = (await ask_script(call, call.worker(call.job()), query)).values[bool(owner) :]
+    return [owner + dot + each.name for each in shown if each.name.isidentifier()]

@@ -12,7 +12,7 @@ from stepgate_server.commands.blocks import Block
 if TYPE_CHECKING:
     from stepgate_server.commands.call import Call
 
-GROUPS = ("move", "break", "look", "explain", "many workers", "change", "console")
+GROUPS = ("move", "break", "look", "python", "explain", "many workers", "change", "console")
 Handler = Callable[["Call"], Awaitable[Sequence[Block]]]
 
 
@@ -69,12 +69,14 @@ class Command:
     words: tuple[int, int | None]
     """The fewest and the most words that it takes; None for free text, which may hold a minus."""
     completes: str
-    """What its words are: "tensor", "op", "file", "job", "command" or nothing."""
+    """What its words are: "tensor", "op", "variable", "file", "job", "command" or nothing."""
     handler: Handler
     needs: Sequence[Capability]
     """What the job's workers must offer. Without it the command is refused, and never called."""
     attends: bool
     """False if a program may repeat it to follow a job, without counting as a console there."""
+    reads_python: bool
+    """Whether `''` is one of its words."""
 
     @property
     def usage(self) -> str:
@@ -100,6 +102,7 @@ def command(
     completes: str = "",
     needs: Sequence[Capability] = (),
     attends: bool = True,
+    reads_python: bool = False,
 ) -> Callable[[Handler], Handler]:
     """Declare a command: its name, then its aliases. The handler's docstring is its help."""
 
@@ -110,7 +113,9 @@ def command(
         if taken := _spellings().keys() & {name, *aliases}:
             raise ValueError(f"Another command is spelled {min(taken)}.")
         syntax = arguments, options, examples, words, completes
-        COMMANDS[name] = Command(name, aliases, group, *syntax, handler, needs, attends)
+        COMMANDS[name] = Command(
+            name, aliases, group, *syntax, handler, needs, attends, reads_python
+        )
         return handler
 
     return declare

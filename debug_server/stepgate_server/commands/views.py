@@ -80,7 +80,7 @@ def where(worker: Worker) -> str:
     at, stop = worker.status.position, worker.status.stop
     parts = [f"rank {worker.rank}", f"epoch {at.epoch if at.HasField('epoch') else '?'}"]
     parts.append(f"step {at.step}")
-    if _at_start(worker):
+    if _at_start(worker) or (stop.place == pb.PLACE_LINE and not at.run):
         parts.append("before run 1")
     else:
         after = "after " * (stop.place in (pb.PLACE_GATE, pb.PLACE_RUN))
@@ -139,7 +139,10 @@ def _reason(job: Job, worker: Worker) -> tuple[str | None, str]:
         return worker.state.value, f"rank {worker.rank} {why_silent(job, worker)}"
     if stop := worker.own_stop:
         if stop.reason == pb.REASON_BREAKPOINT:
-            return "breakpoint", f"breakpoint {stop.breakpoint}: {stop.detail}".removesuffix(": ")
+            which = (
+                f"breakpoint {stop.breakpoint}" if stop.breakpoint else "the script's breakpoint"
+            )
+            return "breakpoint", f"{which}: {stop.detail}".removesuffix(": ")
         if stop.reason != pb.REASON_FAULT:
             return "move", stop.detail
         if stop.place == pb.PLACE_ERROR:

@@ -60,6 +60,8 @@ class Hub:
         self.on_report: Callable[[Job, Worker, Finding], None] | None = None
         self.evidence_bytes = 0
         """How much of a faulty run the workers of new jobs are to keep, for a recording."""
+        self.requires_token = False
+        """Whether every console has shown a token. Only then may one run Python in a worker."""
         self._every_op, self._orders = every_op, orders
         self._diagnose = diagnose
         self._unattended = unattended

@@ -153,12 +153,16 @@ class Worker:
             raise (UnsupportedError if answer.unsupported else StepgateError)(answer.error)
         return answer
 
-    async def stacks(self, locals_of: int | None = None, *, work: bool = False) -> Stacks:
-        """Ask where the training thread is. Only a frozen process fails to answer at once."""
+    async def stacks(self, *, work: bool = False, libraries: bool = False) -> Stacks:
+        """Ask where the training thread is."""
+        query = Query(stacks=StacksQuery(work=work, libraries=libraries))
+        return (await self.ask_at_once(query)).stacks
+
+    async def ask_at_once(self, query: Query) -> Answer:
+        """For what needs no held thread. Only a frozen process fails to answer that at once."""
         try:
             async with timeout(STACKS_SECONDS):
-                query = Query(stacks=StacksQuery(locals_of=locals_of, work=work))
-                return (await self.ask(query)).stacks
+                return await self.ask(query)
         except asyncio.TimeoutError:
             raise StepgateError(
                 f"No answer in {STACKS_SECONDS:g} s: the process is frozen, or in a call that "

@@ -29,6 +29,7 @@ _REFUSALS = {
         Capability.EPOCHS: "does not tell its epochs. Use `step N`.",
         Capability.HEALTH_CHECKS: "runs no health checks. Try `break GLOB if norm > 1000`.",
         Capability.STACKS: "does not send its Python stacks. `ps` shows the lines that made ops.",
+        Capability.PYTHON: "does not show the script's Python. `ps` shows the lines that made ops.",
     }.items()
 }
 _log = logging.getLogger("stepgate.server")

@@ -17,3 +17,4 @@ class Capability(Word):
     ABORT = "abort"
     REWIND = "rewind"
     HISTORY = "history"
+    PYTHON = "python"

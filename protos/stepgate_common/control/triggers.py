@@ -214,7 +214,11 @@ class OpTriggers:
 
 
 def _wanted(directive: pb.Directive) -> tuple[list[pb.Breakpoint], list[str]]:
-    on_ops = [each for each in directive.breakpoints if each.WhichOneof("target") in ("op", "line")]
+    on_ops = [
+        each
+        for each in directive.breakpoints
+        if each.WhichOneof("target") in ("op", "line") and each.firing != pb.FIRING_BEFORE_LINE
+    ]
     return [] if directive.goal.ignore_breakpoints else on_ops, list(directive.watches)
 
 

@@ -9,7 +9,7 @@ from stepgate_common.inspection.explain import count_bad
 from stepgate_common.inspection.trace import is_bad
 from stepgate_common.tensors.stats import COUNTS
 from stepgate_common.wording import name_ranks
-from stepgate_protos.v1.finding_pb2 import Finding, RankStack
+from stepgate_protos.v1.finding_pb2 import Finding, FrameVariables, RankStack
 from stepgate_protos.v1.history_pb2 import LayerChange
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
@@ -91,8 +91,16 @@ def finding_row(finding: Finding) -> Row:
         "consequences": list(finding.consequences),
         "warning": finding.warning,
         "attempt": finding.attempt,
-        "stacks": [_stack_row(stack) for stack in finding.stacks],
+        "stacks": [stack_row(stack) for stack in finding.stacks],
+        "frames": [_frame_row(frame) for frame in finding.frames],
     }
+
+
+def _frame_row(frame: FrameVariables) -> Row:
+    at = frame.location
+    variables = [{"name": v.name, "value": v.value, "bad": v.bad} for v in frame.variables]
+    place = {"file": at.file, "line": at.line, "function": at.function, "text": at.text}
+    return {**place, "variables": variables}
 
 
 def change_row(change: LayerChange) -> Row:
@@ -108,7 +116,7 @@ def tidy(value: float) -> float:
     return float(f"{value:.7g}")
 
 
-def _stack_row(stack: RankStack) -> Row:
+def stack_row(stack: RankStack) -> Row:
     frames = [
         {"file": at.file, "line": at.line, "function": at.function, "text": at.text}
         for at in stack.frames

@@ -55,6 +55,10 @@ class Inspector:
     def index(self) -> NodeIndex:
         return NodeIndex(self.frame.nodes(), self.frame.info, self.frame.notes())
 
+    def is_recorded(self, file: str) -> bool:
+        """Whether one of `stop_files` belongs in a snapshot."""
+        return True
+
     def read(self, name: str) -> Array:
         """Return a tensor's value, by any name that finds it."""
         return np.asarray(self.frame.read(self._computed(name)))

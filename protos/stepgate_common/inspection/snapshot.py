@@ -61,7 +61,8 @@ def capture(
                     saved.npy = file.getvalue()
                     max_bytes -= file.tell()
     made_ops = (at.file for stack in snapshot.graph.stacks for at in stack.frames)
-    for path in list(dict.fromkeys([*inspector.stop_files, *made_ops]))[:MAX_SOURCE_FILES]:
+    own = [file for file in inspector.stop_files if inspector.is_recorded(file)]
+    for path in list(dict.fromkeys([*own, *made_ops]))[:MAX_SOURCE_FILES]:
         snapshot.sources[path].lines.extend(inspector.source_lines(path))
     snapshot.replayed = inspector.frame.replayed
     return snapshot

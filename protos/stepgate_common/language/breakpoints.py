@@ -50,9 +50,15 @@ def on_ops(target: Sequence[str], condition: str) -> Breakpoint:
             "Give one op glob, FILE:LINE or `step N`, then `if` and a condition; a health check; "
             f"or a test such as `loss > 5`, of {', '.join(FIGURES)}."
         )
-    if place := _FILE_LINE.fullmatch(target[0]):
-        return Breakpoint(line={"file": place[1], "line": int(place[2])}, condition=condition)
-    return Breakpoint(op=target[0], condition=condition)
+    if (breakpoint := on_line(target[0])) is None:
+        return Breakpoint(op=target[0], condition=condition)
+    breakpoint.condition = condition
+    return breakpoint
+
+
+def on_line(word: str) -> Breakpoint | None:
+    place = _FILE_LINE.fullmatch(word)
+    return Breakpoint(line={"file": place[1], "line": int(place[2])}) if place else None
 
 
 def target_of(breakpoint: Breakpoint) -> str:

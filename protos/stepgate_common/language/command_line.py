@@ -4,7 +4,8 @@ This is not a shell: a backslash is an ordinary character, because patterns are 
 brackets and backticks keep their contents together, because slices hold blanks.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from stepgate_common.errors import StepgateError
@@ -34,13 +35,26 @@ def characters(line: str) -> Iterator[Character]:
         raise StepgateError(f"A {quote} is never closed. Close it, or remove it.")
 
 
-def split(line: str) -> list[str]:
+class Typed(str):
+    """A word that also knows how it was `typed`, quote marks and all."""
+
+    typed: str
+
+
+def split(line: str, *, keep_empty: bool = False) -> list[Typed]:
+    """With `keep_empty`, a pair of quote marks with nothing between them is a word."""
     if len(line) > MAX_LINE:
         raise StepgateError(f"A command may have {MAX_LINE:,} characters. Shorten it.")
-    words: list[list[str]] = [[]]
-    for char in characters(line.lstrip("\ufeff")):
-        if char.bare and char.text.isspace():
-            words.append([])
-        else:
-            words[-1].append(char.text)
-    return ["".join(word) for word in words if word]
+    line = line.lstrip("\ufeff")
+    pairs = zip(list(characters(line)), line, strict=True)
+    words = []
+    for is_gap, group in groupby(pairs, lambda pair: pair[0].bare and pair[1].isspace()):
+        read, typed = zip(*group, strict=True)
+        word = Typed("".join(char.text for char in read))
+        word.typed = "".join(typed)
+        words += [word] * (not is_gap and bool(word or keep_empty))
+    return words
+
+
+def as_typed(words: Iterable[str]) -> str:
+    return " ".join(word.typed if isinstance(word, Typed) else word for word in words)

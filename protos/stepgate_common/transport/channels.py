@@ -44,6 +44,11 @@ def use_credentials(address: Address, credentials: Credentials, via: str | None 
     _chosen[address] = credentials, via
 
 
+def has_token(address: Address) -> bool:
+    """Whether a call to that server would show one."""
+    return find_offer(address) is not None or credentials_for(address).token is not None
+
+
 def credentials_for(address: Address) -> Credentials:
     """Return those chosen for `address`, or else the environment's.
 

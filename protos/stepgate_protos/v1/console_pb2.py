@@ -16,7 +16,7 @@ from stepgate_protos.v1 import inspect_pb2 as stepgate__protos_dot_v1_dot_inspec
 from stepgate_protos.v1 import tensor_pb2 as stepgate__protos_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n stepgate_protos/v1/console.proto\x12\x0bstepgate.v1\x1a stepgate_protos/v1/inspect.proto\x1a\x1fstepgate_protos/v1/tensor.proto\"\xb7\x01\n\x07\x43ontext\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\x04rank\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\x34\n\x08settings\x18\x04 \x03(\x0b\x32\".stepgate.v1.Context.SettingsEntry\x12\x0e\n\x06pinned\x18\x05 \x01(\x08\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_rank\"d\n\x0e\x45xecuteRequest\x12\x0c\n\x04line\x18\x01 \x01(\t\x12%\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x14.stepgate.v1.Context\x12\x0c\n\x04rows\x18\x03 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x04 \x01(\r\"\xa1\x01\n\x0f\x45xecuteResponse\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\"\n\x06\x62locks\x18\x02 \x03(\x0b\x32\x12.stepgate.v1.Block\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12%\n\x07\x63ontext\x18\x04 \x01(\x0b\x32\x14.stepgate.v1.Context\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\x13\n\x0bunsupported\x18\x06 \x01(\x08\"h\n\x05\x42lock\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x04kind\x18\x02 \x01(\x0e\x32\x16.stepgate.v1.BlockKind\x12\x0c\n\x04json\x18\x03 \x01(\t\x12\r\n\x05title\x18\x04 \x01(\t\x12\x0f\n\x07\x63olumns\x18\x05 \x03(\t\"F\n\x0f\x43ompleteRequest\x12\x0c\n\x04line\x18\x01 \x01(\t\x12%\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x14.stepgate.v1.Context\"7\n\x10\x43ompleteResponse\x12\x0f\n\x07replace\x18\x01 \x01(\r\x12\x12\n\ncandidates\x18\x02 \x03(\t\"\x12\n\x10SubscribeRequest\"\x82\x01\n\x11SubscribeResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05\x65vent\x18\x02 \x01(\t\x12\"\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x12.stepgate.v1.Block\x12\x0c\n\x04stop\x18\x04 \x01(\x04\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\x0f\n\x07\x64ropped\x18\x06 \x01(\x04\"`\n\x11ReadTensorRequest\x12$\n\x04read\x18\x01 \x01(\x0b\x32\x16.stepgate.v1.ReadQuery\x12%\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x14.stepgate.v1.Context\"=\n\x12ReadTensorResponse\x12\'\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.stepgate.v1.TensorChunk*\xa4\x02\n\tBlockKind\x12\x1a\n\x16\x42LOCK_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x42LOCK_KIND_TEXT\x10\x01\x12\x15\n\x11\x42LOCK_KIND_RECORD\x10\x02\x12\x14\n\x10\x42LOCK_KIND_TABLE\x10\x03\x12\x13\n\x0f\x42LOCK_KIND_TREE\x10\x04\x12\x15\n\x11\x42LOCK_KIND_TENSOR\x10\x05\x12\x15\n\x11\x42LOCK_KIND_SERIES\x10\x06\x12\x18\n\x14\x42LOCK_KIND_HISTOGRAM\x10\x07\x12\x15\n\x11\x42LOCK_KIND_SOURCE\x10\x08\x12\x17\n\x13\x42LOCK_KIND_FINDINGS\x10\t\x12\x13\n\x0f\x42LOCK_KIND_STOP\x10\n\x12\x17\n\x13\x42LOCK_KIND_DOWNLOAD\x10\x0b\x32\xbe\x02\n\x0e\x43onsoleService\x12\x44\n\x07\x45xecute\x12\x1b.stepgate.v1.ExecuteRequest\x1a\x1c.stepgate.v1.ExecuteResponse\x12G\n\x08\x43omplete\x12\x1c.stepgate.v1.CompleteRequest\x1a\x1d.stepgate.v1.CompleteResponse\x12L\n\tSubscribe\x12\x1d.stepgate.v1.SubscribeRequest\x1a\x1e.stepgate.v1.SubscribeResponse0\x01\x12O\n\nReadTensor\x12\x1e.stepgate.v1.ReadTensorRequest\x1a\x1f.stepgate.v1.ReadTensorResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n stepgate_protos/v1/console.proto\x12\x0bstepgate.v1\x1a stepgate_protos/v1/inspect.proto\x1a\x1fstepgate_protos/v1/tensor.proto\"\xd8\x01\n\x07\x43ontext\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x11\n\x04rank\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x12\x34\n\x08settings\x18\x04 \x03(\x0b\x32\".stepgate.v1.Context.SettingsEntry\x12\x0e\n\x06pinned\x18\x05 \x01(\x08\x12\r\n\x05\x66rame\x18\x06 \x01(\r\x12\x10\n\x08\x66rame_of\x18\x07 \x01(\t\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05_rank\"d\n\x0e\x45xecuteRequest\x12\x0c\n\x04line\x18\x01 \x01(\t\x12%\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x14.stepgate.v1.Context\x12\x0c\n\x04rows\x18\x03 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x04 \x01(\r\"\xa1\x01\n\x0f\x45xecuteResponse\x12\x0f\n\x07\x63ommand\x18\x01 \x01(\t\x12\"\n\x06\x62locks\x18\x02 \x03(\x0b\x32\x12.stepgate.v1.Block\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12%\n\x07\x63ontext\x18\x04 \x01(\x0b\x32\x14.stepgate.v1.Context\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\x13\n\x0bunsupported\x18\x06 \x01(\x08\"h\n\x05\x42lock\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x04kind\x18\x02 \x01(\x0e\x32\x16.stepgate.v1.BlockKind\x12\x0c\n\x04json\x18\x03 \x01(\t\x12\r\n\x05title\x18\x04 \x01(\t\x12\x0f\n\x07\x63olumns\x18\x05 \x03(\t\"F\n\x0f\x43ompleteRequest\x12\x0c\n\x04line\x18\x01 \x01(\t\x12%\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x14.stepgate.v1.Context\"7\n\x10\x43ompleteResponse\x12\x0f\n\x07replace\x18\x01 \x01(\r\x12\x12\n\ncandidates\x18\x02 \x03(\t\"\x12\n\x10SubscribeRequest\"\x82\x01\n\x11SubscribeResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05\x65vent\x18\x02 \x01(\t\x12\"\n\x06\x62locks\x18\x03 \x03(\x0b\x32\x12.stepgate.v1.Block\x12\x0c\n\x04stop\x18\x04 \x01(\x04\x12\x0e\n\x06status\x18\x05 \x01(\t\x12\x0f\n\x07\x64ropped\x18\x06 \x01(\x04\"`\n\x11ReadTensorRequest\x12$\n\x04read\x18\x01 \x01(\x0b\x32\x16.stepgate.v1.ReadQuery\x12%\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x14.stepgate.v1.Context\"=\n\x12ReadTensorResponse\x12\'\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.stepgate.v1.TensorChunk*\xa4\x02\n\tBlockKind\x12\x1a\n\x16\x42LOCK_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x42LOCK_KIND_TEXT\x10\x01\x12\x15\n\x11\x42LOCK_KIND_RECORD\x10\x02\x12\x14\n\x10\x42LOCK_KIND_TABLE\x10\x03\x12\x13\n\x0f\x42LOCK_KIND_TREE\x10\x04\x12\x15\n\x11\x42LOCK_KIND_TENSOR\x10\x05\x12\x15\n\x11\x42LOCK_KIND_SERIES\x10\x06\x12\x18\n\x14\x42LOCK_KIND_HISTOGRAM\x10\x07\x12\x15\n\x11\x42LOCK_KIND_SOURCE\x10\x08\x12\x17\n\x13\x42LOCK_KIND_FINDINGS\x10\t\x12\x13\n\x0f\x42LOCK_KIND_STOP\x10\n\x12\x17\n\x13\x42LOCK_KIND_DOWNLOAD\x10\x0b\x32\xbe\x02\n\x0e\x43onsoleService\x12\x44\n\x07\x45xecute\x12\x1b.stepgate.v1.ExecuteRequest\x1a\x1c.stepgate.v1.ExecuteResponse\x12G\n\x08\x43omplete\x12\x1c.stepgate.v1.CompleteRequest\x1a\x1d.stepgate.v1.CompleteResponse\x12L\n\tSubscribe\x12\x1d.stepgate.v1.SubscribeRequest\x1a\x1e.stepgate.v1.SubscribeResponse0\x01\x12O\n\nReadTensor\x12\x1e.stepgate.v1.ReadTensorRequest\x1a\x1f.stepgate.v1.ReadTensorResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,30 +25,30 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CONTEXT_SETTINGSENTRY']._options = None
   _globals['_CONTEXT_SETTINGSENTRY']._serialized_options = b'8\001'
-  _globals['_BLOCKKIND']._serialized_start=1118
-  _globals['_BLOCKKIND']._serialized_end=1410
+  _globals['_BLOCKKIND']._serialized_start=1151
+  _globals['_BLOCKKIND']._serialized_end=1443
   _globals['_CONTEXT']._serialized_start=117
-  _globals['_CONTEXT']._serialized_end=300
-  _globals['_CONTEXT_SETTINGSENTRY']._serialized_start=244
-  _globals['_CONTEXT_SETTINGSENTRY']._serialized_end=291
-  _globals['_EXECUTEREQUEST']._serialized_start=302
-  _globals['_EXECUTEREQUEST']._serialized_end=402
-  _globals['_EXECUTERESPONSE']._serialized_start=405
-  _globals['_EXECUTERESPONSE']._serialized_end=566
-  _globals['_BLOCK']._serialized_start=568
-  _globals['_BLOCK']._serialized_end=672
-  _globals['_COMPLETEREQUEST']._serialized_start=674
-  _globals['_COMPLETEREQUEST']._serialized_end=744
-  _globals['_COMPLETERESPONSE']._serialized_start=746
-  _globals['_COMPLETERESPONSE']._serialized_end=801
-  _globals['_SUBSCRIBEREQUEST']._serialized_start=803
-  _globals['_SUBSCRIBEREQUEST']._serialized_end=821
-  _globals['_SUBSCRIBERESPONSE']._serialized_start=824
-  _globals['_SUBSCRIBERESPONSE']._serialized_end=954
-  _globals['_READTENSORREQUEST']._serialized_start=956
-  _globals['_READTENSORREQUEST']._serialized_end=1052
-  _globals['_READTENSORRESPONSE']._serialized_start=1054
-  _globals['_READTENSORRESPONSE']._serialized_end=1115
-  _globals['_CONSOLESERVICE']._serialized_start=1413
-  _globals['_CONSOLESERVICE']._serialized_end=1731
+  _globals['_CONTEXT']._serialized_end=333
+  _globals['_CONTEXT_SETTINGSENTRY']._serialized_start=277
+  _globals['_CONTEXT_SETTINGSENTRY']._serialized_end=324
+  _globals['_EXECUTEREQUEST']._serialized_start=335
+  _globals['_EXECUTEREQUEST']._serialized_end=435
+  _globals['_EXECUTERESPONSE']._serialized_start=438
+  _globals['_EXECUTERESPONSE']._serialized_end=599
+  _globals['_BLOCK']._serialized_start=601
+  _globals['_BLOCK']._serialized_end=705
+  _globals['_COMPLETEREQUEST']._serialized_start=707
+  _globals['_COMPLETEREQUEST']._serialized_end=777
+  _globals['_COMPLETERESPONSE']._serialized_start=779
+  _globals['_COMPLETERESPONSE']._serialized_end=834
+  _globals['_SUBSCRIBEREQUEST']._serialized_start=836
+  _globals['_SUBSCRIBEREQUEST']._serialized_end=854
+  _globals['_SUBSCRIBERESPONSE']._serialized_start=857
+  _globals['_SUBSCRIBERESPONSE']._serialized_end=987
+  _globals['_READTENSORREQUEST']._serialized_start=989
+  _globals['_READTENSORREQUEST']._serialized_end=1085
+  _globals['_READTENSORRESPONSE']._serialized_start=1087
+  _globals['_READTENSORRESPONSE']._serialized_end=1148
+  _globals['_CONSOLESERVICE']._serialized_start=1446
+  _globals['_CONSOLESERVICE']._serialized_end=1764
 # @@protoc_insertion_point(module_scope)

@@ -36,7 +36,7 @@ BLOCK_KIND_STOP: BlockKind
 BLOCK_KIND_DOWNLOAD: BlockKind
 
 class Context(_message.Message):
-    __slots__ = ("job", "rank", "stop", "settings", "pinned")
+    __slots__ = ("job", "rank", "stop", "settings", "pinned", "frame", "frame_of")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -49,12 +49,16 @@ class Context(_message.Message):
     STOP_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    FRAME_OF_FIELD_NUMBER: _ClassVar[int]
     job: str
     rank: int
     stop: int
     settings: _containers.ScalarMap[str, str]
     pinned: bool
-    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., stop: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., pinned: bool = ...) -> None: ...
+    frame: int
+    frame_of: str
+    def __init__(self, job: _Optional[str] = ..., rank: _Optional[int] = ..., stop: _Optional[int] = ..., settings: _Optional[_Mapping[str, str]] = ..., pinned: bool = ..., frame: _Optional[int] = ..., frame_of: _Optional[str] = ...) -> None: ...
 
 class ExecuteRequest(_message.Message):
     __slots__ = ("line", "context", "rows", "columns")

@@ -20,7 +20,7 @@ class Location(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Finding(_message.Message):
-    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept", "micro_batch", "micro_batches", "warning", "via", "stacks", "attempt", "rows", "whole_batch", "layers", "skipped", "excess")
+    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept", "micro_batch", "micro_batches", "warning", "via", "stacks", "attempt", "rows", "whole_batch", "layers", "skipped", "excess", "frames")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class Finding(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     EXCESS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
     id: int
     kind: str
     rank: int
@@ -79,7 +80,28 @@ class Finding(_message.Message):
     layers: _containers.RepeatedCompositeFieldContainer[_history_pb2.LayerChange]
     skipped: bool
     excess: float
-    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ..., warning: bool = ..., via: _Optional[str] = ..., stacks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ..., attempt: _Optional[int] = ..., rows: _Optional[_Union[_history_pb2.Rows, _Mapping]] = ..., whole_batch: bool = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerChange, _Mapping]]] = ..., skipped: bool = ..., excess: _Optional[float] = ...) -> None: ...
+    frames: _containers.RepeatedCompositeFieldContainer[FrameVariables]
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ..., warning: bool = ..., via: _Optional[str] = ..., stacks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ..., attempt: _Optional[int] = ..., rows: _Optional[_Union[_history_pb2.Rows, _Mapping]] = ..., whole_batch: bool = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerChange, _Mapping]]] = ..., skipped: bool = ..., excess: _Optional[float] = ..., frames: _Optional[_Iterable[_Union[FrameVariables, _Mapping]]] = ...) -> None: ...
+
+class FrameVariables(_message.Message):
+    __slots__ = ("location", "variables")
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    location: Location
+    variables: _containers.RepeatedCompositeFieldContainer[ShownValue]
+    def __init__(self, location: _Optional[_Union[Location, _Mapping]] = ..., variables: _Optional[_Iterable[_Union[ShownValue, _Mapping]]] = ...) -> None: ...
+
+class ShownValue(_message.Message):
+    __slots__ = ("depth", "name", "value", "bad")
+    DEPTH_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    BAD_FIELD_NUMBER: _ClassVar[int]
+    depth: int
+    name: str
+    value: str
+    bad: bool
+    def __init__(self, depth: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[str] = ..., bad: bool = ...) -> None: ...
 
 class RankStack(_message.Message):
     __slots__ = ("ranks", "process", "calling", "frames")

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Query(_message.Message):
-    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks", "snapshot", "invitation", "roster", "rewind", "optimizers")
+    __slots__ = ("id", "stop", "graph", "stats", "match", "preview", "read", "trace", "source", "profile", "write", "stacks", "snapshot", "invitation", "roster", "rewind", "optimizers", "script", "line")
     ID_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,8 @@ class Query(_message.Message):
     ROSTER_FIELD_NUMBER: _ClassVar[int]
     REWIND_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
     id: int
     stop: int
     graph: GraphQuery
@@ -44,10 +46,12 @@ class Query(_message.Message):
     roster: ReplayRoster
     rewind: RewindQuery
     optimizers: OptimizerQuery
-    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ..., invitation: _Optional[_Union[ReplayInvitation, _Mapping]] = ..., roster: _Optional[_Union[ReplayRoster, _Mapping]] = ..., rewind: _Optional[_Union[RewindQuery, _Mapping]] = ..., optimizers: _Optional[_Union[OptimizerQuery, _Mapping]] = ...) -> None: ...
+    script: ScriptQuery
+    line: _finding_pb2.Location
+    def __init__(self, id: _Optional[int] = ..., stop: _Optional[int] = ..., graph: _Optional[_Union[GraphQuery, _Mapping]] = ..., stats: _Optional[_Union[StatsQuery, _Mapping]] = ..., match: _Optional[_Union[MatchQuery, _Mapping]] = ..., preview: _Optional[_Union[PreviewQuery, _Mapping]] = ..., read: _Optional[_Union[ReadQuery, _Mapping]] = ..., trace: _Optional[_Union[TraceQuery, _Mapping]] = ..., source: _Optional[_Union[SourceQuery, _Mapping]] = ..., profile: _Optional[_Union[ProfileQuery, _Mapping]] = ..., write: _Optional[_Union[WriteQuery, _Mapping]] = ..., stacks: _Optional[_Union[StacksQuery, _Mapping]] = ..., snapshot: _Optional[_Union[SnapshotQuery, _Mapping]] = ..., invitation: _Optional[_Union[ReplayInvitation, _Mapping]] = ..., roster: _Optional[_Union[ReplayRoster, _Mapping]] = ..., rewind: _Optional[_Union[RewindQuery, _Mapping]] = ..., optimizers: _Optional[_Union[OptimizerQuery, _Mapping]] = ..., script: _Optional[_Union[ScriptQuery, _Mapping]] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot", "optimizers", "unsupported")
+    __slots__ = ("id", "error", "graph", "stats", "matches", "preview", "trace", "source", "profile", "stacks", "snapshot", "optimizers", "script", "line", "unsupported")
     ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     GRAPH_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +64,8 @@ class Answer(_message.Message):
     STACKS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZERS_FIELD_NUMBER: _ClassVar[int]
+    SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     id: int
     error: str
@@ -73,8 +79,10 @@ class Answer(_message.Message):
     stacks: Stacks
     snapshot: Snapshot
     optimizers: _history_pb2.OptimizerSettings
+    script: ScriptAnswer
+    line: LineAnswer
     unsupported: bool
-    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., optimizers: _Optional[_Union[_history_pb2.OptimizerSettings, _Mapping]] = ..., unsupported: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ..., graph: _Optional[_Union[Graph, _Mapping]] = ..., stats: _Optional[_Union[StatsList, _Mapping]] = ..., matches: _Optional[_Union[NameList, _Mapping]] = ..., preview: _Optional[_Union[Preview, _Mapping]] = ..., trace: _Optional[_Union[_finding_pb2.Finding, _Mapping]] = ..., source: _Optional[_Union[Source, _Mapping]] = ..., profile: _Optional[_Union[Profile, _Mapping]] = ..., stacks: _Optional[_Union[Stacks, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., optimizers: _Optional[_Union[_history_pb2.OptimizerSettings, _Mapping]] = ..., script: _Optional[_Union[ScriptAnswer, _Mapping]] = ..., line: _Optional[_Union[LineAnswer, _Mapping]] = ..., unsupported: bool = ...) -> None: ...
 
 class GraphQuery(_message.Message):
     __slots__ = ()
@@ -185,12 +193,56 @@ class WriteQuery(_message.Message):
     def __init__(self, change_id: _Optional[str] = ..., tensor: _Optional[str] = ..., expression: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
 
 class StacksQuery(_message.Message):
-    __slots__ = ("locals_of", "work")
-    LOCALS_OF_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("libraries", "work")
+    LIBRARIES_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
-    locals_of: int
+    libraries: bool
     work: bool
-    def __init__(self, locals_of: _Optional[int] = ..., work: bool = ...) -> None: ...
+    def __init__(self, libraries: bool = ..., work: bool = ...) -> None: ...
+
+class ScriptQuery(_message.Message):
+    __slots__ = ("frame", "libraries", "within", "stuck", "depth", "expression", "statement")
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    LIBRARIES_FIELD_NUMBER: _ClassVar[int]
+    WITHIN_FIELD_NUMBER: _ClassVar[int]
+    STUCK_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_FIELD_NUMBER: _ClassVar[int]
+    EXPRESSION_FIELD_NUMBER: _ClassVar[int]
+    STATEMENT_FIELD_NUMBER: _ClassVar[int]
+    frame: int
+    libraries: bool
+    within: _finding_pb2.Location
+    stuck: bool
+    depth: int
+    expression: str
+    statement: str
+    def __init__(self, frame: _Optional[int] = ..., libraries: bool = ..., within: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., stuck: bool = ..., depth: _Optional[int] = ..., expression: _Optional[str] = ..., statement: _Optional[str] = ...) -> None: ...
+
+class ScriptAnswer(_message.Message):
+    __slots__ = ("values", "is_tensor", "graph_tensor", "unknown", "fingerprint", "output")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    IS_TENSOR_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_TENSOR_FIELD_NUMBER: _ClassVar[int]
+    UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedCompositeFieldContainer[_finding_pb2.ShownValue]
+    is_tensor: bool
+    graph_tensor: str
+    unknown: str
+    fingerprint: int
+    output: str
+    def __init__(self, values: _Optional[_Iterable[_Union[_finding_pb2.ShownValue, _Mapping]]] = ..., is_tensor: bool = ..., graph_tensor: _Optional[str] = ..., unknown: _Optional[str] = ..., fingerprint: _Optional[int] = ..., output: _Optional[str] = ...) -> None: ...
+
+class LineAnswer(_message.Message):
+    __slots__ = ("files", "in_library", "lines")
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    IN_LIBRARY_FIELD_NUMBER: _ClassVar[int]
+    LINES_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.RepeatedScalarFieldContainer[str]
+    in_library: bool
+    lines: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, files: _Optional[_Iterable[str]] = ..., in_library: bool = ..., lines: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SnapshotQuery(_message.Message):
     __slots__ = ("max_bytes", "finding", "received")
@@ -356,17 +408,9 @@ class Profile(_message.Message):
     def __init__(self, seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Stacks(_message.Message):
-    __slots__ = ("training", "calling", "locals", "long_task", "loading", "loader", "cpu_seconds", "written_bytes", "interactive", "other_work")
-    class LocalsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    __slots__ = ("training", "calling", "long_task", "loading", "loader", "cpu_seconds", "written_bytes", "interactive", "other_work")
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     CALLING_FIELD_NUMBER: _ClassVar[int]
-    LOCALS_FIELD_NUMBER: _ClassVar[int]
     LONG_TASK_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
     LOADER_FIELD_NUMBER: _ClassVar[int]
@@ -376,7 +420,6 @@ class Stacks(_message.Message):
     OTHER_WORK_FIELD_NUMBER: _ClassVar[int]
     training: _containers.RepeatedCompositeFieldContainer[_finding_pb2.Location]
     calling: str
-    locals: _containers.ScalarMap[str, str]
     long_task: str
     loading: bool
     loader: _finding_pb2.RankStack
@@ -384,7 +427,7 @@ class Stacks(_message.Message):
     written_bytes: int
     interactive: bool
     other_work: str
-    def __init__(self, training: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., calling: _Optional[str] = ..., locals: _Optional[_Mapping[str, str]] = ..., long_task: _Optional[str] = ..., loading: bool = ..., loader: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ..., cpu_seconds: _Optional[float] = ..., written_bytes: _Optional[int] = ..., interactive: bool = ..., other_work: _Optional[str] = ...) -> None: ...
+    def __init__(self, training: _Optional[_Iterable[_Union[_finding_pb2.Location, _Mapping]]] = ..., calling: _Optional[str] = ..., long_task: _Optional[str] = ..., loading: bool = ..., loader: _Optional[_Union[_finding_pb2.RankStack, _Mapping]] = ..., cpu_seconds: _Optional[float] = ..., written_bytes: _Optional[int] = ..., interactive: bool = ..., other_work: _Optional[str] = ...) -> None: ...
 
 class RewindQuery(_message.Message):
     __slots__ = ("step",)

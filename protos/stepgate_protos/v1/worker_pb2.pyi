@@ -10,6 +10,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Firing(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FIRING_UNSPECIFIED: _ClassVar[Firing]
+    FIRING_BEFORE_LINE: _ClassVar[Firing]
+    FIRING_EITHER: _ClassVar[Firing]
+
 class Place(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     PLACE_UNSPECIFIED: _ClassVar[Place]
@@ -18,6 +24,7 @@ class Place(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PLACE_OP: _ClassVar[Place]
     PLACE_UPDATE: _ClassVar[Place]
     PLACE_ERROR: _ClassVar[Place]
+    PLACE_LINE: _ClassVar[Place]
 
 class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -26,12 +33,16 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_GOAL: _ClassVar[Reason]
     REASON_BREAKPOINT: _ClassVar[Reason]
     REASON_FAULT: _ClassVar[Reason]
+FIRING_UNSPECIFIED: Firing
+FIRING_BEFORE_LINE: Firing
+FIRING_EITHER: Firing
 PLACE_UNSPECIFIED: Place
 PLACE_GATE: Place
 PLACE_RUN: Place
 PLACE_OP: Place
 PLACE_UPDATE: Place
 PLACE_ERROR: Place
+PLACE_LINE: Place
 REASON_UNSPECIFIED: Reason
 REASON_GATE: Reason
 REASON_GOAL: Reason
@@ -155,7 +166,7 @@ class StandingOrders(_message.Message):
     def __init__(self, breakpoints: _Optional[_Iterable[_Union[Breakpoint, _Mapping]]] = ..., skips: _Optional[int] = ..., keep_every: _Optional[int] = ..., keep_count: _Optional[int] = ..., keep_bytes: _Optional[int] = ...) -> None: ...
 
 class Goal(_message.Message):
-    __slots__ = ("id", "runs", "ops", "until", "epoch", "idle_runs", "filter", "name_pattern", "exclude_pattern", "type_pattern", "dtype_pattern", "ignore_breakpoints")
+    __slots__ = ("id", "runs", "ops", "until", "epoch", "idle_runs", "filter", "name_pattern", "exclude_pattern", "type_pattern", "dtype_pattern", "ignore_breakpoints", "line_move")
     ID_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     OPS_FIELD_NUMBER: _ClassVar[int]
@@ -168,6 +179,7 @@ class Goal(_message.Message):
     TYPE_PATTERN_FIELD_NUMBER: _ClassVar[int]
     DTYPE_PATTERN_FIELD_NUMBER: _ClassVar[int]
     IGNORE_BREAKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    LINE_MOVE_FIELD_NUMBER: _ClassVar[int]
     id: int
     runs: int
     ops: int
@@ -180,10 +192,23 @@ class Goal(_message.Message):
     type_pattern: str
     dtype_pattern: str
     ignore_breakpoints: bool
-    def __init__(self, id: _Optional[int] = ..., runs: _Optional[int] = ..., ops: _Optional[int] = ..., until: _Optional[str] = ..., epoch: _Optional[int] = ..., idle_runs: _Optional[int] = ..., filter: _Optional[str] = ..., name_pattern: _Optional[str] = ..., exclude_pattern: _Optional[str] = ..., type_pattern: _Optional[str] = ..., dtype_pattern: _Optional[str] = ..., ignore_breakpoints: bool = ...) -> None: ...
+    line_move: LineMove
+    def __init__(self, id: _Optional[int] = ..., runs: _Optional[int] = ..., ops: _Optional[int] = ..., until: _Optional[str] = ..., epoch: _Optional[int] = ..., idle_runs: _Optional[int] = ..., filter: _Optional[str] = ..., name_pattern: _Optional[str] = ..., exclude_pattern: _Optional[str] = ..., type_pattern: _Optional[str] = ..., dtype_pattern: _Optional[str] = ..., ignore_breakpoints: bool = ..., line_move: _Optional[_Union[LineMove, _Mapping]] = ...) -> None: ...
+
+class LineMove(_message.Message):
+    __slots__ = ("start", "frame", "libraries", "finish")
+    START_FIELD_NUMBER: _ClassVar[int]
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    LIBRARIES_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    start: _finding_pb2.Location
+    frame: int
+    libraries: bool
+    finish: bool
+    def __init__(self, start: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., frame: _Optional[int] = ..., libraries: bool = ..., finish: bool = ...) -> None: ...
 
 class Breakpoint(_message.Message):
-    __slots__ = ("id", "op", "line", "step", "check", "figure", "condition")
+    __slots__ = ("id", "op", "line", "step", "check", "figure", "condition", "firing", "in_library", "rank")
     ID_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     LINE_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +216,9 @@ class Breakpoint(_message.Message):
     CHECK_FIELD_NUMBER: _ClassVar[int]
     FIGURE_FIELD_NUMBER: _ClassVar[int]
     CONDITION_FIELD_NUMBER: _ClassVar[int]
+    FIRING_FIELD_NUMBER: _ClassVar[int]
+    IN_LIBRARY_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     id: int
     op: str
     line: _finding_pb2.Location
@@ -198,7 +226,10 @@ class Breakpoint(_message.Message):
     check: str
     figure: str
     condition: str
-    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., step: _Optional[int] = ..., check: _Optional[str] = ..., figure: _Optional[str] = ..., condition: _Optional[str] = ...) -> None: ...
+    firing: Firing
+    in_library: bool
+    rank: int
+    def __init__(self, id: _Optional[int] = ..., op: _Optional[str] = ..., line: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., step: _Optional[int] = ..., check: _Optional[str] = ..., figure: _Optional[str] = ..., condition: _Optional[str] = ..., firing: _Optional[_Union[Firing, str]] = ..., in_library: bool = ..., rank: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("step", "run", "epoch", "training", "step_runs", "first_step", "step_told", "in_step")

@@ -33,6 +33,12 @@ class Activity:
     loader: Callable[[], RankStack | None] | None = None
     """Says who owes the thread a batch, if it is waiting for one."""
     crash: BaseException | None = None
+    error: BaseException | None = None
+    """The error at which it is held."""
+    line_frame: FrameType | None = None
+    """The frame on whose line it is held."""
+    lines_changed: bool = False
+    """Whether the next run must see to the tracing of lines, or to what a look at a frame left."""
     interrupted: bool = False
     switched_off: str = ""
     starting: bool = True

@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
 
 import grpc
 
@@ -16,6 +17,7 @@ from stepgate.agent.identity import Identity
 from stepgate.agent.interface import (
     UNKNOWN,
     LiveFrame,
+    NoRun,
     Observation,
     ProcessGroups,
     Sentinels,
@@ -26,6 +28,10 @@ from stepgate.agent.log import warn
 from stepgate.agent.protocol import WorkerProtocol
 from stepgate.agent.reporter import FaultReporter
 from stepgate.agent.sampler import Sampler
+from stepgate.agent.script.frames import ScriptFrame
+from stepgate.agent.script.libraries import paused
+from stepgate.agent.script.lines import LineStops, is_rerun
+from stepgate.agent.script_values import warn_once
 from stepgate.agent.signals import signals
 from stepgate.agent.trace_writer import TraceWriter
 from stepgate.agent.usercode import user_stack, with_text
@@ -91,12 +97,14 @@ class Agent:
         self.replays, self.collective_log = self._protocol.replays, self._outbox.collectives
         self._turn = threading.RLock()  # Held through a hold, so other threads wait their turn.
         self._stops = StopDecider(self.filters, lambda frame, at: with_text(at))
+        self._lines = LineStops(self._activity, identity.rank, self._hold_on_line, self.fail)
         self._sampler = Sampler()
         self._health = Health()
         self._reporter = FaultReporter(self._protocol, identity.rank, self.filters)
         self.history = StepHistory(self._outbox)
         self._hits = Hits(self._reporter, self.history)
         self._protocol.on_rewind = self._reporter.streak.end
+        self._protocol.unwatched = self._unwatched
         self._frame: LiveFrame | None = None
         self._sentinels = _NOT_JUDGED
         self._keep_every = self._skips_ordered = self._skips_used = 0
@@ -186,7 +194,7 @@ class Agent:
         gate, activity = self._gate, self._activity
         # Nearly every run needs no more than counting, and a small model would feel a lock.
         plain = gate.stop is None and self._told_step is None and not self._reporter.error
-        if plain and gate.step != gate.first_step:
+        if plain and gate.step != gate.first_step and not activity.lines_changed:
             activity.run += 1
             activity.training, self._frame = frame.info.training, frame
         else:
@@ -217,6 +225,45 @@ class Agent:
                 if not self._gate.reach(0):
                     self._hold(frame, pb.Stop(place=pb.PLACE_GATE, reason=pb.REASON_GATE))
                 self._step_began = time.perf_counter()
+            if activity.lines_changed and (stop := self._lines.sync()):
+                stop.place = pb.PLACE_RUN
+                self._hold(frame, stop)
+
+    @contained
+    def break_at(self, python: FrameType) -> None:
+        """Stop on a line that asks for it, if a console is attached or awaited."""
+        if is_rerun(python):
+            return
+        self.join()
+        self._protocol.link.open()
+        if self._gate.directive.stop_on_fault:
+            thread, stop = self._activity.thread, pb.Stop(reason=pb.REASON_BREAKPOINT)
+            self._hold_on_line(python, stop)
+            self._activity.thread = thread
+        else:
+            warn_once("a breakpoint in the script was passed, since no console holds this job.")
+
+    @contained
+    def _hold_on_line(self, python: FrameType, stop: pb.Stop) -> None:
+        stop.place = pb.PLACE_LINE
+        stop.location.CopyFrom(with_text(ScriptFrame(python, python.f_lineno).location))
+        with self._turn, paused(runs_code=False):
+            self._activity.line_frame = python
+            try:
+                self._hold(self._frame or NoRun(), stop)
+            finally:
+                self._activity.line_frame = None
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """What a console runs in a held script is no part of its training."""
+        self.active = False
+        try:
+            with paused(runs_code=True):
+                yield
+        finally:
+            self.active = not self._activity.done
+            self._rearm(self._gate.directive)
 
     @contained
     def op(self, frame: LiveFrame, node: Node) -> None:
@@ -226,6 +273,7 @@ class Agent:
             if self._hits.triggers.wants_ops:
                 self._hits.after_op(frame, node, self.step)
             if stop := self._stops.after_op(frame, node, self.step):
+                self._lines.made_ops[stop.breakpoint] = True
                 self._hold(frame, stop)
 
     @contained
@@ -416,7 +464,11 @@ class Agent:
             inspector = self._reporter.inspect(frame, error)
             if stop := self._reporter.raised(error, node, inspector):
                 stop.place = pb.PLACE_ERROR
-                self._hold(frame, stop, inspector=inspector)
+                self._activity.error = error
+                try:
+                    self._hold(frame, stop, inspector=inspector)
+                finally:
+                    self._activity.error = None
 
     @contained
     def crashed(self, error: BaseException) -> None:
@@ -433,7 +485,7 @@ class Agent:
             self.join()
             self._activity.starting = self._activity.in_collective = False
             self._protocol.link.open()
-            reporter.record(faults.exception(error, self.step, None, None))
+            reporter.record(reporter.exception(error, None, None))
 
     def interrupted(self) -> None:
         """Report that Ctrl-C is ending the script."""
@@ -457,6 +509,7 @@ class Agent:
     def abandon(self) -> None:
         """Do nothing more, and touch neither locks nor the link: all that a forked child may do."""
         self.active = self.wants_ops = self.every_op = False
+        self._lines.follow(pb.Directive())
         self._monitor.leave_to_parent()
 
     @contained
@@ -477,7 +530,9 @@ class Agent:
     def _rearm(self, directive: pb.Directive) -> None:
         self._skip_step = directive.skip_step if directive.HasField("skip_step") else None
         if not self.active:  # What failed may be in here, and must not keep the gate shut.
+            self._lines.follow(pb.Directive())
             return
+        self._lines.follow(directive)
         self._health.follow(directive)
         self.every_op = directive.every_op
         self._stops.follow(directive)
@@ -497,6 +552,9 @@ class Agent:
             stop.filters.extend(self.filters)
             stop.updating = self._updating
             self._protocol.hold(stop, inspector or self._reporter.inspect(frame))
+            while again := self._lines.leave(stop):
+                again.MergeFrom(pb.Stop(place=stop.place, location=stop.location))
+                self._protocol.hold(again, self._reporter.inspect(frame))
             if self._timeouts.groups is not None:
                 self._after_hold()
             held = time.perf_counter() - began
@@ -510,7 +568,12 @@ class Agent:
             raise SystemExit(1)
 
     def _after_hold(self) -> None:
-        if self._stops.wants_ops:  # A peer may stop at an op before this rank can hear of it.
+        # A peer may stop at an op or a line before this rank can hear of it.
+        directive = self._gate.directive
+        on_lines = directive.goal.HasField("line_move") or any(
+            b.firing for b in directive.breakpoints
+        )
+        if self._stops.wants_ops or on_lines:
             self._timeouts.keep_through(self.step)
             self._timeouts.follow(self.step)
         elif not self.may_hold_at_gate:

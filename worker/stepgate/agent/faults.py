@@ -84,6 +84,11 @@ def is_device_error(error: BaseException) -> bool:
     return named and "out of memory" not in text
 
 
+def may_block_device(error: BaseException) -> bool:
+    """Whether a read from the device may now fail, or wait behind a collective for ever."""
+    return is_device_error(error) or type(error).__name__.startswith("Dist") or "NCCL" in str(error)
+
+
 def exception(
     error: BaseException, step: int, node: Node | None, inspector: Inspector | None
 ) -> Finding:
@@ -96,7 +101,7 @@ def exception(
         subject=kind,
         message=f"{kind}: {text}"[:MAX_MESSAGE].encode(errors="replace").decode(),
         evidence="observed",
-        fix="Look at the values that this line was given: `stacks --locals 0` lists them.",
+        fix="Look at the values that this line was given: `locals` lists them, and `up` goes out.",
     )
     _locate(finding, (node and node.stack) or raise_stack(error) or user_stack())
     if is_device_error(error):

@@ -10,7 +10,7 @@ import numpy as np
 
 from stepgate.agent.script_values import as_rows, told
 from stepgate_common.errors import NoValueError, UnsupportedError
-from stepgate_common.frame import Array, Frame, Location, Node
+from stepgate_common.frame import Array, Frame, Location, Node, RunInfo
 from stepgate_common.history.rows import RowIds
 from stepgate_protos.v1.history_pb2 import LayerSample, OptimizerSettings
 
@@ -267,3 +267,18 @@ class LiveFrame(Frame):
 
     def update_skipped(self) -> None:
         """`--skip-bad-steps` drops this update: undo what else the bad batch has spoiled."""
+
+
+class NoRun(LiveFrame):
+    """What a stop shows before the script's first run."""
+
+    info = RunInfo()
+
+    def nodes(self) -> Sequence[Node]:
+        return ()
+
+    def read(self, tensor: str) -> Array:
+        raise NoValueError("nothing has run yet")
+
+    def notes(self) -> Sequence[str]:
+        return ["No op has run yet. `locals` shows the script's own values."]

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import grpc
 
@@ -22,6 +22,11 @@ from stepgate.agent.monitor import Monitor
 from stepgate.agent.outbox import Outbox
 from stepgate.agent.progress import ProgressClock
 from stepgate.agent.replays import JointReplays
+from stepgate.agent.script.answers import describe_values
+from stepgate.agent.script.expressions import Sight
+from stepgate.agent.script.frames import all_frames, chosen_frame
+from stepgate.agent.script.source import check_line
+from stepgate.agent.script.statements import refuse_unless_allowed, run_statement
 from stepgate.agent.signals import signals
 from stepgate.agent.stacks import describe_stack
 from stepgate.agent.timeouts import Timeouts
@@ -34,7 +39,7 @@ from stepgate_common.tensors.codec import encode
 from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
-from stepgate_protos.v1.inspect_pb2 import Answer, Query
+from stepgate_protos.v1.inspect_pb2 import Answer, Query, ScriptAnswer, ScriptQuery
 
 INLINE_BYTES = 2**16
 PIECE_BYTES = 2**20
@@ -64,6 +69,7 @@ class WorkerProtocol:
         self._evidence = Evidence()
         self.kept = KeptStates()
         self.on_rewind: Callable[[], None] = lambda: None
+        self.unwatched: Callable[[], AbstractContextManager[None]] = nullcontext
         self.activity = Activity()
         self.monitor = Monitor(self.outbox.collectives)
         self._clock = ProgressClock(self.activity, identity.world_size)
@@ -163,6 +169,8 @@ class WorkerProtocol:
 
     def _answer(self, query: Query, inspector: Inspector) -> Answer | Array:
         frame, kind = inspector.frame, query.WhichOneof("kind")
+        if kind == "script":
+            return Answer(script=self._in_script(query.script, inspector))
         if kind not in ("invitation", "rewind", "optimizers") or not isinstance(frame, LiveFrame):
             return inspector.answer(query)
         if kind == "optimizers":
@@ -174,6 +182,15 @@ class WorkerProtocol:
         elif (call := query.invitation).round != self.replays.last_round:
             frame.join_replay(call.step, call.micro_batch if call.HasField("micro_batch") else None)
         return Answer()
+
+    def _in_script(self, query: ScriptQuery, inspector: Inspector) -> ScriptAnswer:
+        if not query.HasField("statement"):
+            return describe_values(self.activity, query, Sight.ALL)
+        refuse_unless_allowed(self.link.address)
+        frame = chosen_frame(self.activity, query)
+        inspector.forget()
+        with self.unwatched():
+            return ScriptAnswer(output=run_statement(query.statement, frame))
 
     def keep_evidence(self, finding: Finding, inspector: Inspector, max_bytes: int) -> None:
         self.outbox.number(finding)
@@ -297,7 +314,15 @@ class WorkerProtocol:
             self._reply(query, Answer)
         elif query.snapshot.finding:
             self._reply(query, lambda: self._evidence.answer(query.snapshot))
-        elif not self.gate.post(query):
+        elif query.HasField("line"):
+            stack = all_frames(self.activity)
+            self._reply(query, lambda: Answer(line=check_line(query.line, stack)))
+        elif self.gate.post(query):
+            return
+        elif query.HasField("script") and not query.script.HasField("statement"):
+            wanted, sight = query.script, Sight.HOST if query.script.stuck else Sight.NONE
+            self._reply(query, lambda: Answer(script=describe_values(self.activity, wanted, sight)))
+        else:
             busy = f"Rank {self._identity.rank} has moved on, or is busy. Try `wait`, then again."
             self._reply(query, lambda: Answer(error=busy))
 

@@ -1,12 +1,17 @@
 """Decide which of a worker's faults are news, record them, and say whether they stop it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from stepgate.agent import batch_frame, faults, rows
 from stepgate.agent.interface import LiveFrame, MicroBatch, Observation, Sentinels
 from stepgate.agent.protocol import WorkerProtocol
+from stepgate.agent.script.answers import failing_frames
+from stepgate.agent.script.expressions import Sight
+from stepgate.agent.script.frames import all_frames, frames_of
+from stepgate.agent.script.inspector import ScriptInspector
 from stepgate.agent.spikes import Spike
-from stepgate.agent.usercode import raise_stack, source_lines, user_stack, with_text
+from stepgate.agent.usercode import source_lines, user_stack, with_text
 from stepgate.agent.zero_rate import ZeroRate
 from stepgate_common.control.stops import NanStreak, fault_stop, holds_for
 from stepgate_common.frame import Node
@@ -16,7 +21,7 @@ from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
 
-MAX_SPIKES = 8
+MAX_SPIKES = MAX_VALUED_ERRORS = 8
 
 
 class FaultReporter:
@@ -32,14 +37,27 @@ class FaultReporter:
         self._filters = filters
         self.streak = NanStreak()
         self._warning: Finding | None = None
-        self._drops = 0
+        self._drops = self._errors = 0
         self._zero_rate = ZeroRate()
         self._spikes: list[float] = []
 
     def inspect(self, frame: LiveFrame, error: BaseException | None = None) -> Inspector:
-        stack = user_stack() + (raise_stack(error) if error else ())
-        files = [at.file for at in stack]
-        return Inspector(frame, self._gate.step, source_lines, self._filters, files)
+        activity = self._protocol.activity
+        frames = frames_of(error) if error else all_frames(activity)
+        files = [at.file for at in user_stack()] + [each.location.file for each in frames]
+        return ScriptInspector(activity, frame, self._gate.step, source_lines, self._filters, files)
+
+    def exception(
+        self, error: BaseException, node: Node | None, inspector: Inspector | None
+    ) -> Finding:
+        """A script that catches an error at every step pays for its values only at first."""
+        finding = faults.exception(error, self._gate.step, node, inspector)
+        self._errors += 1
+        sight = Sight.HOST if faults.may_block_device(error) else Sight.ALL
+        with suppress(Exception):  # The error is reported whatever its frames hold.
+            sight = sight if self._errors <= MAX_VALUED_ERRORS else Sight.NONE
+            finding.frames.extend(failing_frames(error, self._protocol.activity, sight))
+        return finding
 
     def record(self, finding: Finding, *, urgent: bool = True) -> None:
         finding.rank = self._rank
@@ -124,7 +142,7 @@ class FaultReporter:
     def raised(
         self, error: BaseException, node: Node | None, inspector: Inspector
     ) -> pb.Stop | None:
-        finding = faults.exception(error, self._gate.step, node, inspector)
+        finding = self.exception(error, node, inspector)
         if isinstance(frame := inspector.frame, LiveFrame) and not faults.is_device_error(error):
             rows.name_whole(finding, batches := frame.failed_rows(error))
             finding.whole_batch &= not any(each.at_fault for each in batches)

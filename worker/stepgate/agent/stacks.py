@@ -1,49 +1,28 @@
 """Say where the training thread is. This runs on the link's thread, so it works during a hang."""
 
-import reprlib
-import sys
-import threading
-import traceback
-from types import FrameType
-
 from stepgate.agent import long_tasks
 from stepgate.agent.activity import Activity
-from stepgate.agent.usercode import MAX_FRAMES, is_user_file, with_text
-from stepgate_common.errors import StepgateError
-from stepgate_common.frame import Location
+from stepgate.agent.script.frames import MAX_FRAMES, all_frames, is_shown
+from stepgate.agent.usercode import is_ours, with_text
 from stepgate_protos.v1.inspect_pb2 import Stacks, StacksQuery
-
-MAX_LOCALS = 60
-_PLAIN = (bool, int, float, complex, str, bytes, type(None))
-_NOT_DATA = ("module", "function", "type", "builtin_function_or_method")
 
 
 def describe_stack(activity: Activity, query: StacksQuery) -> Stacks:
-    """Describe the training thread's stack, or the one that a crash unwound."""
-    if activity.crash is not None:
-        frames = list(traceback.walk_tb(activity.crash.__traceback__))[::-1]
-    else:
-        threads = sys._current_frames()
-        innermost = threads.get(activity.thread) or threads.get(threading.main_thread().ident or 0)
-        frames = list(traceback.walk_stack(innermost)) if innermost else []
-    stacks = Stacks()
-    mine: list[FrameType] = []
-    for frame, line in frames:
-        code = frame.f_code
-        if is_user_file(code.co_filename):
+    """Describe the training thread's stack, or the one that an error unwound."""
+    frames, stacks = all_frames(activity), Stacks()
+    mine = stacks.training
+    for each in frames:
+        code = each.frame.f_code
+        if is_shown(each.frame, activity, libraries=query.libraries):
             if len(mine) < MAX_FRAMES:
-                mine.append(frame)
-                at = Location(code.co_filename, line or 0, code.co_name)
-                stacks.training.append(with_text(at))
+                mine.append(with_text(each.location))
         elif not mine:
-            module = str(frame.f_globals.get("__name__", ""))
-            name = getattr(
-                code, "co_qualname", code.co_name
-            )  # Python 3.10 has the plain one alone.
+            module = str(each.frame.f_globals.get("__name__", ""))
+            name = getattr(code, "co_qualname", code.co_name)  # Python 3.10 has no such name.
             if module.startswith("stepgate.agent."):
                 stacks.calling = ""  # What holds a rank is our call, and not the script's.
             # A decorator's wrapper says less than the function that it wraps.
-            elif not module.startswith("stepgate") and "<locals>" not in name:
+            elif not (module.startswith("stepgate") or is_ours(code)) and "<locals>" not in name:
                 stacks.calling = f"{module}.{name}"
     if activity.loader is not None and (loader := activity.loader()) is not None:
         stacks.loading = True
@@ -57,25 +36,4 @@ def describe_stack(activity: Activity, query: StacksQuery) -> Stacks:
         stacks.interactive = not mine or long_tasks.waits_for_a_person(called, text)
         if not stacks.loading:
             stacks.other_work = long_tasks.other_work(called, text, activity)
-    if query.HasField("locals_of"):
-        if query.locals_of >= len(mine):
-            raise StepgateError(f"This stack has {len(mine)} frames, numbered from 0.")
-        for name, value in list(mine[query.locals_of].f_locals.items()):
-            shown = not name.startswith("__") and type(value).__name__ not in _NOT_DATA
-            if shown and len(stacks.locals) < MAX_LOCALS:
-                stacks.locals[name] = _describe(value)
     return stacks
-
-
-def _describe(value: object) -> str:
-    """Describe a value without its `repr`, which could wait for a device or run the user's code."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return reprlib.repr(value)
-    if isinstance(value, list | tuple | dict | set):
-        return f"{kind.__name__} of {len(value)}"
-    library = kind.__module__.partition(".")[0]
-    if library in ("numpy", "torch", "jax", "jaxlib") and hasattr(kind, "shape"):
-        shape, dtype = getattr(value, "shape"), getattr(value, "dtype", "")  # noqa: B009
-        return f"{kind.__name__} {dtype}{list(shape)}"
-    return kind.__name__

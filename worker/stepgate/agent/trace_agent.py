@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 
 from stepgate.agent.agent import Agent
 from stepgate.agent.containment import contained
@@ -109,6 +110,9 @@ class TracingAgent(Agent):
         for rank in range(self.identity.world_size):
             while not file_of(self._folder, step, rank).exists() and time.monotonic() < deadline:
                 pause.wait(0.02)
+
+    def break_at(self, python: FrameType) -> None:
+        pass
 
     def dropped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         pass

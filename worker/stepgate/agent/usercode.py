@@ -7,7 +7,9 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from functools import lru_cache
-from types import FrameType
+from inspect import CO_OPTIMIZED
+from types import CodeType, FrameType
+from typing import Any
 
 from stepgate_common.frame import Location
 from stepgate_common.inspection.nodes import location_to_proto
@@ -16,10 +18,10 @@ from stepgate_protos.v1 import finding_pb2
 MAX_FRAMES = 32
 MAX_SOURCE_BYTES = 2**21
 MAX_LINE_TEXT = 300
-_LIBRARY_FOLDERS = (
-    sysconfig.get_path("stdlib") + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+STAND_IN = "stepgate_relayed"
+"""The first argument of a function of ours that bears the file and line of its caller."""
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, _OUR_FOLDER)
 
 
 @lru_cache(maxsize=4096)
@@ -29,6 +31,25 @@ def is_user_file(path: str) -> bool:
         return True
     installed = "site-packages" in path or "dist-packages" in path
     return not (installed or path.startswith(("<frozen", *_LIBRARY_FOLDERS)))
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OUR_FOLDER) or code.co_varnames[:1] == (STAND_IN,)
+
+
+def locals_of(frame: FrameType) -> list[tuple[str, Any]]:
+    """Return the variables of one of this thread's frames.
+
+    Before Python 3.13, looking leaves a copy of them in the frame. In a training loop that would
+    keep one step's tensors for ever, so the copy is emptied. It is not if the script holds it too,
+    or if the frame is being traced, when Python would copy it back.
+    """
+    space, code = frame.f_locals, frame.f_code
+    found, is_copy = list(space.items()), type(space) is dict and code.co_flags & CO_OPTIMIZED
+    if is_copy and frame.f_trace is None and sys.getrefcount(space) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            space.pop(name, None)
+    return found
 
 
 def user_stack(frame: FrameType | None = None) -> tuple[Location, ...]:

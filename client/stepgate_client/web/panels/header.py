@@ -20,12 +20,14 @@ MAX_FINDINGS = 8
 _BUTTONS = {
     "Continue": ("play_arrow", "continue -b", ("held",)),
     "Step": ("redo", "step", ("held",)),
+    "Next": ("south", "next", ("held",)),
     "Pause": ("pause", "pause", ("running",)),
     "Skip": ("block", "skip", ("held",)),
 }
 _HINTS = {
     "Continue": "Go on until a breakpoint, a fault or the end",
     "Step": "Do one update of the weights",
+    "Next": "Run to the script's next line",
     "Pause": "Hold every rank at one step",
     "Skip": "Drop this step's update on every rank",
 }

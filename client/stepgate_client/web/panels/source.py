@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
 from shlex import quote
@@ -10,10 +11,11 @@ from typing import Any
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Number, String
 
+from stepgate_client.api.errors import CommandError
 from stepgate_client.render.markup import Content, Html, classes, tag
 from stepgate_client.render.values import one_line
 from stepgate_client.web.overview import Overview, Row
-from stepgate_client.web.session import ChosenTensor, PageState
+from stepgate_client.web.session import PageState
 from stepgate_client.web.widgets import Choice, Markup, Panel
 from stepgate_common.inspection.nodes import same_file
 
@@ -28,7 +30,7 @@ class SourcePanel(Panel):
         super().__init__(session, "Source")
         self._picked_file: str | None = None
         self._file = ""
-        self._about: tuple[object, ChosenTensor | None] | None = None
+        self._about: object = None
         with self.bar:
             self._files = Choice("File", self._pick_file)
             self._hint = Markup("aside")
@@ -50,17 +52,23 @@ class SourcePanel(Panel):
 
     def inputs(self, now: Overview) -> object:
         session = self.session
-        return now.place, now.breakpoints, session.edits, session.selection, self._picked_file
+        chosen = session.selection, session.frame, self._picked_file
+        return now.place, now.breakpoints, session.edits, chosen
 
     async def draw(self, now: Overview) -> None:
         look, selection = self.session.look, self.session.selection
-        moved = (now.place, selection) != self._about
-        if moved:
-            self._about, self._picked_file = (now.place, selection), None
+        frames = []
+        with suppress(CommandError):  # A recording may have kept none.
+            frames = (await look("bt"))["stacks"][1:]
+        outer: Row = next((each for each in frames[1:] if each["chosen"]), {})
+        if moved := (now.place, selection, outer) != self._about:
+            self._about, self._picked_file = (now.place, selection, outer), None
         files = [row["file"] for row in (await look("ls --all"))["files"]]
-        files = list(dict.fromkeys(filter(None, (now.stop["file"], *files))))
+        on_stack = (each["file"] for each in frames)
+        files = list(dict.fromkeys(filter(None, (now.stop["file"], *on_stack, *files))))
         guilty = now.fault or {}
         made = (await look(f"ni {quote(selection.op)}"))["op"] if selection else {}
+        made = outer or made
         wanted = (self._picked_file, made.get("file"), guilty.get("file"))
         named = next((quote(file) for file in wanted if file and file in files), "")
         source = (await look(f"ps {named} --all"))["source"]

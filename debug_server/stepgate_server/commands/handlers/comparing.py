@@ -1,8 +1,6 @@
 """Commands that put one question to every rank, and group the answers: `diff` and `stacks`."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Hashable, Mapping
 
 from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError
@@ -12,9 +10,11 @@ from stepgate_common.wording import agree, name_ranks, sentence
 from stepgate_protos.v1.inspect_pb2 import Query, Stacks, StatsQuery
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views
-from stepgate_server.commands.blocks import Block, Row, plural, record, table, text, tree
+from stepgate_server.commands.blocks import Block, Row, plural, record, table, tree
 from stepgate_server.commands.call import Call
+from stepgate_server.commands.handlers.frames import frame_number, locals_table
 from stepgate_server.commands.handlers.revisiting import recorded_stacks
+from stepgate_server.commands.ranks import ask_all, grouped, left_out
 from stepgate_server.commands.sharded import part_key
 from stepgate_server.commands.table import ALL, PAGE, Option, command, whole_number
 from stepgate_server.core.job import Job
@@ -22,43 +22,7 @@ from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
 
 MAX_DIFF_ROWS = 12
-MAX_REASONS = 4
 SHOWN_FRAMES = 6
-_MAX_FRAME = 1000
-_Answer = TypeVar("_Answer")
-
-
-async def _ask_all(
-    workers: Sequence[Worker], ask: Callable[[Worker], Awaitable[_Answer]]
-) -> tuple[dict[int, _Answer], dict[int, str]]:
-    """Return the answers by rank, and why each of the other ranks gave none."""
-    answers: dict[int, _Answer] = {}
-    failures: dict[int, str] = {}
-
-    async def one(worker: Worker) -> None:
-        try:
-            answers[worker.rank] = await ask(worker)
-        except StepgateError as error:
-            failures[worker.rank] = str(error).replace(f"Rank {worker.rank} ", "it ")
-
-    await asyncio.gather(*map(one, workers))
-    return answers, failures
-
-
-def _grouped(keys: Mapping[int, Hashable]) -> list[list[int]]:
-    """Return the ranks that have equal keys. The rarest come first: they are the news."""
-    groups: dict[Hashable, list[int]] = {}
-    for rank in sorted(keys):
-        groups.setdefault(keys[rank], []).append(rank)
-    return sorted(groups.values(), key=len)
-
-
-def _left_out(reasons: Mapping[int, str]) -> list[Block]:
-    groups = _grouped(reasons)[::-1]
-    lines = [f"Left out {name_ranks(ranks)}: {reasons[ranks[0]]}" for ranks in groups[:MAX_REASONS]]
-    if rest := [rank for ranks in groups[MAX_REASONS:] for rank in ranks]:
-        lines.append(f"Left out {name_ranks(rest)}, for other reasons.")
-    return [text("\n".join(lines), "left_out")] if lines else []
 
 
 @command(
@@ -90,15 +54,15 @@ async def diff(call: Call) -> list[Block]:
             raise StepgateError(stats.unavailable or "its value has no bits to compare")
         return stats
 
-    stats, reasons = await _ask_all(held, ask)
+    stats, reasons = await ask_all(held, ask)
     if not stats:
         raise StepgateError(f"No rank has a value of {tensor} to compare: {reasons[min(reasons)]}")
     for worker in job.workers.values():
         if worker.state is not State.HELD:
             reasons[worker.rank] = f"it {views.why_silent(job, worker)}"
     if any(each.HasField("shard") for each in stats.values()):
-        return [*_diff_shards(call, tensor, stats), *_left_out(reasons)]
-    groups = _grouped({rank: each.fingerprint for rank, each in stats.items()})
+        return [*_diff_shards(call, tensor, stats), *left_out(reasons)]
+    groups = grouped({rank: each.fingerprint for rank, each in stats.items()})
     majority = len(groups) > 1 and 2 * len(groups[-1]) > len(stats)
     odd = sorted(rank for ranks in groups[:-1] for rank in ranks) if majority else []
     if not majority:  # Where every copy differs, those with a NaN are the ones to see.
@@ -110,16 +74,16 @@ async def diff(call: Call) -> list[Block]:
     return [
         table("groups", rows, ["on", "value", "norm", "fingerprint"], title),
         record("diff", verdict, hidden=list(verdict)),
-        *_left_out(reasons),
+        *left_out(reasons),
         *more,
     ]
 
 
 def _diff_shards(call: Call, tensor: str, stats: Mapping[int, TensorStats]) -> list[Block]:
     rows, odd, split = list[Row](), list[int](), list[int]()
-    parts = _grouped({rank: part_key(each.shard) for rank, each in stats.items()})
+    parts = grouped({rank: part_key(each.shard) for rank, each in stats.items()})
     for holders in parts:
-        copies = _grouped({rank: stats[rank].fingerprint for rank in holders})
+        copies = grouped({rank: stats[rank].fingerprint for rank in holders})
         if len(copies) > 1:
             split += holders
             if 2 * len(copies[-1]) > len(holders):
@@ -169,17 +133,11 @@ def _verdict(job: Job, tensor: str, groups: list[list[int]], odd: list[int]) -> 
     return words + " The ranks are not all at one step." * apart
 
 
-def _frame_number(word: str) -> int:
-    if (number := whole_number(word)) > _MAX_FRAME:
-        raise ValueError("a frame's number, as `stacks` shows it")
-    return number
-
-
 @command(
-    "stacks bt where",
+    "stacks where",
     "many workers",
     options=[
-        Option("--locals", "List this frame's variables. 0 is innermost.", "FRAME", _frame_number),
+        Option("--locals", "List this frame's variables. 0 is innermost.", "FRAME", frame_number),
         Option("--rank", "Show this rank alone, with all its frames.", "N", whole_number),
         PAGE,
         ALL,
@@ -193,28 +151,28 @@ async def stacks(call: Call) -> list[Block]:
     Ranks with the same stack are shown once, the smallest group first. It works whether the job is
     running, held or hung. `--locals` asks the rank in focus, unless `--rank` names another.
     """
+    frame = call.options["locals"]
     if isinstance(recorded := call.job(), RecordedJob):
-        return recorded_stacks(call, recorded)
-    job, frame = call.live_job(), call.options["locals"]
+        return (
+            recorded_stacks(call, recorded) if frame is None else [await locals_table(call, frame)]
+        )
+    job = call.live_job()
     alone = frame is not None or call.options["rank"] is not None
     if alone:
         worker = call.worker(job)
-        answers: dict[int, Stacks] = {worker.rank: await worker.stacks(frame)}
+        answers: dict[int, Stacks] = {worker.rank: await worker.stacks(libraries=call.libraries)}
         reasons: dict[int, str] = {}
     else:
-        answers, reasons = await _ask_all(list(job.workers.values()), Worker.stacks)
-    groups = _grouped({r: _likeness(job.workers[r], each) for r, each in answers.items()})
+        answers, reasons = await ask_all(list(job.workers.values()), Worker.stacks)
+    groups = grouped({r: _likeness(job.workers[r], each) for r, each in answers.items()})
     depth = None if alone or call.options["all"] else SHOWN_FRAMES
     deepest = max((len(each.training[:depth]) for each in answers.values()), default=0)
     shown, more = call.page(groups, deepest + 2)
     rows = [row for ranks in shown for row in _stack_rows(job, ranks, answers[ranks[0]], depth)]
     blocks = [tree("stacks", rows)]
     if frame is not None:
-        variables = sorted(answers[worker.rank].locals.items())
-        listed = [{"name": name, "value": value} for name, value in variables]
-        title = f"Frame {frame} has {plural(len(listed), 'variable')}"
-        blocks.append(table("locals", listed, ["name", "value"], title))
-    return [*blocks, *_left_out(reasons), *more]
+        blocks.append(await locals_table(call, frame))
+    return [*blocks, *left_out(reasons), *more]
 
 
 def _likeness(worker: Worker, stack: Stacks) -> Hashable:

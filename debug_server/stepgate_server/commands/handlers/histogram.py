@@ -4,9 +4,11 @@ from stepgate_common.errors import StepgateError
 from stepgate_common.inspection import display
 from stepgate_common.inspection.explain import count_bad
 from stepgate_common.inspection.trace import is_bad
+from stepgate_common.language.command_line import as_typed
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_HISTOGRAM
 from stepgate_server.commands.blocks import Block, block, text
 from stepgate_server.commands.call import Call
+from stepgate_server.commands.handlers.values import tensor_named
 from stepgate_server.commands.table import RANK, Option, command, positive
 
 MAX_BINS = 200
@@ -27,6 +29,7 @@ async def hist(call: Call) -> list[Block]:
     name, bins = call.words[0], call.options["bins"] or min(_DEFAULT_BINS, call.page_size)
     if bins > MAX_BINS:
         raise StepgateError(f"A histogram may have {MAX_BINS} bins. Ask for fewer.")
+    name = await tensor_named(call, name, as_typed(call.words))
     stats = (await call.stats([name], bins=bins))[name]
     if not (counts := list(stats.histogram)):
         return [text(f"{stats.name} has no finite numbers to count: {display.summary_line(stats)}")]

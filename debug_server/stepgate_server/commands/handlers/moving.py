@@ -65,7 +65,7 @@ def report(call: Call, job: Job, known: Collection[tuple[str, int]] = ()) -> lis
     return blocks + views.saved_note(job)
 
 
-async def _ready(call: Call) -> Job:
+async def ready(call: Call) -> Job:
     """Return the stopped job, allowing for one that is on its way to a stop."""
     job = call.live_job()
     if job.target == 0:
@@ -73,7 +73,7 @@ async def _ready(call: Call) -> Job:
     return call.stopped_job()
 
 
-async def _move(
+async def move(
     call: Call, job: Job, *, steps: int | None = None, goal: pb.Goal | None = None
 ) -> list[Block]:
     refuse_if_changing(job)
@@ -88,7 +88,7 @@ async def _move(
 async def _running_or_ready(call: Call) -> Job:
     call.hub.update(call.job())  # A stop that has only just come in must not be released unseen.
     job = call.live_job()
-    return job if not job.stopped and job.target != 0 else await _ready(call)
+    return job if not job.stopped and job.target != 0 else await ready(call)
 
 
 @command(
@@ -117,7 +117,7 @@ async def run(call: Call) -> list[Block]:
     """
     options = call.options
     name = options["till_filter_pass"]
-    job = await (_running_or_ready if name else _ready)(call)
+    job = await (_running_or_ready if name else ready)(call)
     goal = pb.Goal(runs=options["times"] or (0 if name else 1))
     goal.ignore_breakpoints = bool(options["no_debug"])
     for field, option in _PATTERNS.items():
@@ -131,7 +131,7 @@ async def run(call: Call) -> list[Block]:
         if not goal.filter:
             there = ", ".join(spellings.values())
             raise StepgateError(f"No tensor filter is named {name!r}. There are: {there}.")
-    blocks = await _move(call, job, goal=goal)
+    blocks = await move(call, job, goal=goal)
     if not name and any(options[option] for option in _PATTERNS.values()):
         blocks.append(text("With no -f, patterns limit nothing: every tensor is in `lt`.", "note"))
     if options["profile"] and job.stopped:
@@ -156,7 +156,7 @@ async def step(call: Call) -> list[Block]:
     row that update nothing.
     """
     steps = _count(call)
-    return await _move(call, await _ready(call), steps=steps, goal=pb.Goal(idle_runs=IDLE_RUNS))
+    return await move(call, await ready(call), steps=steps, goal=pb.Goal(idle_runs=IDLE_RUNS))
 
 
 @command(
@@ -174,7 +174,7 @@ async def epoch(call: Call) -> list[Block]:
     Epochs are known when the input knows its size, or when the script calls `stepgate.set_epoch`.
     """
     count = _count(call)
-    job = await _ready(call)
+    job = await ready(call)
     at = call.worker(job).status.position
     unknown = (
         "Epochs are unknown here: the input does not tell its size. "
@@ -184,14 +184,14 @@ async def epoch(call: Call) -> list[Block]:
         raise StepgateError(unknown)
     goal = pb.Goal(epoch=at.epoch + count)
     if not at.HasField("epoch"):  # An input may tell its size only when it is first read.
-        blocks = await _move(call, job, steps=1, goal=goal)
+        blocks = await move(call, job, steps=1, goal=goal)
         worker = call.worker(job)
         if not job.stopped or any(each.own_stop for each in job.live()):
             return blocks
         if not worker.status.position.HasField("epoch"):
             return [*blocks, text(unknown, "note")]
         goal = pb.Goal(epoch=count)
-    return await _move(call, job, goal=goal)
+    return await move(call, job, goal=goal)
 
 
 @command(
@@ -200,7 +200,7 @@ async def epoch(call: Call) -> list[Block]:
 async def stepi(call: Call) -> list[Block]:
     """Run one op, or N, and show what it made."""
     goal = pb.Goal(ops=_count(call), idle_runs=IDLE_RUNS)
-    return await _to_op(call, await _ready(call), goal)
+    return await _to_op(call, await ready(call), goal)
 
 
 @command(
@@ -214,7 +214,7 @@ async def stepi(call: Call) -> list[Block]:
 )
 async def until(call: Call) -> list[Block]:
     """Go on until an op has run, and show what it made. OP may be a glob."""
-    job = await _ready(call)
+    job = await ready(call)
     stop = job.stop_number
     glob, _ = await check_glob(call, call.words[0])
     call.still_at(job, stop)
@@ -222,7 +222,7 @@ async def until(call: Call) -> list[Block]:
 
 
 async def _to_op(call: Call, job: Job, goal: pb.Goal) -> list[Block]:
-    blocks = await _move(call, job, goal=goal)
+    blocks = await move(call, job, goal=goal)
     worker = call.worker(job)
     if worker.state is State.HELD and worker.status.stop.place == pb.PLACE_OP:
         call.context.stop = job.stop_number
@@ -240,7 +240,7 @@ async def _to_op(call: Call, job: Job, goal: pb.Goal) -> list[Block]:
 )
 async def continue_(call: Call) -> list[Block]:
     """Go on until a breakpoint, a NaN or an Inf, an error, or the end of the job."""
-    return await _move(call, await _running_or_ready(call))
+    return await move(call, await _running_or_ready(call))
 
 
 @command("pause interrupt", "move", examples=["pause"], needs=[Capability.MOVE])

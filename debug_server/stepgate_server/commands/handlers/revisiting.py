@@ -77,8 +77,6 @@ async def goto(call: Call) -> list[Block]:
 
 def recorded_stacks(call: Call, job: RecordedJob) -> list[Block]:
     """What `stacks` shows on a recording: where the ranks were at each finding that says so."""
-    if call.options["locals"] is not None:
-        raise StepgateError("A recording keeps no local variables. That needs a live job.")
     rank, rows = call.options["rank"], list[Row]()
     kept = [(f, s) for f in job.findings for s in f.stacks if rank is None or rank in s.ranks]
     if not kept:

@@ -1,6 +1,7 @@
 """Commands that show the worker's source: `ls` and `ps`."""
 
 from collections import defaultdict
+from contextlib import suppress
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node, Role
@@ -8,9 +9,11 @@ from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex, same_file
 from stepgate_common.language.patterns import compile_regex
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_SOURCE
+from stepgate_protos.v1.finding_pb2 import Location
 from stepgate_protos.v1.inspect_pb2 import Query, SourceQuery
 from stepgate_server.commands.blocks import Block, Row, block, plural, some_of, table, text
 from stepgate_server.commands.call import Call
+from stepgate_server.commands.handlers.frames import frames_of
 from stepgate_server.commands.handlers.listing import node_filter
 from stepgate_server.commands.handlers.profiling import DEVICE, TIME_UNIT, in_unit, timed_nodes
 from stepgate_server.commands.table import ALL, PAGE, RANK, Option, command, positive
@@ -63,11 +66,14 @@ async def ls(call: Call) -> list[Block]:
 async def ps(call: Call) -> list[Block]:
     """Show source from the worker, each line with the ops that it made and their values.
 
-    With no file it shows the place of the stop.
+    With no file it shows the place of the stop, or of the frame that `up` has chosen.
     """
     options, worker = call.options, call.held_worker()
-    index, at = await worker.index(), worker.status.stop.location
-    file, centre = _choose_file(call, index, at.file)
+    index, at, frames = await worker.index(), worker.status.stop.location, list[Location]()
+    with suppress(StepgateError):
+        frames += await frames_of(call)
+        at = frames[call.frame] if 0 < call.frame < len(frames) else at
+    file, centre = _choose_file(call, index, [at.file, *(each.file for each in frames)])
     marked = at.line if file == at.file else 0
     source = (await worker.ask(Query(source=SourceQuery(file=file)))).source.lines
     made: dict[int, list[Node]] = defaultdict(list)
@@ -97,9 +103,9 @@ async def ps(call: Call) -> list[Block]:
     return blocks
 
 
-def _choose_file(call: Call, index: NodeIndex, stop_file: str) -> tuple[str, int]:
-    files = list(dict.fromkeys(at.file for node in index.nodes for at in node.stack))
-    files = [stop_file] * bool(stop_file) + [file for file in files if file != stop_file]
+def _choose_file(call: Call, index: NodeIndex, on_stack: list[str]) -> tuple[str, int]:
+    made_ops = (at.file for node in index.nodes for at in node.stack)
+    files = list(dict.fromkeys(filter(None, [*on_stack, *made_ops])))
     if not call.words and files:
         return files[0], 0
     typed = call.words[0] if call.words else ""

@@ -6,13 +6,16 @@ import re
 from stepgate_common.errors import StepgateError
 from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
+from stepgate_common.language.command_line import as_typed
 from stepgate_common.language.expressions import tensor_names
+from stepgate_common.language.python import ScriptTensor, parse_python
 from stepgate_common.tensors.codec import decode
 from stepgate_common.tensors.stats import COUNTS
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_TENSOR
-from stepgate_protos.v1.inspect_pb2 import PreviewQuery, Query
+from stepgate_protos.v1.inspect_pb2 import PreviewQuery, Query, ScriptQuery
 from stepgate_server.commands.blocks import Block, block, download, record, some_of, text
 from stepgate_server.commands.call import Call
+from stepgate_server.commands.handlers.frames import ask_script, kept_frames
 from stepgate_server.commands.table import RANK, Option, command, whole_number
 
 MAX_RANGES = 16
@@ -32,7 +35,7 @@ def _ranges(word: str) -> list[float]:
 
 _WHOLE = Option("-a --all", "Show every element.")
 _WRITE = Option("-w --write_path", "Save it as .npy, on the console's machine.", "FILE")
-_PRINTING = [
+PRINTING = [
     _WHOLE,
     Option("-s --numeric_summary", "Add counts by class, and min, max, mean and std."),
     Option("-r --ranges", "Highlight and count the elements in these ranges.", "[LO,HI]", _ranges),
@@ -47,7 +50,7 @@ _PRINTING = [
 ]
 
 
-def _name_and_slice(index: NodeIndex, words: list[str]) -> tuple[str, str]:
+def name_and_slice(index: NodeIndex, words: list[str]) -> tuple[str, str]:
     """Split NAME[SLICE]. Names may hold brackets themselves, so the longest that exists wins."""
     typed = " ".join(words).replace("`", "")
     cuts = [len(typed), *(place for place in reversed(range(len(typed))) if typed[place] == "[")]
@@ -56,7 +59,7 @@ def _name_and_slice(index: NodeIndex, words: list[str]) -> tuple[str, str]:
     return index.tensor(typed[:cut].strip()).name, typed[cut:]
 
 
-async def _print(call: Call, name: str, subscript: str) -> list[Block]:
+async def print_tensor(call: Call, name: str, subscript: str) -> list[Block]:
     if call.options["number"]:
         raise StepgateError(
             "Only an op's latest value is kept. To see each turn of a loop, "
@@ -65,13 +68,40 @@ async def _print(call: Call, name: str, subscript: str) -> list[Block]:
     return await _show(call, f"`{name}`{subscript}" if subscript else name, name + subscript)
 
 
+async def show_variable(call: Call, tensor: ScriptTensor) -> list[Block]:
+    return await _show(call, str(tensor), tensor.expression)
+
+
+async def as_variable(call: Call, typed: str, otherwise: StepgateError) -> ScriptTensor:
+    """For a name that no op has, return the script's own tensor of that name, or else raise."""
+    try:
+        parse_python(typed)
+        if kept_frames(call) is not None:
+            raise otherwise
+    except StepgateError:
+        raise otherwise from None
+    query = ScriptQuery(frame=call.frame, expression=typed)
+    if (answer := await ask_script(call, call.held_worker(), query)).unknown or answer.graph_tensor:
+        raise otherwise
+    return ScriptTensor(call.frame, call.libraries, typed)
+
+
+async def tensor_named(call: Call, name: str, typed: str) -> str:
+    """Return `name` if it is an op's, and otherwise that of the script's tensor."""
+    try:
+        (await call.index()).tensor(name)
+    except StepgateError as error:
+        return str(await as_variable(call, typed, error))
+    return name
+
+
 async def _show(call: Call, expression: str, label: str) -> list[Block]:
     options, worker = call.options, call.held_worker()
     ranges = options.get("ranges") or ()
     query = PreviewQuery(
         expression=expression, whole=bool(options["all"]), ranges=ranges, width=call.columns
     )
-    if await (shards := call.shards()).are_in(expression):
+    if not ScriptTensor.named(expression) and await (shards := call.shards()).are_in(expression):
         preview = await shards.preview(query)
     else:
         preview = (await worker.ask(Query(preview=query))).preview
@@ -105,10 +135,10 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
 
 
 @command(
-    "pt print_tensor print p",
+    "pt print_tensor",
     "look",
     "TENSOR[SLICE]",
-    options=_PRINTING,
+    options=PRINTING,
     examples=[
         "pt loss",
         "pt Softmax:0[3, :5]",
@@ -121,16 +151,22 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
 async def pt(call: Call) -> list[Block]:
     """Print a tensor, or a slice of it. The worker slices it, so its size does not matter.
 
-    A sharded tensor is put together from the ranks that are held.
+    A sharded tensor is put together from the ranks that are held. A name that no op has is looked
+    for among the script's variables, as it is by `hist` and `eval`.
     """
-    return await _print(call, *_name_and_slice(await call.index(), call.words))
+    index = await call.index()
+    try:
+        name, subscript = name_and_slice(index, call.words)
+    except StepgateError as error:
+        return await show_variable(call, await as_variable(call, as_typed(call.words), error))
+    return await print_tensor(call, name, subscript)
 
 
 @command(
     "pf print_feed",
     "look",
     "TENSOR[SLICE]",
-    options=_PRINTING,
+    options=PRINTING,
     examples=["pf x", "pf x[0]"],
     words=(1, None),
     completes="tensor",
@@ -138,13 +174,13 @@ async def pt(call: Call) -> list[Block]:
 async def pf(call: Call) -> list[Block]:
     """Print a value that was fed to the run."""
     index = await call.index()
-    name, subscript = _name_and_slice(index, call.words)
+    name, subscript = name_and_slice(index, call.words)
     if name not in index.info.feeds:
         fed = some_of(index.info.feeds) or "nothing"
         raise StepgateError(
             f"{name} was not fed to this run, which was fed {fed}. Try `pt {name}`."
         )
-    return await _print(call, name, subscript)
+    return await print_tensor(call, name, subscript)
 
 
 @command(
@@ -163,5 +199,6 @@ async def eval_(call: Call) -> list[Block]:
     it is not Python.
     """
     expression = " ".join(call.words)
-    tensor_names(expression)
-    return await _show(call, expression, expression)
+    names = {name: await tensor_named(call, name, name) for name in tensor_names(expression)}
+    meant = re.sub("`([^`]*)`", lambda m: f"`{names.get(m[1].strip(), m[1])}`", expression)
+    return await _show(call, meant, expression)

@@ -5,6 +5,6 @@ leaves a short tape, which `capture` replays under a trace when a step must be e
 """
 
 from stepgate.adapters.torch.devices import read_later
-from stepgate.adapters.torch.patches.install import explicit_step, install, suspended
+from stepgate.adapters.torch.patches.install import explicit_step, install, joined_agent, suspended
 
-__all__ = ["explicit_step", "install", "read_later", "suspended"]
+__all__ = ["explicit_step", "install", "joined_agent", "read_later", "suspended"]

@@ -107,7 +107,8 @@ def caller() -> FrameType:
     return frame
 
 
-_RELAY = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
+# Its first argument has the name by which `usercode.is_ours` knows it.
+_RELAY = (lambda stepgate_relayed, args, kwargs: stepgate_relayed(*args, **kwargs)).__code__
 
 
 def relay(frame: FrameType) -> Callable[..., Any]:

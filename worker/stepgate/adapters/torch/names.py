@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.distributed.shards import Weight, is_whole, variables_of
-from stepgate.adapters.torch.sites import listed, locals_of, user_frames
+from stepgate.adapters.torch.sites import listed, user_frames
 from stepgate.adapters.unique_names import UniqueNames
+from stepgate.agent.usercode import locals_of
 
 MAX_FRAMES = 40
 MAX_MODELS = 64

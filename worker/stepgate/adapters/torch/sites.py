@@ -1,14 +1,12 @@
 """Where a call was made: the script's lines, and its variables for what it passed."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import Any
 
-from stepgate.agent.usercode import MAX_FRAMES, is_user_file
+from stepgate.agent.usercode import MAX_FRAMES, is_user_file, locals_of
 from stepgate_common.frame import Location
 
 NEAR_FRAMES, FAR_FRAMES = 10, 200
@@ -98,20 +96,6 @@ def user_frames(frame: FrameType | None, depth: int) -> Iterator[FrameType]:
         if is_user_file(frame.f_code.co_filename):
             yield frame
         frame, depth = frame.f_back, depth - 1
-
-
-def locals_of(frame: FrameType) -> list[tuple[str, Any]]:
-    """Return a frame's variables.
-
-    Before Python 3.13, looking leaves a copy of them in the frame. In a training loop that would
-    keep one step's tensors for ever, so the copy is emptied unless the script holds it too.
-    """
-    space, code = frame.f_locals, frame.f_code
-    found = list(space.items())
-    if type(space) is dict and code.co_flags & CO_OPTIMIZED and sys.getrefcount(space) <= 3:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            space.pop(name, None)
-    return found
 
 
 def listed(value: Any) -> Sequence[tuple[Any, Any]]:

@@ -27,7 +27,7 @@ _SAME_COLLECTIVES = (
     "of batches, and keep collectives out of branches that depend on the rank or on its data."
 )
 _ELSEWHERE = (
-    "See what that line waits for: `stacks --rank {rank} --locals 0`. If the work is only slow, "
+    "See what that line waits for: `locals --rank {rank}`. If the work is only slow, "
     "raise --hang-after."
 )
 _IN_LOADER = (

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from stepgate.agent.replays import JointReplays
 
 _MID_STEP = "its weights are gathered for the step in progress"
+_MID_CALL = "it stands inside a call whose ops were not traced. `locals` shows its tensors"
 
 
 class Step(LiveFrame):
@@ -51,6 +52,8 @@ class Step(LiveFrame):
         self.every_op = False
         self.at_op = False
         """Whether the live trace is reporting an op."""
+        self.mid_call = False
+        """Whether it is held on a line inside a call, which a replay could only run to its end."""
         self.output: Any = None
         self.live: Trace | None = None
         self._names = names
@@ -141,6 +144,8 @@ class Step(LiveFrame):
             replay = Replay(self._names, sandbox or Sandbox(peers), values or Values(), entries)
             if not _internals.has(Feature.OPS):
                 replay.obstacle = "no op of this PyTorch can be looked at"
+            elif self.mid_call and self.live is None:
+                replay.obstacle = _MID_CALL
             elif self.at_op and replay.trace.records.is_sharded:
                 replay.obstacle = _MID_STEP
             elif entries:

@@ -28,7 +28,9 @@ from stepgate.adapters.torch.patches import (
     saving,
 )
 from stepgate.adapters.torch.patches.following import after_fork, enter, leave, session, taper
+from stepgate.adapters.torch.script import TorchArrays
 from stepgate.adapters.torch.steps.machine import Event
+from stepgate.agent.script.libraries import LIBRARIES
 
 _installed = False
 
@@ -56,6 +58,7 @@ def install() -> None:
     except Exception:
         session.end()  # Those that are in place then pass every call on.
         raise
+    LIBRARIES.append(TorchArrays())
     sys.modules["torch.multiprocessing.spawn"].sys = _SpawnedSys()  # type: ignore[attr-defined]
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=after_fork)
@@ -90,6 +93,12 @@ def explicit_step() -> Iterator[None]:
         _tell(Event.ABANDON)
         raise
     _tell(Event.EXIT)
+
+
+def joined_agent() -> Any:
+    """Return the agent, for a process that may not have trained yet; None in a loader's worker."""
+    session.join()
+    return session.joined
 
 
 def _tell(event: Event) -> bool:

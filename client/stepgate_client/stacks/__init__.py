@@ -1,0 +1,1 @@
+"""`stepgate stacks`: diagnose a job that knows nothing of Stepgate, from outside."""

@@ -1,0 +1,123 @@
+"""Read the stacks of other processes with py-spy, which here neither pauses nor signals them."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import psutil
+
+from stepgate_common.errors import StepgateError
+
+SAMPLES = 6
+DUMP_SECONDS = 20.0
+MAX_SOURCE_BYTES = 2**21
+_THREADS, _TRIES = 8, 3
+_LIBRARY = re.compile(r"(site|dist)-packages/|/lib(64)?/python3|^<")
+_NO_RIGHT = (
+    "You lack the right to trace process {pid}. Run this as root: "
+    'sudo env "PATH=$PATH" stepgate stacks {pid}. In Docker, start the container with '
+    "--cap-add SYS_PTRACE; in Kubernetes, add SYS_PTRACE to its capabilities. For your own "
+    "processes, root can set: sysctl kernel.yama.ptrace_scope=0"
+)
+
+
+class NoRightError(StepgateError):
+    def __init__(self, pid: int) -> None:
+        super().__init__(_NO_RIGHT.format(pid=pid))
+
+
+class StackLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def is_users(self) -> bool:
+        return not _LIBRARY.search(self.file)
+
+
+@dataclass
+class Sampled:
+    """One process's main thread, seen several times."""
+
+    process: psutil.Process
+    stacks: list[tuple[StackLine, ...]] = field(default_factory=list)
+    """Each is innermost first."""
+    busy: float = 0.0
+    """The share of the time that it ran."""
+    trouble: str = ""
+
+    @property
+    def stack(self) -> tuple[StackLine, ...]:
+        return self.stacks[-1]
+
+    def has(self, file: str, function: str = "") -> bool:
+        return any(file in at.file and function in at.function for at in self.stack)
+
+    def text_of(self, at: StackLine) -> str:
+        """The file is looked for as the process sees it, which may be in a container."""
+        path = f"/proc/{self.process.pid}/{'root' if at.file[:1] == '/' else 'cwd'}/{at.file}"
+        with suppress(OSError):
+            if os.path.isfile(path) and os.path.getsize(path) <= MAX_SOURCE_BYTES:
+                return linecache.getline(path, at.line).strip()[:300]
+        return ""
+
+
+def sample(processes: Sequence[psutil.Process], seconds: float) -> list[Sampled]:
+    """Raises NoRightError if none of them may be traced."""
+    places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if (program := shutil.which("py-spy", path=places)) is None:
+        raise StepgateError("py-spy is missing. Install it: pip install py-spy")
+    found, began = [Sampled(each) for each in processes], time.monotonic()
+    before = list(map(_processor_seconds, processes))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for number in range(SAMPLES):
+            time.sleep(max(0.0, began + seconds * number / (SAMPLES - 1) - time.monotonic()))
+            list(pool.map(lambda each: _add_stack(program, each), found))
+            if all("Permission" in each.trouble for each in found):
+                raise NoRightError(processes[0].pid)
+    for each, used in zip(found, before, strict=True):
+        each.busy = (_processor_seconds(each.process) - used) / (time.monotonic() - began)
+    return found
+
+
+def _processor_seconds(process: psutil.Process) -> float:
+    with suppress(psutil.Error):
+        return sum(t.user_time + t.system_time for t in process.threads() if t.id == process.pid)
+    return 0.0
+
+
+def _add_stack(program: str, into: Sampled) -> None:
+    """A read of a process that is not paused can fail half-way, and is then tried again."""
+    pid = into.process.pid
+    for _ in range(_TRIES):
+        command = [program, "dump", "--json", "--nonblocking", "--pid", str(pid)]
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", timeout=DUMP_SECONDS
+            )
+            threads = json.loads(done.stdout)
+        except subprocess.TimeoutExpired:
+            into.trouble = f"py-spy gave no answer in {DUMP_SECONDS:g} s"
+            return
+        except ValueError:
+            is_shut = os.path.exists(f"/proc/{pid}") and not os.access(f"/proc/{pid}/exe", os.F_OK)
+            into.trouble = "Permission denied" if is_shut else done.stderr.partition("\n")[0][:200]
+            continue
+        main = [t for t in threads if t["os_thread_id"] == pid or t["thread_name"] == "MainThread"]
+        frames = (main or threads)[-1]["frames"] if threads else []
+        into.stacks.append(tuple(StackLine(f["filename"], f["line"], f["name"]) for f in frames))
+        into.trouble = ""
+        return
