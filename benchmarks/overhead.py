@@ -23,6 +23,7 @@ _TORCH = [
     ("floor: a bare gradient check", "bare-check", "plain", None),
 ]
 _JAX = [("peer: `jax_debug_nans`", "debug-nans", "plain", None)]
+_KERAS = [("peer: `TerminateOnNaN`", "terminate-on-nan", "plain", None)]
 CASES = {
     "graph-small": (1.15, [("armed over TensorFlow", "armed", "tensorflow", 0.75), *_TENSORFLOW]),
     "graph-medium": (1.02, [("armed over TensorFlow", "armed", "tensorflow", 1.25), *_TENSORFLOW]),
@@ -32,8 +33,21 @@ CASES = {
     "ddp-medium": (1.05, []),
     "jax-small": (1.3, _JAX),
     "jax-medium": (1.03, _JAX),
+    "tensorflow-medium": (
+        1.03,
+        [("peer: `enable_check_numerics`", "check-numerics", "plain", None)],
+    ),
+    "keras-medium": (1.03, _KERAS),
+    "keras-grouped": (1.03, _KERAS),
 }
-_MODULES = {"graph": "graph", "torch": "pytorch", "ddp": "pytorch", "jax": "jitted"}
+_MODULES = {
+    "graph": "graph",
+    "torch": "pytorch",
+    "ddp": "pytorch",
+    "jax": "jitted",
+    "tensorflow": "tape",
+    "keras": "fit",
+}
 
 
 def armed_server(lab: Lab) -> tuple[str, Console]:

@@ -29,4 +29,8 @@ def _agent() -> "Agent | None":
     used = [name for name in ("keras", "jax", "tensorflow") if name in sys.modules]
     if not used and (adapter := sys.modules.get("stepgate.adapters.torch")):
         return adapter.joined_agent()  # type: ignore[no-any-return]
+    if used[:1] == ["jax"]:
+        from stepgate.adapters.jax.watcher import connect
+
+        return connect()
     return connected_agent(used[0] if used else "graph")

@@ -98,6 +98,16 @@ def attach_frameworks() -> None:
             wrapt.register_post_import_hook(lambda module: _install(module.__name__), name)
 
 
+def advise_on_watch() -> None:
+    """For a script that `run` or `check` has started, and that may know nothing of us."""
+    import wrapt
+
+    from stepgate._unwatched import advice
+
+    for name in ("jax", "tensorflow"):
+        wrapt.register_post_import_hook(advice.install, name)
+
+
 def _install(framework: str) -> None:
     try:
         importlib.import_module(f"stepgate.adapters.{framework}").install()

@@ -115,7 +115,7 @@ def _variables(frame: Mapping[str, Any]) -> Html:
 
 def _place(label: str, at: Mapping[str, Any]) -> Html:
     folder, slash, name = at["file"].rpartition("/")
-    line, run = f":{at['line']}" * bool(at.get("line")), f"{label}  " * (label != "at")
+    line, run = f":{at.get('line')}" * bool(at.get("line")), f"{label}  " * (label != "at")
     place = tag("span.faint", run, tag("span.folder", folder, slash), name, line)
     return tag("pre", place, "  ", (at.get("source") or "").strip())
 

@@ -51,7 +51,7 @@ def _finding(finding: Mapping[str, Any]) -> Lines:
         kind, style = f"warning: {kind}", _STATE_STYLES["held"]
     yield labelled(f"{kind}  ", _headline(finding), style)
     for label, at in places_of(finding):
-        place = _short_path(at["file"]) + f":{at['line']}" * bool(at.get("line"))
+        place = _short_path(at["file"]) + f":{at.get('line')}" * bool(at.get("line"))
         code = one_line((at.get("source") or "").strip())
         line = Text.assemble((one_line(place), NAME), "  ", (code, "bold"))
         yield labelled(f"  {label:<7}", line)

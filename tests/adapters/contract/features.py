@@ -148,6 +148,25 @@ def stacks(job):
     assert job.program.name in str(job("stacks"))
 
 
+@trial("`bt`, `locals`, `p`")
+def frames(job):
+    functions = [row["function"] for row in job("bt")["stacks"][1:]]
+    job(f"frame {functions.index('train')}")
+    assert "batches" in [row["name"] for row in job("locals")["locals"]]
+    np.testing.assert_array_equal(job("p batches[2][0]")["tensor"]["values"], common.batch(2)[0])
+
+
+@trial("`break` on a Python line, `next`")
+def python_lines(job):
+    line = line_of(Path(common.__file__), "tell")
+    job(f"break common.py:{line} --before")
+    assert job("continue")["stop"]["line"] == line
+    assert job("next")["stop"]["line"] == line + 1
+    assert job.weights().shape == (3, 1)
+    job("delete")
+    job("step")
+
+
 @trial("`lp`")
 def profile(job):
     job("step")
@@ -246,6 +265,16 @@ def rewind(job):
     job("step")
     job(f"rewind step {step}")
     assert np.array_equal(job.weights(), before)
+
+
+@trial("`break loss > N`")
+def figures(job):
+    step = job.step
+    job("break loss > 0")
+    stop = job("step 2")["stop"]
+    assert (stop["step"], stop["reason"]) == (step, "breakpoint")
+    job("delete")
+    job("step")
 
 
 @trial("a NaN's step, op and line")

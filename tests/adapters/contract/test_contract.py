@@ -9,7 +9,7 @@ from tests.adapters.contract.features import TRIALS, Absent, Job
 from tests.support.processes import ROOT, eventually
 
 PROGRAMS = Path(__file__).parent / "programs"
-COLUMNS = ["graph", "PyTorch", "JAX", "Keras", "stock TensorFlow"]
+COLUMNS = ["graph", "PyTorch", "JAX", "Keras", "TensorFlow 2", "stock TensorFlow"]
 
 
 def case(column, program, variant, weight="w", log="log", default=False):
@@ -23,6 +23,9 @@ CASES = [
     case("PyTorch", "with_torch.py", "", default=True),
     case("JAX", "with_jax.py", "", log="model/log"),
     *(case("Keras", "with_keras.py", b, "linear/kernel") for b in ("jax", "tensorflow", "torch")),
+    case("JAX", "with_flax.py", "nnx", "model/w", "loss_of/log"),
+    case("TensorFlow 2", "with_tensorflow.py", ""),
+    case("TensorFlow 2", "with_tensorflow.py", "eager", log="update/Log"),
     case("stock TensorFlow", "with_sessions.py", "stock"),
 ]
 

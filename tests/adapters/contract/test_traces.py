@@ -22,6 +22,7 @@ CAUSES = {
     ("framework", "backend", "ways"),
     [
         ("jax", "", CAUSES),
+        ("tensorflow", "tensorflow", CAUSES),
         ("keras", "jax", CAUSES),
         ("keras", "tensorflow", ["spelled_out", "rate"]),
         ("keras", "torch", ["spelled_out", "tanh"]),

@@ -10,7 +10,7 @@ from stepgate_common.inspection.inspector import Inspector
 class ScriptedAgent:
     """Records what the adapter reports, and calls `at[event](frame, ...)` where a hold would be."""
 
-    active, wants_ops, hunting = True, False, False
+    active, wants_ops, hunting, trace = True, False, False, None
 
     def __init__(self):
         self.step, self.epoch = 0, None

@@ -1,5 +1,6 @@
 """These tests import JAX, and train in threads of their own process through a real server."""
 
+import importlib
 import secrets
 import threading
 
@@ -18,18 +19,18 @@ def pytest_ignore_collect(collection_path, config):
     return None if wanted or collection_path.name == "test_lazy.py" else True
 
 
-class JaxJob:
+class WatchedJob:
     """Runs `train(watch)` in a thread, as a job of its own. Call it with console commands."""
 
-    def __init__(self, lab, server, train):
-        from stepgate.adapters.jax.watcher import Watcher
+    def __init__(self, lab, server, train, framework="jax"):
+        watched = importlib.import_module(f"stepgate.adapters.{framework}.watcher").watched
 
         name = secrets.token_hex(4)
-        self.agent = Agent([parse_address(server.address)], Identity(name, name), "jax")
+        self.agent = Agent([parse_address(server.address)], Identity(name, name), framework)
         self.result = self.error = None
 
-        def watch(step, copy_donated=False):
-            return Watcher(self.agent, step, copy_donated).call
+        def watch(step, copy_donated=None):
+            return watched(self.agent, step, copy_donated)
 
         def run():
             try:
@@ -73,13 +74,13 @@ class JaxJob:
 
 
 @pytest.fixture(scope="session")
-def jax_server():
+def shared_server():
     lab = Lab()
     yield lab.server()
     lab.close()
 
 
 @pytest.fixture
-def start(lab, jax_server):
+def start(lab, shared_server):
     """Start `train(watch)`, and return its job, held before the first step."""
-    return lambda train: lab.own(JaxJob(lab, jax_server, train)).join()
+    return lambda train: lab.own(WatchedJob(lab, shared_server, train)).join()

@@ -35,5 +35,5 @@ def test_a_watched_step_stands_in_for_the_step():
 
 
 def test_watching_a_result_is_refused():
-    with pytest.raises(TypeError, match="the jitted training step itself, not a tuple"):
+    with pytest.raises(TypeError, match="the training step itself, not a tuple"):
         stepgate.watch(({}, 0.5))

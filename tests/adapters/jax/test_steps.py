@@ -141,7 +141,8 @@ def test_a_function_that_updates_nothing_is_a_run_and_not_a_step(start):
     assert (stop["step"], stop["run"]) == (2, 6)
 
 
-def test_donation_needs_a_copy_and_the_finding_says_so(start):
+def test_donated_state_past_the_budget_is_not_copied_and_the_finding_says_so(start, monkeypatch):
+    monkeypatch.setattr("stepgate.adapters.jax.tracing.MAX_COPIED_BYTES", 8)
     job = start(training(DONATING, bad_step=3))
     finding = job.first_fault()
     assert (finding["step"], finding["evidence"], finding["op"]) == (3, "observed", None)
@@ -151,7 +152,7 @@ def test_donation_needs_a_copy_and_the_finding_says_so(start):
 
 
 def test_a_skipped_step_leaves_the_state_and_moves_the_key_on(start):
-    job = start(training(DONATING, bad_step=3, steps=4, copy_donated=True))
+    job = start(training(DONATING, bad_step=3, steps=4))
     assert job.first_fault()["op"] == "loss_fn/log"
     job("skip")
     *state, key = job.finish()
@@ -191,7 +192,7 @@ def test_a_plain_function_is_checked_but_never_called_twice(start):
 
     job = start(training(step, bad_step=3))
     finding = job.first_fault()
-    assert finding["step"] == 3 and "directly around jax.jit" in finding["fix"]
+    assert finding["step"] == 3 and "directly around the jit" in finding["fix"]
     job("skip")
     assert np.isfinite(job.finish()[0]).all() and len(calls) == 6
 

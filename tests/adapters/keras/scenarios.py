@@ -142,6 +142,37 @@ def same_bits(address):
     return train([]) == train([DebugCallback(address)])
 
 
+class Counted(keras.callbacks.Callback):
+    """Counts the steps that the backend was asked to run one at a time."""
+
+    alone = 0
+
+    def __init__(self, ours):
+        super().__init__()
+        self._ours = ours
+
+    def on_epoch_begin(self, epoch, logs=None):
+        backend = self._ours._training._fit.backend
+        backend.run = lambda batch: self._run(backend, batch)
+
+    def _run(self, backend, batch):
+        self.alone += 1
+        return type(backend).run(backend, batch)
+
+
+def stays_grouped(address):
+    """Seven batches an epoch: two groups of three, and one that is left over."""
+
+    def train(callbacks):
+        keras.utils.set_random_seed(0)
+        weights = fit(blocks(), data(), callbacks, steps_per_execution=3, epochs=4)
+        return [each.tobytes() for each in weights]
+
+    counted = Counted(ours := DebugCallback(address))
+    same = train([]) == train([ours, counted])
+    return same and (counted.alone <= 3 + 4 + 3 or keras.backend.backend() == "torch")
+
+
 def connected(address):
     """Three fits, with our callback added by itself, given as well, and in a CallbackList."""
     stepgate.connect(address)

@@ -94,6 +94,12 @@ def accumulating(console):
     return True
 
 
+def stays_grouped(console):
+    assert console("step 16")["stop"]["step"] == 16
+    assert console("plot step_time")["series"][0]["steps"] == list(range(16))
+    return True
+
+
 def connected(console):
     stop = console("epoch 3")["stop"]
     assert (stop["epoch"], stop["step"], stop["run"]) == (3, *[3 * STEPS_PER_EPOCH] * 2)
@@ -128,7 +134,16 @@ def run(lab, backend, arguments, **checks):
 @pytest.mark.parametrize("backend", ["jax", "tensorflow", "torch"])
 def test_fit(lab, backend):
     faults = (backward, bad_input, not_copied, own_loss)
-    checks = (healthy, *faults, dropped, always_dropped, resumed, accumulating, connected)
+    checks = (
+        healthy,
+        stays_grouped,
+        *faults,
+        dropped,
+        always_dropped,
+        resumed,
+        accumulating,
+        connected,
+    )
     assert run(lab, backend, [SCENARIOS], **{check.__name__: check for check in checks}) == []
 
 

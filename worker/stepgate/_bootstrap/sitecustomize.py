@@ -26,9 +26,10 @@ def _run_the_hidden_one() -> None:
 
 def _attach() -> None:
     try:
-        from stepgate._connection import attach_frameworks
+        from stepgate._connection import advise_on_watch, attach_frameworks
 
         attach_frameworks()
+        advise_on_watch()
     except Exception as error:
         if not os.environ.get(_WARNED):
             os.environ[_WARNED] = "1"  # A launcher's children would each say it again.

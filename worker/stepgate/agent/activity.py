@@ -35,6 +35,8 @@ class Activity:
     crash: BaseException | None = None
     error: BaseException | None = None
     """The error at which it is held."""
+    hold_frame: FrameType | None = None
+    """Our own frame in which it is held. What lies inside that changes with each question."""
     line_frame: FrameType | None = None
     """The frame on whose line it is held."""
     lines_changed: bool = False

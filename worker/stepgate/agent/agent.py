@@ -175,6 +175,36 @@ class Agent:
         """Whether the next update that is not finite will be dropped."""
         return self._skips_used < self._skips_ordered
 
+    def may_group(self, steps: int, *, ends_epoch: bool) -> bool:
+        """Whether that many steps may run as one, since nobody wants to look at any of them."""
+        directive, progress, step = self._gate.directive, self._stops.progress, self.step
+        held = directive.HasField("hold_at") and step + steps >= directive.hold_at
+        goal = progress.goal if progress else pb.Goal()
+        counted = goal.runs or goal.HasField("line_move") or (ends_epoch and goal.HasField("epoch"))
+        checked = self._health.checks or self._hits.health.checks or self.wants_ops or self.every_op
+        kept = self._keep_every and step % self._keep_every + steps > self._keep_every
+        skipped = self._skip_step is not None and self._skip_step >= step
+        return (
+            self.active
+            and self.finds_faults
+            and not (held or counted or checked or kept or skipped)
+        )
+
+    @contained
+    def steps_grouped(self, steps: int) -> None:
+        """Count all but the last of some steps that ran as one. That one is reported as usual."""
+        now = time.perf_counter()
+        each = (now - self._step_began) / steps
+        for step in range(self.step, self.step + steps - 1):
+            self._outbox.add_step(step, each, UNKNOWN, None, {})
+        with self._gate.lock:
+            self._gate.step += steps - 1
+        self._step_began, self._activity.run = now - each, self._activity.run + steps - 1
+
+    def run_undone(self) -> None:
+        """The run in progress was taken back, to be made again step by step."""
+        self._activity.run -= 1
+
     @contained
     def join(
         self,

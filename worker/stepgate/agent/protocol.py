@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -158,13 +159,17 @@ class WorkerProtocol:
         """Wait at a stop until the server, or the end of the lease, releases it."""
         self._check_lease()
         if user_stack():  # A backward pass may be held on a device's thread, which shows nothing.
-            self.activity.thread = threading.get_ident()
+            self.activity.thread, self.activity.hold_frame = threading.get_ident(), sys._getframe()
         self.gate.enter(stop)
         self.link.wake()
-        with signals.listening():
-            self.gate.wait(
-                lambda query: self._reply(query, lambda: self._answer(query, inspector)), self._tick
-            )
+        try:
+            with signals.listening():
+                self.gate.wait(
+                    lambda query: self._reply(query, lambda: self._answer(query, inspector)),
+                    self._tick,
+                )
+        finally:
+            self.activity.hold_frame = None
         self._clock.moved_at = time.monotonic()
 
     def _answer(self, query: Query, inspector: Inspector) -> Answer | Array:

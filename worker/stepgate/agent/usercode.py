@@ -11,6 +11,7 @@ from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import Any
 
+import stepgate_common
 from stepgate_common.frame import Location
 from stepgate_common.inspection.nodes import location_to_proto
 from stepgate_protos.v1 import finding_pb2
@@ -20,8 +21,11 @@ MAX_SOURCE_BYTES = 2**21
 MAX_LINE_TEXT = 300
 STAND_IN = "stepgate_relayed"
 """The first argument of a function of ours that bears the file and line of its caller."""
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, _OUR_FOLDER)
+_OUR_FOLDERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(stepgate_common.__file__) + os.sep,
+)
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, *_OUR_FOLDERS)
 
 
 @lru_cache(maxsize=4096)
@@ -34,7 +38,7 @@ def is_user_file(path: str) -> bool:
 
 
 def is_ours(code: CodeType) -> bool:
-    return code.co_filename.startswith(_OUR_FOLDER) or code.co_varnames[:1] == (STAND_IN,)
+    return code.co_filename.startswith(_OUR_FOLDERS) or code.co_varnames[:1] == (STAND_IN,)
 
 
 def locals_of(frame: FrameType) -> list[tuple[str, Any]]:

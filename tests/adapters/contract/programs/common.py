@@ -8,9 +8,9 @@ import sys
 import numpy as np
 
 STEPS_PER_EPOCH = 4
-HEALTHY_STEPS = 32
-NAN_STEP = 44
-ERROR_STEP = 48
+HEALTHY_STEPS = 36
+NAN_STEP = 50
+ERROR_STEP = 54
 RATE = 0.05
 START = np.array([[0.5], [-0.25], [1.0]], np.float32)
 
@@ -27,7 +27,7 @@ def tell(step):
     """Name a step's rows, and log a number."""
     import stepgate
 
-    stepgate.set_rows(np.arange(4) + 10 * step)
+    stepgate.set_rows(np.arange(4) + 10 * step)  # line: tell
     stepgate.log(seven=7)
 
 

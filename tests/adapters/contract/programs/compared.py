@@ -1,4 +1,4 @@
-"""One model in JAX or in Keras, for `stepgate trace`. Further arguments each change one thing."""
+"""One model in three frameworks, for `stepgate trace`. Further arguments each change one thing."""
 
 import sys
 
@@ -37,6 +37,24 @@ def with_jax():
     step, state = stepgate.watch(jax.jit(step, donate_argnums=(0, 1))), optimizer.init(params)
     for batch in np.split(data, 10):
         params, state, _ = step(params, state, batch)
+
+
+def with_tensorflow():
+    import tensorflow as tf
+
+    start = np.random.default_rng(seed)
+    w, v = (tf.Variable(start.normal(size=n) / 3, dtype="float32") for n in ((8, 16), (16, 1)))
+    optimizer = tf.keras.optimizers.Adam(rate)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((activation(x @ w, tf) @ v - x[:, :1]) ** 2)
+        optimizer.apply(tape.gradient(loss, [w, v]), [w, v])
+        return loss
+
+    step = stepgate.watch(tf.function(step))
+    for batch in np.split(data, 10):
+        step(batch)
 
 
 def with_keras():

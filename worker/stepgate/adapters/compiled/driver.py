@@ -24,6 +24,8 @@ def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None
         if agent.active:
             skips = agent.skipping or agent.skips_bad_steps
             frame.prepare(agent.wants_ops or agent.may_hold_at_gate or skips)
+    if frame.has_peers:
+        agent.collective("the step's collectives")
     try:
         frame.execute()
     except Exception as error:
@@ -50,9 +52,12 @@ def _finish(
     epoch: int | None,
     traced: WholeStepWriter | None,
 ) -> None:
+    sentinels = frame.check()
+    agent.collective_done()
     if agent.wants_ops:
-        _report(agent, frame, frame.outcomes())
-    if (sentinels := frame.check()) is None:
+        _report(agent, frame, frame.afterwards())
+        sentinels = frame.check()  # A console may have changed it.
+    if sentinels is None:
         frame.stage = StepStage.OVER
         agent.run_done(frame)
         return

@@ -13,7 +13,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from stepgate.adapters.compiled.replay_values import ReplayValues
-from stepgate.agent.interface import LiveFrame, Sentinels
+from stepgate.agent.interface import LiveFrame, Observation, Sentinels
 from stepgate_common.errors import NoValueError, StepgateError, UnsupportedError
 from stepgate_common.frame import Array, Node, Role
 from stepgate_common.inspection.trace import is_bad
@@ -22,6 +22,8 @@ from stepgate_common.traces.sketch import sketch_array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_protos.v1.trace_pb2 import Sketch
 
+MAX_COPIED_BYTES = 2**28
+"""By default, the state that a watched step overwrites is copied if it is no larger than this."""
 LOSS = "loss"
 NEW = "new/"
 """With a variable's name, the value that the step gives it."""
@@ -44,10 +46,26 @@ class Obstacle(NamedTuple):
     remedy: str
 
 
+RELEASED = Obstacle("The step has returned.", "Stop at a later step to see inside one.")
+LOOK = "Look at the step's inputs and weights with `lt` and `pt`."
+
+
+class NoReplay(StepgateError):
+    """A replay has met something that it cannot do."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        super().__init__(obstacle.reason)
+        self.obstacle = obstacle
+
+
 class CompiledFrame(LiveFrame):
     """A step's nodes are its `sources`, then the ops of a `replay`, then its `outcomes`."""
 
     stage = StepStage.READY
+    has_peers = False
+    """Whether the step waits for other processes, so that one alone must not run it again."""
+    outlives_step = False
+    """Whether the variables are still the script's own, once the step has returned."""
     _reached = 0
     _replay: tuple[Sequence[Node], ReplayValues] | None = None
     _failure: Obstacle | None = None
@@ -108,6 +126,20 @@ class CompiledFrame(LiveFrame):
     def summarise(self, name: str, value: Any) -> TensorStats:
         """Summarise one of the framework's tensors on its device."""
 
+    @abstractmethod
+    def release(self) -> None:
+        """Let go of the step's arguments, so that they live no longer than they would have."""
+
+    @abstractmethod
+    def restored_steps(self) -> int:
+        """Return how many updates the state has had, if it says; else 0."""
+
+    def foresee(self) -> None:
+        """Work out what the run will do, before a function's first one."""
+
+    def faults_of_loss(self) -> Sequence[Observation]:
+        return ()
+
     def ops_without_replay(self) -> Sequence[Node] | None:
         """Return the ops that will run, if they are known with no replay."""
         return None
@@ -132,10 +164,10 @@ class CompiledFrame(LiveFrame):
                     self._replay, self.replayed = (self.replay(replay_values), replay_values), True
                 except Exception as error:
                     self._replay = (), ReplayValues(self.summarise)
-                    self._failure = Obstacle(
-                        f"A replay of the step failed ({type(error).__name__}: {error!s:.200}).",
-                        "Look at the step's inputs and weights with `lt` and `pt`.",
+                    reason = (
+                        f"A replay of the step failed ({type(error).__name__}: {error!s:.200})."
                     )
+                    self._failure = getattr(error, "obstacle", Obstacle(reason, LOOK))
         return self._replay
 
     def _replay_obstacle(self) -> Obstacle | None:
@@ -148,6 +180,10 @@ class CompiledFrame(LiveFrame):
             return sentinels
         note = f"{sentinels.note} {obstacle.reason}".strip()
         return sentinels._replace(note=note, remedy=obstacle.remedy)
+
+    def afterwards(self) -> Iterable[Node]:
+        """Once the step has run, go through the ops that `upcoming` could not."""
+        return self.outcomes()
 
     def upcoming(self) -> Iterator[Node]:
         """Before the step runs, go through its sources and its ops."""
@@ -214,6 +250,10 @@ class CompiledFrame(LiveFrame):
                 f"{tensor} cannot be changed: it is made inside a step that runs as a whole. "
                 "`set` a variable or an input, or `skip` the step."
             )
+        if self.obstacle() is RELEASED and not self.outlives_step:
+            raise StepgateError(
+                "The script holds that value now. `step`, and `set` it at the gate."
+            )
         if self.stage is StepStage.FAILED:
             raise StepgateError("This step has failed, so a change could have no effect.")
         pending = self.stage is StepStage.READY or (self.stage is StepStage.RAN and self.reversible)
@@ -221,6 +261,11 @@ class CompiledFrame(LiveFrame):
             raise StepgateError(
                 f"The step that read {tensor} is over, so a change could have no effect. "
                 f"Stop inside a step first: `until {tensor}`."
+            )
+        if pending and self.stage is StepStage.RAN and self.has_peers:
+            raise StepgateError(
+                "That would run the step again, which one process cannot do by itself. "
+                "`skip` the step, or `set` the value at the next gate."
             )
         if dry_run:
             return

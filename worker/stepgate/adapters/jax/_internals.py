@@ -81,6 +81,18 @@ def is_tracing(arguments: Any) -> bool:
     return any(isinstance(each, jax.core.Tracer) for each in [*jax.tree.leaves(arguments), _zero()])
 
 
+def coordinator() -> str:
+    """Return the `host:port` that `jax.distributed.initialize` was given; "" if unknown."""
+    with suppress(AttributeError):
+        return str(jax._src.distributed.global_state.coordinator_address)
+    return ""
+
+
+def barrier(name: str, seconds: int) -> None:
+    """Wait for every process at JAX's coordinator. It fails on all of them, or on none."""
+    jax._src.distributed.global_state.client.wait_at_barrier(name, seconds * 1000)
+
+
 def is_literal(atom: Any) -> bool:
     return isinstance(atom, jax.extend.core.Literal)
 

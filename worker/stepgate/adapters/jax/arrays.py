@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepgate.adapters.figures import figures, from_figures
+from stepgate.adapters.jax import processes
 from stepgate_common.errors import NoValueError
 from stepgate_common.frame import Array, Output
 from stepgate_common.tensors.stats import has_non_finite, join, summarise
@@ -65,8 +67,10 @@ def differ(old: Any, new: Any) -> bool:
 def to_array(value: Any) -> Array:
     if is_deleted(value):
         raise NoValueError("it was donated to the step")
-    if not is_local(value) and not value.is_fully_replicated:
-        raise NoValueError("parts of it are on other processes")
+    if processes.is_split(value):
+        if is_key(value) or (part := processes.own_part(value)) is None:
+            raise NoValueError("parts of it are on other processes")
+        return part
     if not is_tensor(value) or getattr(value, "dtype", None) == jax.dtypes.float0:
         raise NoValueError("an internal handle")
     return np.asarray(jax.random.key_data(value) if is_key(value) else value)
@@ -78,7 +82,10 @@ def summary(name: str, value: Any) -> TensorStats:
     floats = whole and value.size and jnp.issubdtype(value.dtype, jnp.floating)
     if floats and next(iter(value.devices())).platform != "cpu":
         return summary_on_device(name, value)
-    return summarise(name, to_array(value))
+    stats = summarise(name, to_array(value))
+    if processes.is_split(value):
+        stats.shard.CopyFrom(processes.shard_of(value))
+    return stats
 
 
 def summary_on_device(name: str, value: Any) -> TensorStats:
@@ -106,6 +113,9 @@ def like(old: Any, value: Array) -> Any:
     """Return `value` as the kind of leaf that `old` is, so that nothing has to compile again."""
     if not isinstance(old, jax.Array):
         return np.array(value) if hasattr(old, "dtype") else value.item()
+    if not is_local(old):  # Putting it on the devices in the usual way would be a collective.
+        whole = np.asarray(value, old.dtype)
+        return jax.make_array_from_callback(old.shape, old.sharding, lambda index: whole[index])
     if is_key(old):
         new = jax.random.wrap_key_data(jnp.array(value), impl=jax.random.key_impl(old))
     elif old.weak_type and not old.shape:
@@ -115,10 +125,38 @@ def like(old: Any, value: Array) -> Any:
     return jax.device_put(new, old.sharding) if old.committed else new
 
 
+def own_bytes(value: Any) -> int:
+    """Return how much memory an array takes on this process's devices."""
+    part = math.prod(value.sharding.shard_shape(value.shape)) * size_of(value) // (value.size or 1)
+    return int(part * len(value.sharding.addressable_devices))
+
+
+def has_room(values: Sequence[Any], size: int) -> bool:
+    """Whether each device that tells has twice that much free, beyond the most that it has used."""
+    devices = {device for value in values for device in value.sharding.addressable_devices}
+    known = [each for each in (device.memory_stats() for device in devices) if each]
+    free = (e.get("bytes_limit", math.inf) - e.get("peak_bytes_in_use", 0) for e in known)
+    return min(free, default=math.inf) >= 2 * size
+
+
 @jax.jit  # type: ignore[untyped-decorator]
-def copies(values: Sequence[Any]) -> list[Any]:
-    """Return the same values in buffers of their own."""
+def _copies(values: Sequence[Any]) -> list[Any]:
     return [value.copy() for value in values]
+
+
+def copies(values: Sequence[Any]) -> list[Any]:
+    """Return the same values in buffers of their own. No other process need take part."""
+    if all(map(is_local, values)):
+        with suppress(ValueError):  # They are on different devices.
+            return _copies(values)  # type: ignore[no-any-return]
+    return [
+        value.copy()
+        if is_local(value)
+        else jax.make_array_from_single_device_arrays(
+            value.shape, value.sharding, [shard.data.copy() for shard in value.addressable_shards]
+        )
+        for value in values
+    ]
 
 
 @jax.jit  # type: ignore[untyped-decorator]
@@ -152,6 +190,8 @@ def non_finite(values: Sequence[Any], in_place: bool) -> list[int]:
             where = frozenset(part.devices()) if isinstance(part, jax.Array) else None
             groups.setdefault(where, []).append((place, part))
     verdicts = [_finite_on_device([part for _, part in group]) for group in groups.values()]
+    # The one wait. A scalar, such as the loss, keeps the copy that comes with it.
+    verdicts, _ = jax.device_get((verdicts, [each for each in values[:1] if not shape_of(each)]))
     bad = {
         place
         for group, verdict in zip(groups.values(), verdicts, strict=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,9 +11,9 @@ import jax
 import numpy as np
 from jax import tree_util
 
-from stepgate.adapters.compiled.frame import CompiledFrame, Obstacle, StepStage
+from stepgate.adapters.compiled.frame import RELEASED, CompiledFrame, Obstacle, StepStage
 from stepgate.adapters.compiled.replay_values import ReplayValues
-from stepgate.adapters.jax import arrays
+from stepgate.adapters.jax import arrays, processes
 from stepgate.adapters.jax._internals import ArgumentSet
 from stepgate.adapters.jax.layout import Arguments, Layout
 from stepgate.adapters.jax.nodes import pads_implicitly
@@ -21,20 +22,12 @@ from stepgate.adapters.jax.replay import JaxprReplay
 from stepgate.adapters.jax.tracing import CheckPlan, TracedStep, WatchedStep, describe
 from stepgate.adapters.losses.checks import faults_of_loss
 from stepgate.agent.interface import UNKNOWN, Observation, Sentinels
-from stepgate_common.errors import UnsupportedError
-from stepgate_common.frame import Array, Node, Role
+from stepgate_common.errors import StepgateError, UnsupportedError
+from stepgate_common.frame import Array, Attribute, Node, Role
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
-_DONATED = Obstacle(
-    "The step's inputs were donated, so it cannot be replayed or skipped.",
-    "Keep a copy of them: stepgate.watch(step, copy_donated=True).",
-)
-_MULTI_PROCESS = Obstacle(
-    "The step's arrays span processes, and one of them cannot replay it alone.",
-    "To find the primitive, run the same batch in one process.",
-)
-_RELEASED = Obstacle("The step has returned.", "Stop at a later step to see inside one.")
 _NOT_RUN = "it is on a branch that was not taken, or in a loop that made no turn"
+_RANDOM_COUNT = re.compile(r"rngs?/(\w+/)?count$")
 _COUNTER = re.compile(r"(?!.*rng).+/(count|step)")
 
 
@@ -48,13 +41,24 @@ class JaxFrame(CompiledFrame):
     _released = False
     _copies: dict[int | str, Any] | None = None
 
-    def __init__(self, step: WatchedStep, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._step, self._args, self._kwargs = step, args, kwargs
-        self.info = step.info
+    _given: tuple[Sequence[Any], dict[str, Any]] | None = None
+    """The script's own arguments, once copies have taken their place."""
+
+    def __init__(
+        self, step: WatchedStep, args: Sequence[Any], kwargs: dict[str, Any], number: int
+    ) -> None:
+        self._step, self._args, self._kwargs, self._number = step, args, kwargs, number
+        self.info, self.has_peers = step.info, step.replays is not None
 
     @cached_property
     def _arguments(self) -> Arguments:
-        return Arguments(self._step.function, self._args, self._kwargs)
+        function, library = self._step.function, self._step.library
+        arguments = Arguments(function, self._args, self._kwargs)
+        if library is not None:
+            arguments.rename(
+                library.naming(Arguments(function, *self._given) if self._given else arguments)
+            )
+        return arguments
 
     @cached_property
     def _trace(self) -> TracedStep:
@@ -89,7 +93,6 @@ class JaxFrame(CompiledFrame):
         return self._leaves or []
 
     def foresee(self) -> None:
-        """Say what the run will do, before the first one."""
         self._note_infinite()
         if (layout := self._layout) is not None:
             self.info = self._step.info = describe(self._arguments, layout)
@@ -114,8 +117,8 @@ class JaxFrame(CompiledFrame):
         return min((int(each) for each in scalars if not arrays.is_float(each)), default=0)
 
     def release(self) -> None:
-        """Let go of the arguments, so that old weights live no longer than they would have."""
         self._args, self._kwargs, self._replay, self._released = (), {}, None, True
+        self._given = None
         vars(self).pop("_arguments", None)
 
     @property
@@ -130,8 +133,14 @@ class JaxFrame(CompiledFrame):
             return
         donated, trees = self._values_at(step.donated)
         self._donated = bool(donated)
-        if donated and (keep or step.copy_donated):
+        if donated and (keep or step.copies is not False):
             try:
+                if step.copies is None:
+                    step.decide_on_copies(
+                        [e for e in jax.tree.leaves(trees) if isinstance(e, jax.Array)]
+                    )
+                if not (keep or step.copies):
+                    return
                 self._copies = dict(zip(donated, _copied(trees), strict=True))
             except (RuntimeError, TypeError, ValueError):  # No memory, or an error of the script's.
                 return
@@ -142,7 +151,7 @@ class JaxFrame(CompiledFrame):
         if copies := self._copies:  # The script's own arrays are donated, as without us.
             self._args = [copies.get(place, value) for place, value in enumerate(args)]
             self._kwargs = {key: copies.get(key, value) for key, value in kwargs.items()}
-            self._copies = None
+            self._copies, self._given = None, (args, kwargs)
             vars(self).pop("_arguments", None)
         self.result = self._step.function(*args, **kwargs)
         self._plan = None
@@ -161,7 +170,14 @@ class JaxFrame(CompiledFrame):
         dropped = bad == [layout.loss] and not (self.reversible and self._weights_moved(plan))
         # What a bad loss did to the weights is only its consequence.
         names = [layout.names[place] for place in (bad[:1] if layout.loss in bad else bad)]
-        return Sentinels(loss, names, applied=not self.reversible, dropped=dropped)
+        unshared = (
+            self.has_peers
+            and layout.loss not in bad
+            and any(processes.is_split(leaves[n]) for n in bad)
+        )
+        return Sentinels(
+            loss, names, applied=not self.reversible, dropped=dropped, only_loss=unshared
+        )
 
     def _weights_moved(self, plan: CheckPlan) -> bool:
         arguments, leaves = self._arguments, self._new_values()
@@ -196,7 +212,7 @@ class JaxFrame(CompiledFrame):
     def drop_update(self) -> None:
         arguments, leaves = self._arguments, self._new_values()
         for name, place in self._planned().layout.state.items():
-            if name in arguments.places and not _is_random_state(leaves[place]):
+            if name in arguments.places and not _is_random_state(name, leaves[place]):
                 leaves[place] = arguments.leaves[arguments.places[name]]
         self._rebuild_result()
 
@@ -231,13 +247,12 @@ class JaxFrame(CompiledFrame):
 
     def obstacle(self) -> Obstacle | None:
         if self._released:
-            return _RELEASED
+            return RELEASED
         if self._trace.obstacle:
             return self._trace.obstacle
-        leaves = self._arguments.leaves
-        if self._donated or any(map(arrays.is_deleted, leaves)):
-            return _DONATED
-        return None if all(map(arrays.is_local, leaves)) else _MULTI_PROCESS
+        if self._donated or any(map(arrays.is_deleted, self._arguments.leaves)):
+            return self._step.uncopied
+        return None
 
     def ops_without_replay(self) -> Sequence[Node] | None:
         program = self._trace.program
@@ -253,12 +268,26 @@ class JaxFrame(CompiledFrame):
         program, layout, description = self._trace.program, self._layout, self._trace.description
         assert program is not None and layout is not None
 
-        def keep(tensor: JaxprValue, value: Any) -> None:
-            replay_values.add(description.names[tensor], value, arrays.size_of(value))
+        together = not all(map(arrays.is_local, self._arguments.leaves))
+        elsewhere: set[JaxprValue] = set()
+        placements: dict[JaxprOp | None, str] = {}
 
-        replay = JaxprReplay(program, keep)
-        for name, value in zip(layout.names, replay.run(self._arguments.leaves), strict=True):
-            replay_values.add(name, value, arrays.size_of(value))
+        def keep(tensor: JaxprValue, value: Any) -> None:
+            if tensor.op is not None:
+                replay_values.add(description.names[tensor], value, arrays.size_of(value))
+            if together and processes.is_split(value):
+                placements[tensor.op] = processes.placement_of(value)
+                if arrays.is_float(value) and processes.is_bad_elsewhere(value):
+                    elsewhere.add(tensor)
+
+        replay, replays = JaxprReplay(program, keep), self._step.replays
+        with replays.replaying() if replays else nullcontext():
+            if together:
+                processes.agree(replays, self._number)
+            for tensor, value in zip(program.arguments, self._arguments.leaves, strict=True):
+                keep(tensor, value)
+            for name, value in zip(layout.names, replay.run(self._arguments.leaves), strict=True):
+                replay_values.add(name, value, arrays.size_of(value))
         nodes = []
         for op, node in description.nodes.items():
             if op not in replay.ran:
@@ -269,8 +298,23 @@ class JaxFrame(CompiledFrame):
                 node = replace(
                     node, inputs=description.names_of([*op.inputs, *replay.extra_inputs[op]])
                 )
+            if op in placements:
+                node = replace(
+                    node, attributes={**node.attributes, Attribute.PLACEMENT: placements[op]}
+                )
+            if not elsewhere.isdisjoint(
+                op.inputs
+            ):  # What it makes of that is no fault of this rank's.
+                phase = {Attribute.PHASE: node.role.value}
+                node = replace(node, role=Role.COLLECTIVE, attributes={**node.attributes, **phase})  # type: ignore[dict-item]
             nodes.append(node)
         return nodes
+
+    def join_replay(self, step: int, micro_batch: int | None) -> None:
+        if step != self._number or self.obstacle():
+            raise StepgateError("This rank cannot replay that step.")
+        self._replay = self._failure = None
+        self._replayed_ops()
 
     def _new_place(self, name: str) -> int | None:
         """Return where among the results a name's present value is, if it is there."""
@@ -286,6 +330,11 @@ class JaxFrame(CompiledFrame):
             return self._new_values()[place]
         place = None if self._released else self._arguments.places.get(name)
         return None if place is None else self._arguments.leaves[place]
+
+    def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
+        if processes.is_split(self.lookup(tensor)):
+            raise UnsupportedError(f"{tensor} is sharded over processes, so it cannot be set.")
+        super().write(tensor, value, dry_run=dry_run)
 
     def store(self, name: str, value: Array) -> None:
         new = arrays.like(self.lookup(name), value)
@@ -314,7 +363,7 @@ class JaxFrame(CompiledFrame):
         if not all(map(arrays.is_local, values.values())):
             raise UnsupportedError("its arrays span processes.")
         return [
-            n for n, value in values.items() if value is not None and not _is_random_state(value)
+            n for n, value in values.items() if value is not None and not _is_random_state(n, value)
         ]
 
     def results(self) -> Sequence[tuple[str, Array]]:
@@ -336,13 +385,16 @@ class JaxFrame(CompiledFrame):
 
 def _source(name: str, value: Any, is_state: bool) -> Node:
     role = Role.VARIABLE if is_state else Role.INPUT
-    return Node(name, role.value, role, outputs=[arrays.output_of(name, value)])
+    node = Node(name, role.value, role, outputs=[arrays.output_of(name, value)])
+    if processes.is_split(value):
+        node.attributes = {Attribute.PLACEMENT: processes.placement_of(value)}
+    return node
 
 
-def _is_random_state(value: Any) -> bool:
+def _is_random_state(name: str, value: Any) -> bool:
     """A skipped step's key still moves on, or the next step would draw the same numbers."""
     raw = getattr(value, "dtype", None) == np.uint32 and arrays.shape_of(value)[-1:] == (2,)
-    return raw or arrays.is_key(value)
+    return raw or arrays.is_key(value) or bool(_RANDOM_COUNT.search(name))
 
 
 def _copied(trees: list[Any]) -> list[Any]:

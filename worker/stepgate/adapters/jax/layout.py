@@ -21,7 +21,7 @@ MAX_UPDATE_DEPTH = 48
 LEAVES_TRIED = 8
 
 
-def _path_name(path: Sequence[Any]) -> str:
+def path_name(path: Sequence[Any]) -> str:
     return str(tree_util.keystr(tuple(path), simple=True, separator="/"))
 
 
@@ -49,8 +49,16 @@ class Arguments:
             else:
                 place = self._positions[key.idx]
                 head = parameters[place] if place < len(parameters) else f"arg{place}"
-            self.names.append(names.unique(f"{head}/{_path_name(path)}" if path else head))
+            self.names.append(names.unique(f"{head}/{path_name(path)}" if path else head))
         self.places = {name: place for place, name in enumerate(self.names)}
+        self.parts: Sequence[Subtree] = ()
+        self.result = ""
+
+    def rename(self, naming: "Naming") -> None:
+        names = UniqueNames(reserved=[LOSS])
+        self.names = list(map(names.unique, naming.names))
+        self.places = {name: place for place, name in enumerate(self.names)}
+        self.parts, self.result = naming.parts, naming.result
 
     def rebuilt(self) -> tuple[list[Any], dict[str, Any]]:
         """Return the call's arguments, with the present `leaves` in them."""
@@ -68,17 +76,27 @@ def _parameter_names(step: Callable[..., Any]) -> list[str]:
     return []
 
 
-class _Subtree(NamedTuple):
+class Subtree(NamedTuple):
     start: int
     size: int
     tree: Any
 
 
-def _subtrees(tree: Any, start: int = 0) -> Iterator[_Subtree]:
+class Naming(NamedTuple):
+    """How the script knows the arrays of a call that a library has made for it."""
+
+    names: list[str]
+    parts: list[Subtree]
+    """The trees that they came from, where the library has flattened those."""
+    result: str
+    """The path of the script's own result."""
+
+
+def subtrees(tree: Any, start: int = 0) -> Iterator[Subtree]:
     if tree.num_leaves:
-        yield _Subtree(start, tree.num_leaves, tree)
+        yield Subtree(start, tree.num_leaves, tree)
         for child in tree.children():
-            yield from _subtrees(child, start)
+            yield from subtrees(child, start)
             start += child.num_leaves
 
 
@@ -104,10 +122,11 @@ class _Matcher:
         self.pairs: dict[int, int] = {}
         self._old, self._new, self._program = arguments.leaves, leaves, program
         self._olds = [part for half in _halves(arguments.tree) for part in half]
+        self._olds += arguments.parts
 
-    def match(self, parts: Sequence[_Subtree]) -> None:
+    def match(self, parts: Sequence[Subtree]) -> None:
         """Take the largest parts first, and among those the most direct updates."""
-        by_form: dict[Any, list[_Subtree]] = {}
+        by_form: dict[Any, list[Subtree]] = {}
         taken = set(self.pairs.values())
         for old in self._olds:
             if old.start not in taken:
@@ -126,7 +145,7 @@ class _Matcher:
                     self.pairs.update(zip(news, olds, strict=True))
                     taken.update(olds)
 
-    def _cost(self, new: _Subtree, old: _Subtree) -> float:
+    def _cost(self, new: Subtree, old: Subtree) -> float:
         bare = not new.tree.children()
         if self._program is None:
             return 0
@@ -143,15 +162,15 @@ class _Matcher:
         return sum(min(distance, MAX_UPDATE_DEPTH) for distance in distances) / len(distances)
 
 
-def _halves(tree: Any) -> Iterator[list[_Subtree]]:
+def _halves(tree: Any) -> Iterator[list[Subtree]]:
     """Yield the subtrees of the positional and of the keyword arguments, less those two."""
     start = 0
     for half in tree.children():
-        yield list(_subtrees(half, start))[1:]
+        yield list(subtrees(half, start))[1:]
         start += half.num_leaves
 
 
-def _form(part: _Subtree, leaves: Sequence[Any]) -> tuple[Any, ...]:
+def _form(part: Subtree, leaves: Sequence[Any]) -> tuple[Any, ...]:
     own = leaves[part.start : part.start + part.size]
     return tuple((shape_of(leaf), is_float(leaf), is_key(leaf)) for leaf in own)
 
@@ -199,13 +218,17 @@ def find_layout(
 ) -> Layout:
     """Work out the layout of a result. Its `leaves` need only shapes and dtypes."""
     flat, _ = tree_util.tree_flatten_with_path(tree.unflatten(range(tree.num_leaves)))
-    paths = [_path_name(path) for path, _ in flat]
-    matcher, parts = _Matcher(arguments, leaves, program), list(_subtrees(tree))
+    paths = [path_name(path) for path, _ in flat]
+    own = [not arguments.result or path.partition("/")[0] == arguments.result for path in paths]
+    paths = [path.partition("/")[2] if arguments.result else path for path in paths]
+    matcher, parts = _Matcher(arguments, leaves, program), list(subtrees(tree))
     scalars = {place for place, leaf in enumerate(leaves) if is_float(leaf) and not shape_of(leaf)}
     # A lone scalar may be the loss, which must not be taken for a new learning rate.
     lone = [part for part in parts if part.start in scalars and not part.tree.children()]
     matcher.match([part for part in parts if part.tree.children() or part.start not in scalars])
-    loss = _find_loss({p: paths[p] for p in sorted(scalars) if p not in matcher.pairs}, program)
+    loss = _find_loss(
+        {p: paths[p] for p in sorted(scalars) if own[p] and p not in matcher.pairs}, program
+    )
     matcher.match([part for part in lone if part.start != loss])
     pairs = dict(sorted(matcher.pairs.items()))
     unique = UniqueNames(reserved=[LOSS, *arguments.names])

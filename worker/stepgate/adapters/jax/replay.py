@@ -13,7 +13,8 @@ import numpy as np
 
 from stepgate.adapters.jax import _internals
 from stepgate.adapters.jax._internals import LoopParts
-from stepgate.adapters.jax.arrays import is_float
+from stepgate.adapters.jax.arrays import is_float, is_local
+from stepgate.adapters.jax.processes import nan_and_inf
 from stepgate.adapters.jax.program import (
     FlatJaxpr,
     JaxprCond,
@@ -37,8 +38,8 @@ class _Turn(NamedTuple):
 def _severity(values: Values) -> int:
     severity = _FINITE
     for value in filter(is_float, values):
-        if not np.isfinite(array := np.asarray(value)).all():
-            severity = max(severity, _NAN if np.isnan(array).any() else _INF)
+        nan, inf = nan_and_inf(value)
+        severity = max(severity, _NAN if nan else _INF if inf else _FINITE)
     return severity
 
 
@@ -154,7 +155,7 @@ def _as_traced(tensor: JaxprValue, value: Any) -> Any:
 
 
 def _stack(column: Values) -> Any:
-    if all(is_float(value) for value in column[:1]):
+    if all(is_float(value) and is_local(value) for value in column[:1]):
         return np.stack(column)  # Compiling a stack of thousands of arrays takes minutes.
     return jnp.stack(column)
 

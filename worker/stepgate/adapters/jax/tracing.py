@@ -7,22 +7,24 @@ from typing import Any
 
 from jax import tree_util
 
-from stepgate.adapters.compiled.frame import LOSS, Obstacle
+from stepgate.adapters.compiled.frame import LOOK, LOSS, MAX_COPIED_BYTES, Obstacle
 from stepgate.adapters.jax import _internals
-from stepgate.adapters.jax.arrays import output_of, readable_in_place
+from stepgate.adapters.jax.arrays import has_room, output_of, own_bytes, readable_in_place
 from stepgate.adapters.jax.layout import Arguments, Layout, find_layout
+from stepgate.adapters.jax.libraries import LibraryStep
 from stepgate.adapters.jax.nodes import JaxprNodes
 from stepgate.adapters.jax.program import FlatJaxpr, upstream
+from stepgate.agent.replays import JointReplays
 from stepgate_common.frame import Node, Role, RunInfo
 
 MAX_SIGNATURES = 16
 """How many traces, and how many forms of result, are remembered for one step."""
 _NOT_JITTED = Obstacle(
     "The watched function is not itself jitted, so it cannot be replayed.",
-    "Put stepgate.watch directly around jax.jit: stepgate.watch(jax.jit(step)).",
+    "Put stepgate.watch directly around the jit: stepgate.watch(jax.jit(step)).",
 )
-_LOOK = "Look at the step's inputs and results with `lt` and `pt`."
-_UNREADABLE = Obstacle(f"With {_internals.RELEASE}, the step cannot be replayed.", _LOOK)
+_COPY = "Keep a copy of them: stepgate.watch(step, copy_donated=True)."
+_UNREADABLE = Obstacle(f"With {_internals.RELEASE}, the step cannot be replayed.", LOOK)
 
 
 @dataclass
@@ -81,8 +83,17 @@ def describe(arguments: Arguments, layout: Layout) -> RunInfo:
 class WatchedStep:
     """A watched function."""
 
-    def __init__(self, function: Callable[..., Any], copy_donated: bool) -> None:
-        self.function, self.copy_donated = function, copy_donated
+    def __init__(
+        self, function: Callable[..., Any], copies: bool | None, library: LibraryStep | None = None
+    ) -> None:
+        self.function, self.library = function, library
+        self.copies = copies
+        """Whether to copy donated arguments; None until their size has decided."""
+        self.uncopied = Obstacle(
+            "The step's inputs were donated, so it cannot be replayed or skipped.", _COPY
+        )
+        self.replays: JointReplays | None = None
+        """Set if the job has several processes."""
         self.options = options = _internals.jit_options(function)
         """What `jax.jit` was given; None if the function is not jitted, or that is unknown."""
         self.donated = options.donated if options else _internals.ArgumentSet()
@@ -92,6 +103,15 @@ class WatchedStep:
         """The arguments that held an Inf before the first step."""
         self._traces: list[TracedStep] = []
         self._plans: list[CheckPlan] = []
+
+    def decide_on_copies(self, donated: Sequence[Any]) -> None:
+        size = sum(map(own_bytes, donated))
+        self.copies = size <= MAX_COPIED_BYTES and has_room(donated, size)
+        self.uncopied = Obstacle(
+            f"The step's donated inputs take {size / 2**20:,.0f} MiB, too much to be copied by "
+            "default, so it cannot be replayed or skipped.",
+            _COPY,
+        )
 
     @property
     def guess(self) -> Layout | None:
@@ -118,9 +138,9 @@ class WatchedStep:
             layout = find_layout(arguments, traced.out_tree, avals, program)
         except Exception as error:
             reason = f"The step cannot be traced ({type(error).__name__}: {error!s:.200})."
-            return TracedStep(Obstacle(reason, _LOOK))
+            return TracedStep(Obstacle(reason, LOOK))
         effect = f"The step cannot be replayed, since its {program.effect} has a side effect."
-        obstacle = Obstacle(effect, _LOOK) if program.effect else None
+        obstacle = Obstacle(effect, LOOK) if program.effect else None
         trace = TracedStep(obstacle, program, layout, arguments.names)
         self._traces = [trace, *self._traces][:MAX_SIGNATURES]
         return trace

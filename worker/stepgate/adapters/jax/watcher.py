@@ -1,64 +1,53 @@
 """Reports each call of a watched step to the agent."""
 
 from collections.abc import Callable
-from threading import local
+from functools import partial
 from typing import Any
 
-from stepgate.adapters.compiled.driver import run_step
-from stepgate.adapters.drops import Drops
-from stepgate.adapters.jax import _internals
+from stepgate._connection import connected_agent
+from stepgate._watch import wrappers_of
+from stepgate.adapters.compiled.watching import StepWatcher, nesting
+from stepgate.adapters.jax import _internals, processes
 from stepgate.adapters.jax.frame import JaxFrame
+from stepgate.adapters.jax.libraries import LibraryStep
 from stepgate.adapters.jax.tracing import WatchedStep
 from stepgate.agent.agent import Agent
-from stepgate.agent.log import warn
+
+_ADVICE = "Watch the function that returns the new weights, or that updates an NNX model."
+_TRACED = (
+    "under jit, scan, vmap or grad, where it has no values to check. "
+    "Put stepgate.watch outermost: stepgate.watch(jax.jit(step))."
+)
 
 
-class _Nesting(local):
-    inside = False
+def connect() -> Agent | None:
+    return connected_agent("jax", processes.identify)
 
 
-_nesting = _Nesting()
+def watched(agent: Agent, function: Callable[..., Any], copies: bool | None) -> Callable[..., Any]:
+    """Return what calls a step. In a partial or a library's wrapper, the `jax.jit` is seen."""
+    layers = wrappers_of(function)
+    name = next((each.__name__ for each in layers if hasattr(each, "__name__")), "the function")
+    if (library := LibraryStep.among(layers)) is not None:
+        call = _JitWatcher(agent, WatchedStep(library.jitted, copies, library), name).call
+        return partial(library.call, function, call)
+    if isinstance(function, partial):
+        return partial(watched(agent, function.func, copies), *function.args, **function.keywords)
+    return _JitWatcher(agent, WatchedStep(function, copies), name).call
 
 
-class Watcher:
-    """Calls a script's step for it. A fault in here switches the agent off."""
-
-    def __init__(self, agent: Agent, function: Callable[..., Any], copy_donated: bool) -> None:
-        self._agent = agent
-        self._step = WatchedStep(function, copy_donated)
-        self._drops = Drops()
-        self._started = self._warned = False
+class _JitWatcher(StepWatcher):
+    def __init__(self, agent: Agent, step: WatchedStep, name: str) -> None:
+        super().__init__(agent, name, _ADVICE)
+        self._step = step
+        if agent.identity.world_size > 1 and processes.are_several():
+            step.replays = agent.replays
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        agent, step = self._agent, self._step
-        if not agent.active or _nesting.inside or self._is_traced((args, kwargs)):
-            return step.function(*args, **kwargs)
-        frame = JaxFrame(step, args, kwargs)
-        _nesting.inside = True
-        try:
-            if not self._started:
-                self._start(frame)
-            run_step(agent, frame, self._drops)
-            return frame.result
-        finally:
-            _nesting.inside = False
-            frame.release()
-
-    def _start(self, frame: JaxFrame) -> None:
-        self._started = True
-        with self._agent.containment:
-            frame.foresee()
-            self._agent.resume_from(frame.restored_steps())
-            for found in frame.faults_of_loss():
-                self._agent.report(frame, found)
-
-    def _is_traced(self, arguments: Any) -> bool:
-        if not _internals.is_tracing(arguments):
-            return False
-        if not self._warned and not self._started:
-            self._warned = True
-            warn(
-                "a watched step was called under jit, scan, vmap or grad, where it has no values "
-                "to check. Put stepgate.watch outermost: stepgate.watch(jax.jit(step))."
-            )
-        return True
+        step = self._step
+        if self.agent.active and not nesting.inside:
+            if not _internals.is_tracing((args, kwargs)):
+                self.report(frame := JaxFrame(step, args, kwargs, self.agent.step))
+                return frame.result
+            self.pass_by(_TRACED)
+        return step.function(*args, **kwargs)

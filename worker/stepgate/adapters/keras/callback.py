@@ -1,16 +1,19 @@
 """The callback. It sees steps by wrapping `model.train_function`, one call at a time."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from stepgate._connection import connected_agent
 from stepgate.adapters.compiled.driver import run_step
+from stepgate.adapters.compiled.frame import StepStage
 from stepgate.adapters.drops import Drops
 from stepgate.adapters.keras.backends import backend_for
 from stepgate.adapters.keras.frame import Fit, KerasFrame
 from stepgate.agent.agent import Agent
+from stepgate.agent.interface import Sentinels
 from stepgate.agent.log import warn
 from stepgate.agent.registry import agent_for, parse_addresses
 
@@ -92,12 +95,63 @@ class _FitWatcher:
 
         def train_function(*arguments: Any) -> Any:
             attributes["train_function"] = original
-            return self._fit.backend.train(original, arguments, self._step)
+            return self._fit.backend.train(original, arguments, self)
 
         train_function._stepgate = True  # type: ignore[attr-defined]
         attributes["train_function"] = train_function
 
-    def _step(self, batch: Any) -> Any:
+    def may_group(self) -> bool:
+        """A fit's first group is split, since that is where its variables are made and listed."""
+        fit, size = self._fit, self._fit.backend.model.steps_per_execution
+        last = 0 < fit.info.steps_per_epoch <= self._steps_in_epoch + size
+        return bool(fit.steps) and not fit.dropping and self._agent.may_group(size, ends_epoch=last)
+
+    def group(self, run: Callable[[], tuple[Any, int]]) -> Any:
+        agent, fit = self._agent, self._fit
+        frame = KerasFrame(fit, None)
+        agent.run(frame)
+        with agent.containment:
+            frame.prepare(keep=agent.skips_bad_steps)
+        try:
+            frame.logs, count = run()
+        except StopIteration:
+            agent.run_undone()
+            raise
+        except Exception as error:
+            frame.stage = StepStage.FAILED
+            agent.failed(frame, error)
+            raise
+        frame.stage = StepStage.RAN
+        with agent.containment:
+            fit.steps += 1
+            sentinels = frame.check()
+            is_odd = sentinels.bad or (
+                sentinels.known_loss is not None and agent.history.is_unusual(sentinels.loss)
+            )
+            if is_odd and frame.reversible:
+                frame.undo()
+                agent.run_undone()
+                return None
+            self._end_group(frame, sentinels, count)
+        frame.release()
+        return frame.logs
+
+    def _end_group(self, frame: KerasFrame, sentinels: Sentinels, count: int) -> None:
+        agent = self._agent
+        agent.steps_grouped(count)
+        if sentinels.bad:
+            note = f"It came in one of the {count} steps up to this one, which ran as a group."
+            sentinels = frame.explained(sentinels._replace(note=f"{sentinels.note} {note}"))
+        else:
+            self._drops.applied()
+        frame.stage = StepStage.OVER
+        agent.before_update(frame, sentinels._replace(applied=True, dropped=False))
+        self._steps_in_epoch += count
+        if self._steps_in_epoch == self._fit.info.steps_per_epoch:
+            agent.set_epoch(self._epoch + 1)
+        agent.step_done(frame)
+
+    def step(self, batch: Any) -> Any:
         self._steps_in_epoch += 1
         last = self._steps_in_epoch == self._fit.info.steps_per_epoch
         frame = KerasFrame(self._fit, batch)

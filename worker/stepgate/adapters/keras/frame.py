@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,15 @@ import keras
 import numpy as np
 from keras import tree
 
-from stepgate.adapters.compiled.frame import LOSS, NEW, CompiledFrame, Obstacle, StepStage
+from stepgate.adapters.compiled.frame import (
+    LOOK,
+    LOSS,
+    NEW,
+    RELEASED,
+    CompiledFrame,
+    Obstacle,
+    StepStage,
+)
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import KerasBackend
@@ -40,11 +49,11 @@ _GROUPED = Obstacle(
     f"With {_internals.RELEASE}, a group of batches cannot be replayed.",
     "To find the layer, compile the model with steps_per_execution=1.",
 )
+_RAN_AS_GROUP = Obstacle("These steps ran as one group.", "`step` runs one alone, and shows it.")
 _NO_MASKS = Obstacle(
     f"With {_internals.RELEASE}, the step cannot be replayed.",
-    "Look at the step's inputs and weights with `lt` and `pt`.",
+    LOOK,
 )
-_RELEASED = Obstacle("The step has returned.", "Stop at a later step to see inside one.")
 _UNDOABLE = "The step was checked after its update; `skip` puts back the weights from before it."
 _APPLIED = "The step was checked after its update, so the weights have already changed."
 _OWN_STEP = "The replay calls the model and its compiled loss, not the model's own train_step."
@@ -93,8 +102,9 @@ class Fit:
 
 
 class KerasFrame(CompiledFrame):
-    """Shows the copy of the state from before the step, until the step is over."""
+    """Shows the state from before the step, until that is over. With no batch, it is a group."""
 
+    outlives_step = True
     logs: Any = None
     _before: list[Any] | None = None
     _totals: Sequence[float] = ()
@@ -102,7 +112,7 @@ class KerasFrame(CompiledFrame):
 
     def __init__(self, fit: Fit, batch: Any) -> None:
         self._fit, self._backend, self._batch = fit, fit.backend, batch
-        self.info = fit.info
+        self.info = replace(fit.info, partial=True) if batch is None else fit.info
 
     def begin(self) -> None:
         """Before a fit's first step, have every variable made."""
@@ -129,7 +139,7 @@ class KerasFrame(CompiledFrame):
 
     @cached_property
     def _inputs(self) -> dict[str, Any]:
-        if self._backend.grouped:
+        if self._backend.grouped or self._batch is None:
             return {}
         names, found = UniqueNames([LOSS, *self._fit.names]), {}
         parts = self._batch if isinstance(self._batch, tuple | list) else [self._batch]
@@ -214,6 +224,11 @@ class KerasFrame(CompiledFrame):
         for place in places if self._before else ():
             self._backend.assign(place, self._before[place])  # type: ignore[index]
 
+    def undo(self) -> None:
+        """Put everything back, so that a group can be run again step by step."""
+        self._restore(range(len(self._backend.variables)))
+        self._fit.dropping = False
+
     def drop_update(self) -> None:
         """The seeds still move on, or the next step would draw the same numbers."""
         variables, self._backend.edited = self._backend.variables, True
@@ -246,11 +261,13 @@ class KerasFrame(CompiledFrame):
 
     def obstacle(self) -> Obstacle | None:
         if self._released:
-            return _RELEASED
+            return RELEASED
         if self._backend.distributed:
             return _DISTRIBUTED
         if self._backend.grouped:
             return _GROUPED
+        if self._batch is None:
+            return _RAN_AS_GROUP if self.reversible else _NOT_COPIED
         if not _internals.HAS_MASKS:
             return _NO_MASKS
         if self.stage is StepStage.READY:

@@ -32,11 +32,11 @@ def frames_of(error: BaseException) -> list[ScriptFrame]:
 
 
 def all_frames(activity: Activity) -> list[ScriptFrame]:
-    """Innermost first. A stop on a line leaves out those of the hold itself."""
+    """Innermost first."""
     if (error := activity.error or activity.crash) is not None:
         return frames_of(error)
     threads = sys._current_frames()
-    innermost = activity.line_frame or threads.get(activity.thread)
+    innermost = activity.line_frame or activity.hold_frame or threads.get(activity.thread)
     innermost = innermost or threads.get(threading.main_thread().ident or 0)
     return [ScriptFrame(*each) for each in traceback.walk_stack(innermost)] if innermost else []
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 
@@ -19,6 +19,22 @@ FETCHED_WHOLE = 2**16
 
 Function = Callable[..., Any]
 Values = Sequence[Any]
+
+
+class Steps(Protocol):
+    """Takes the steps of one call of the train function past the debugger."""
+
+    def step(self, batch: Any) -> Any:
+        """Have the backend `run` one batch, and return its logs."""
+
+    def may_group(self) -> bool:
+        """Whether the next `steps_per_execution` batches may run as one."""
+
+    def group(self, run: Callable[[], tuple[Any, int]]) -> Any:
+        """Call `run`, which runs them, and gives their logs and their count.
+
+        Return the logs; or None if it was undone, and each batch must now go through `step`.
+        """
 
 
 class KerasBackend(ABC):
@@ -50,8 +66,8 @@ class KerasBackend(ABC):
         self.groups = [len(group) for group in groups]
 
     @abstractmethod
-    def train(self, function: Function, arguments: Values, step: Function) -> Any:
-        """Do what the train function would, calling `step(batch)` in place of each `run`."""
+    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
+        """Do what the train function would, through `steps`."""
 
     @abstractmethod
     def run(self, batch: Any) -> Any:

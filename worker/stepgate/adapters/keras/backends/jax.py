@@ -1,14 +1,14 @@
 """On JAX the variables are empty during an epoch: their values go from one step to the next."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import jax
 
 from stepgate.adapters.jax import arrays
 from stepgate.adapters.keras import _internals
-from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, Steps, Values
 from stepgate_common.frame import Array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
@@ -26,30 +26,36 @@ class JaxBackend(KerasBackend):
         self._sizes: list[int] = []
         self._in_place: bool | None = None
 
-    def train(self, function: Function, arguments: Values, step: Function) -> Any:
+    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
         state, iterator = arguments
-        feed, whole = next(iterator), False
-        batches: Iterable[Any]
-        if self._unstacked is None:
-            more = 0 if self.grouped else self.model.steps_per_execution - 1
-            batches = chain([feed], islice(iterator, more))
-        elif isinstance(feed, self._unstacked):
-            batches = feed
-        else:
-            count = jax.tree.leaves(feed)[0].shape[0]
-            batches = [jax.tree.map(lambda x, n=n: x[n], feed) for n in range(count)]
-            whole = count == self.model.steps_per_execution
+        size, feeds = self.model.steps_per_execution, [next(iterator)]
+        if self._unstacked is None and not self.grouped:
+            feeds += islice(iterator, size - 1)
+        stacked = self._unstacked is not None and not isinstance(feeds[0], self._unstacked)
+        batches = feeds if self._unstacked is None else feeds[0]
+        count = jax.tree.leaves(batches)[0].shape[0] if stacked else len(batches)
         self._function, self.edited = function, False
         self._take(state)
+
+        def run_group() -> tuple[Any, int]:
+            logs, state = function(self._state(), iter(feeds))
+            self._take(state)
+            return logs, count
+
+        if count > 1 and steps.may_group() and (logs := steps.group(run_group)) is not None:
+            return logs, self._state()
+        if stacked:
+            batches = [jax.tree.map(lambda x, n=n: x[n], batches) for n in range(count)]
+        whole, state = stacked and count == size, self._state()
         # Keras compiles a whole group as one scan, which rounds differently from single steps. So
         # those run on a copy, and count only if a console changed something in them.
         if whole:
             self._values = self.copies()
         logs = None
         for batch in batches:
-            logs = step(batch)
+            logs = steps.step(batch)
         if whole and not self.edited:
-            logs, state = function(state, iter([feed]))
+            logs, state = function(state, iter(feeds))
             self._take(state)
         return logs, self._state()
 
@@ -68,7 +74,7 @@ class JaxBackend(KerasBackend):
         return logs
 
     def copies(self) -> list[Any]:
-        return arrays.copies(self._values)  # type: ignore[no-any-return]
+        return arrays.copies(self._values)
 
     def non_finite(self, places: Sequence[int]) -> list[int]:
         values = [self._values[place] for place in places]

@@ -1,14 +1,15 @@
 """On TensorFlow, each look at the variables is one graph call, since eager ops are slow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from stepgate.adapters.keras import _internals
-from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, Steps, Values
 
 
 def _compiled(function: Function) -> Function:
@@ -19,6 +20,10 @@ class TensorFlowBackend(KerasBackend):
     _function: Function
     _copy: Function | None = None
     _sum: Function | None = None
+    _loop: Any = None
+    _logs: Any = None
+    """Those of an earlier step, which give a group's loop their form."""
+    _kept: Any = None
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -34,17 +39,75 @@ class TensorFlowBackend(KerasBackend):
             with suppress(Exception):  # The step will fail too, and say why.
                 _internals.build_for(self.model, batch)
 
-    def train(self, function: Function, arguments: Values, step: Function) -> Any:
+    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
         (iterator,) = arguments
-        self._function, logs = function, None
-        for _ in range(self.model.steps_per_execution):
-            batch = iterator.get_next_as_optional()
-            if not batch.has_value():
-                break
-            logs = step(batch.get_value())
+        self._function, batches = function, self._batches(iterator)
+        if self._logs is not None and steps.may_group() and (loop := self._loop_for(iterator)):
+            if (logs := steps.group(partial(self._run_group, loop, iterator))) is not None:
+                return logs
+            batches = self._kept_batches(iterator.element_spec)
+        logs = None
+        for batch in batches:
+            logs = self._logs = steps.step(batch)
         if logs is None:
             raise StopIteration
         return logs
+
+    def _batches(self, iterator: Any) -> Iterator[Any]:
+        for _ in range(self.model.steps_per_execution):
+            if not (batch := iterator.get_next_as_optional()).has_value():
+                return
+            yield batch.get_value()
+
+    def _loop_for(self, iterator: Any) -> Function | None:
+        """Return None where a group gains nothing, or cannot be run by our own loop."""
+        if self._loop is None:
+            self._loop = False
+            if self.model.steps_per_execution > 1 and not self.model.run_eagerly:
+                with suppress(Exception):
+                    traced = tf.function(self._group, autograph=False)
+                    self._loop = traced.get_concrete_function(iterator, self._logs)
+        return self._loop or None
+
+    def _run_group(self, loop: Function, iterator: Any) -> tuple[Any, int]:
+        count, logs, arrays = loop(iterator, self._logs)
+        if not (count := int(count)):
+            raise StopIteration
+        self._kept = count, arrays
+        return logs, count
+
+    def _group(self, iterator: Any, logs: Any) -> tuple[Any, Any, Any]:
+        """Keras's own loop over a group, which also counts the batches and keeps them."""
+        size = self.model.steps_per_execution
+
+        def turn(count: Any, logs: Any, kept: Any, batch: Any) -> tuple[Any, ...]:
+            value = batch.get_value()
+            parts = [each for each in tf.nest.flatten(value) if each is not None and kept]
+            kept = [each.write(count, part) for each, part in zip(kept, parts, strict=True)]
+            logs = self._function([value])
+            following = tf.cond(count + 1 < size, iterator.get_next_as_optional, lambda: batch)
+            return count + 1, logs, kept, following
+
+        specs = () if self.distributed else tf.nest.flatten(iterator.element_spec)
+        dtypes = [each.dtype for each in specs if isinstance(each, tf.TensorSpec)]
+        arrays = [tf.TensorArray(dtype, size, infer_shape=False) for dtype in dtypes]
+        count, logs, arrays, _ = tf.while_loop(
+            lambda count, logs, kept, batch: tf.logical_and(count < size, batch.has_value()),
+            turn,
+            (tf.constant(0), logs, arrays, iterator.get_next_as_optional()),
+        )
+        return count, logs, [each.flow for each in arrays]
+
+    def _kept_batches(self, spec: Any) -> Iterator[Any]:
+        def part(number: int, lists: Iterator[Any], each: Any) -> Any:
+            if not isinstance(each, tf.TensorSpec):
+                return None
+            form = {"element_shape": -1, "element_dtype": each.dtype}
+            return tf.raw_ops.TensorListGetItem(input_handle=next(lists), index=number, **form)
+
+        count, arrays = self._kept
+        for number in range(count):
+            yield tf.nest.map_structure(partial(part, number, iter(arrays)), spec)
 
     def run(self, batch: Any) -> Any:
         return self._function([batch])

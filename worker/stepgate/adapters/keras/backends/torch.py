@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepgate.adapters.keras.backends.base import Function, KerasBackend, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, Steps, Values
 from stepgate.adapters.torch import suspended
 
 
@@ -20,11 +20,11 @@ class TorchBackend(KerasBackend):
         joined = distributed.is_available() and distributed.is_initialized()
         self.distributed = joined and distributed.get_world_size() > 1
 
-    def train(self, function: Function, arguments: Values, step: Function) -> Any:
+    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
         self._function, logs = function, {}
         with suspended():
             for batch in arguments[0]:
-                logs = step(batch)
+                logs = steps.step(batch)
         return logs
 
     def run(self, batch: Any) -> Any:
