@@ -15,7 +15,7 @@ from tests.docs.pages import PAGES, blocks, exchanges, pointed_at
 from tests.support.processes import ROOT
 
 PRELUDES = ROOT / "tests" / "docs" / "preludes"
-FRAMEWORK_PAGES = ("jax.md", "keras.md", "tensorflow.md")
+FRAMEWORK_PAGES = ("jax.md", "keras.md", "tensorflow.md", "tensorflow2.md")
 SPECIAL_PAGES = ("first-hunt.md", "python-client.md")
 
 

@@ -20,7 +20,7 @@ def command(*how, ranks=1, script=TRAIN):
 
 
 def endings(printed):
-    return sorted(re.findall(r"rank \d ends [\w .+-]+p[+-]\d+", printed))
+    return sorted(re.findall(r"rank \d ends \d \d -?0x[\w.]+p[+-]\d+", printed))
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ import torch
 from stepgate.adapters.torch.script import TorchArrays
 from stepgate.agent.script import describing, libraries, statements
 from stepgate.agent.script.describing import Description
-from stepgate.agent.script.expressions import Evaluator, Sight
+from stepgate.agent.script.expressions import FrameReader, Readable
 from stepgate_common.errors import StepgateError
 from stepgate_common.language.python import parse_python
 
@@ -79,15 +79,17 @@ def variables():
     }
 
 
-def shown(expression, space=None, sight=Sight.ALL, levels=3):
+def shown(expression, space=None, readable=Readable.ALL, levels=3):
     code = sys._getframe().f_code
     frame = types.SimpleNamespace(f_locals=space or variables(), f_globals={}, f_code=code)
-    description = Description(sight)
+    description = Description(readable)
     RAN.clear()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            description.add("", Evaluator(frame, sight).value(parse_python(expression)), levels)
+            description.add(
+                "", FrameReader(frame, readable).value(parse_python(expression)), levels
+            )
     finally:
         assert RAN == []
     return description.lines
@@ -151,9 +153,9 @@ def test_what_would_run_code_or_fails_is_refused(expression, words):
 
 
 def test_a_running_ranks_tensors_are_not_read():
-    assert "rank is running" in shown("x", sight=Sight.NONE)[0].value
+    assert "rank is running" in shown("x", readable=Readable.NONE)[0].value
     with pytest.raises(StepgateError, match="rank is running"):
-        shown("x[0]", sight=Sight.NONE)
+        shown("x[0]", readable=Readable.NONE)
 
 
 def test_a_huge_or_cyclic_value_takes_a_bounded_number_of_lines():

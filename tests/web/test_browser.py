@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.script.conftest import command
 from tests.support.processes import BIN, DEADLINE, ROOT, STEPGATE, eventually
 from tests.support.toy import ToyJob
 from tests.web.view import View, chromium, zero_at
@@ -216,3 +217,26 @@ def test_the_chart_zooms_and_a_click_near_a_peak_shows_its_batch_and_layers(
     eventually(lambda: "at step 60" not in tab.see(".curves .legend").inner_text())
     tab.press("all steps")
     tab.see(".curves .legend", "at step 60")
+
+
+def test_frames_variables_and_a_breakpoint_on_a_plain_line(lab, open_tab):
+    server = lab.server()
+    lab.start(STEPGATE, "run", "--debugger", server.address, "--", *command())
+    tab = open_tab(server.address)
+    tab.see(".call.chosen", "loss_of")
+
+    tab.see(".line", "halved = step // 2").click()
+    tab.see(".line.armed")
+    tab.press("Continue")
+    tab.see(".call.chosen", "scale_at")
+    tab.press("Next")
+    tab.see(".variable", "halved")
+
+    tab.see(".call", "main").click()
+    tab.see(".line.chosen", "scale = scale_at(step)")
+    tab.see(".variable", "cfg").click()
+    tab.see(".parts .variable", "schedule").click()
+    tab.see(".parts .parts .variable", "0.1")
+    tab.see(".variable", "batch").click()
+    tab.see(".parts .variable", "['y']").click()
+    tab.see(".parts pre", "[[1.]")

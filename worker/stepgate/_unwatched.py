@@ -17,7 +17,7 @@ _COMPILERS = ("jax/_src/pjit.py", "jax/_src/pmap.py")
 _IN_FIT = re.compile(r"keras/src/backend/\w+/trainer\.py|stepgate/adapters/keras/")
 
 
-class Advice:
+class WatchAdvice:
     def __init__(self) -> None:
         self.wanted = True
 
@@ -47,7 +47,7 @@ class Advice:
         def call(*args: Any, **kwargs: Any) -> Any:
             if self.wanted:
                 self.wanted = False
-                with suppress(Exception):  # Advice is never worth the job.
+                with suppress(Exception):  # WatchAdvice is never worth the job.
                     _advise(sys._getframe(1))
             return function(*args, **kwargs)
 
@@ -98,4 +98,4 @@ def _compiled(frames: list[FrameType]) -> CodeType | None:
     return None
 
 
-advice = Advice()
+advice = WatchAdvice()

@@ -34,7 +34,7 @@ _DEEPSPEED_HOSTS = "/job/hostfile"
 def reaching_remote_ranks(command: Sequence[str], address: str) -> tuple[list[str], dict[str, str]]:
     """Returns the command to run and its environment, or says what the user has to add."""
     command, environment = list(command), job_environment(address) | breakpoint_variables()
-    ours = (name for name in environment if name.startswith(("STEPGATE_", "PYTHONBREAKPOINT")))
+    ours = (name for name in environment if name.startswith("STEPGATE_"))
     names = sorted(name for name in ours if name not in _OF_ONE_PROCESS)
     if _is_open_mpi(command[0]):
         command = _for_open_mpi(command, environment, [*names, "PYTHONPATH"])

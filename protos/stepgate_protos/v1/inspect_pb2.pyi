@@ -235,14 +235,16 @@ class ScriptAnswer(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[_finding_pb2.ShownValue, _Mapping]]] = ..., is_tensor: bool = ..., graph_tensor: _Optional[str] = ..., unknown: _Optional[str] = ..., fingerprint: _Optional[int] = ..., output: _Optional[str] = ...) -> None: ...
 
 class LineAnswer(_message.Message):
-    __slots__ = ("files", "in_library", "lines")
+    __slots__ = ("files", "in_library", "lines", "is_over")
     FILES_FIELD_NUMBER: _ClassVar[int]
     IN_LIBRARY_FIELD_NUMBER: _ClassVar[int]
     LINES_FIELD_NUMBER: _ClassVar[int]
+    IS_OVER_FIELD_NUMBER: _ClassVar[int]
     files: _containers.RepeatedScalarFieldContainer[str]
     in_library: bool
     lines: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, files: _Optional[_Iterable[str]] = ..., in_library: bool = ..., lines: _Optional[_Iterable[int]] = ...) -> None: ...
+    is_over: bool
+    def __init__(self, files: _Optional[_Iterable[str]] = ..., in_library: bool = ..., lines: _Optional[_Iterable[int]] = ..., is_over: bool = ...) -> None: ...
 
 class SnapshotQuery(_message.Message):
     __slots__ = ("max_bytes", "finding", "received")

@@ -24,7 +24,7 @@ from stepgate.agent.outbox import Outbox
 from stepgate.agent.progress import ProgressClock
 from stepgate.agent.replays import JointReplays
 from stepgate.agent.script.answers import describe_values
-from stepgate.agent.script.expressions import Sight
+from stepgate.agent.script.expressions import Readable
 from stepgate.agent.script.frames import all_frames, chosen_frame
 from stepgate.agent.script.source import check_line
 from stepgate.agent.script.statements import refuse_unless_allowed, run_statement
@@ -190,7 +190,7 @@ class WorkerProtocol:
 
     def _in_script(self, query: ScriptQuery, inspector: Inspector) -> ScriptAnswer:
         if not query.HasField("statement"):
-            return describe_values(self.activity, query, Sight.ALL)
+            return describe_values(self.activity, query, Readable.ALL)
         refuse_unless_allowed(self.link.address)
         frame = chosen_frame(self.activity, query)
         inspector.forget()
@@ -325,8 +325,10 @@ class WorkerProtocol:
         elif self.gate.post(query):
             return
         elif query.HasField("script") and not query.script.HasField("statement"):
-            wanted, sight = query.script, Sight.HOST if query.script.stuck else Sight.NONE
-            self._reply(query, lambda: Answer(script=describe_values(self.activity, wanted, sight)))
+            wanted, readable = query.script, Readable.HOST if query.script.stuck else Readable.NONE
+            self._reply(
+                query, lambda: Answer(script=describe_values(self.activity, wanted, readable))
+            )
         else:
             busy = f"Rank {self._identity.rank} has moved on, or is busy. Try `wait`, then again."
             self._reply(query, lambda: Answer(error=busy))

@@ -7,7 +7,7 @@ from stepgate.agent import batch_frame, faults, rows
 from stepgate.agent.interface import LiveFrame, MicroBatch, Observation, Sentinels
 from stepgate.agent.protocol import WorkerProtocol
 from stepgate.agent.script.answers import failing_frames
-from stepgate.agent.script.expressions import Sight
+from stepgate.agent.script.expressions import Readable
 from stepgate.agent.script.frames import all_frames, frames_of
 from stepgate.agent.script.inspector import ScriptInspector
 from stepgate.agent.spikes import Spike
@@ -53,10 +53,10 @@ class FaultReporter:
         """A script that catches an error at every step pays for its values only at first."""
         finding = faults.exception(error, self._gate.step, node, inspector)
         self._errors += 1
-        sight = Sight.HOST if faults.may_block_device(error) else Sight.ALL
+        readable = Readable.HOST if faults.may_block_device(error) else Readable.ALL
         with suppress(Exception):  # The error is reported whatever its frames hold.
-            sight = sight if self._errors <= MAX_VALUED_ERRORS else Sight.NONE
-            finding.frames.extend(failing_frames(error, self._protocol.activity, sight))
+            readable = readable if self._errors <= MAX_VALUED_ERRORS else Readable.NONE
+            finding.frames.extend(failing_frames(error, self._protocol.activity, readable))
         return finding
 
     def record(self, finding: Finding, *, urgent: bool = True) -> None:

@@ -38,7 +38,7 @@ class FramesPanel(Panel):
         frames = (await self.session.look("bt"))["stacks"][1:]
         self._frames.show(map(_frame, range(len(frames)), frames))
         variables = (await self.session.look("locals"))["locals"] if frames else []
-        rows = [{"name": v["name"], "detail": v["value"], "bad": v["bad"]} for v in variables]
+        rows = [{"name": v["name"], "detail": v["value"], "bad": v.get("bad")} for v in variables]
         self._variables.show(await self._listed("", rows))
 
     async def _listed(self, owner: str, rows: list[Row]) -> list[Html]:

@@ -138,6 +138,8 @@ async def _is_in_library(call: Call, at: Location) -> bool:
             f"Rank {worker.rank} has loaded no file named {at.file}. If it is imported later, "
             "add --pending."
         )
+    if found.is_over and await _check_line(call, at.file, at.line) is None and call.job().stopped:
+        raise StepgateError(f"Line {at.line} of {at.file} has run, and will not run again.")
     if at.line not in found.lines:
         near = f" The nearest lines that have: {', '.join(map(str, found.lines))}." * bool(
             found.lines

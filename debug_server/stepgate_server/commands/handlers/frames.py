@@ -68,7 +68,7 @@ async def locals_table(call: Call, number: int) -> Block:
         worker = call.worker(call.job())
         values = (await ask_script(call, worker, ScriptQuery(frame=number))).values
         title = f"Frame {number} has {plural(len(values), 'variable')}"
-    rows = [{"name": each.name, "value": each.value, "bad": each.bad} for each in values]
+    rows = [{"name": v.name, "value": v.value} | ({"bad": True} if v.bad else {}) for v in values]
     return table("locals", rows, ["name", "value"], title)
 
 

@@ -79,7 +79,7 @@ def own_part(value: Any) -> Array | None:
 def shard_of(value: Any) -> Shard:
     ranks = sorted({device.process_index for device in value.sharding.device_set})
     axes = [{"bounds": [end for span in spans for end in span]} for spans in _blocks(value)[1]]
-    return Shard(shape=value.shape, placement=placement_of(value), ranks=ranks, axes=axes)  # type: ignore[arg-type]
+    return Shard(shape=value.shape, placement=placement_of(value), ranks=ranks, axes=axes)
 
 
 def placement_of(value: Any) -> str:

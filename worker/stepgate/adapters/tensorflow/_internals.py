@@ -56,7 +56,7 @@ def run_op(kind: str, inputs: Sequence[Any], attrs: Sequence[Any], outputs: int)
 
 def variable_form(handle: Any) -> tuple[Any, tuple[int, ...]] | None:
     """Return the dtype and shape behind a handle; None if it is no variable's."""
-    described = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    described: Any = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
     if len(described) != 1 or described[0].dtype in (tf.variant, tf.resource):
         return None
     return tf.as_dtype(described[0].dtype), tuple(each.size for each in described[0].shape.dim)

@@ -44,7 +44,7 @@ class GraphPlan:
 
     def _is_trained(self, result: Any) -> bool:
         """An accuracy comes through integers, and a metric's result out of its own variables."""
-        wanted, seen, pending = set(differentiated(self.graph)), set(), [result.op]
+        wanted, seen, pending = set(differentiated(self.graph)), set[Any](), [result.op]
         while pending:
             if (op := pending.pop()) in wanted or op.type.endswith("PartitionedCall"):
                 return True

@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -121,13 +122,10 @@ def _forward_by_name(op: Any) -> Any:
     """The gradient of an inner function is a graph of its own, which reads the forward one."""
     if (found := _GRADIENT_OF.match(op.name)) is None:
         return None
-    for graph in {op.graph, *(getattr(e, "graph", None) for e in op.graph.external_captures)} - {
-        None
-    }:
-        try:
+    forward = [each.graph for each in op.graph.external_captures if tf.is_symbolic_tensor(each)]
+    for graph in dict.fromkeys([op.graph, *forward]):
+        with suppress(KeyError, ValueError):
             return graph.get_operation_by_name(found[1])
-        except (KeyError, ValueError):
-            continue
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from stepgate.agent.activity import Activity
 from stepgate.agent.script import objects
 from stepgate.agent.script.describing import MAX_CHILDREN, Description, is_data, is_number
-from stepgate.agent.script.expressions import Evaluator, Sight, UndefinedError
+from stepgate.agent.script.expressions import FrameReader, Readable, UndefinedError
 from stepgate.agent.script.frames import chosen_frame, frames_of, is_shown
 from stepgate.agent.script.libraries import MAX_ELEMENTS, library_of
 from stepgate.agent.usercode import locals_of, with_text
@@ -21,16 +21,16 @@ KEEPING_SECONDS = 0.25
 _KEPT_ITEMS = 8
 
 
-def describe_values(activity: Activity, query: ScriptQuery, sight: Sight) -> ScriptAnswer:
+def describe_values(activity: Activity, query: ScriptQuery, readable: Readable) -> ScriptAnswer:
     frame = chosen_frame(activity, query)
     activity.lines_changed = True
-    description = Description(sight, exact=query.HasField("within"))
+    description = Description(readable, exact=query.HasField("within"))
     if not query.HasField("expression"):
         variables = _variables(list(frame.f_locals.items()))
         description.add_each(sorted(variables, key=lambda pair: pair[0]), len(variables), 0)
         return ScriptAnswer(values=description.lines)
     try:
-        value = Evaluator(frame, sight).value(parse_python(query.expression))
+        value = FrameReader(frame, readable).value(parse_python(query.expression))
     except UndefinedError as error:
         return ScriptAnswer(unknown=str(error))
     description.add(query.expression, value, query.depth, whole=True)
@@ -48,10 +48,12 @@ def _variables(found: list[tuple[Any, Any]]) -> list[tuple[str, Any]]:
     ]
 
 
-def failing_frames(error: BaseException, activity: Activity, sight: Sight) -> list[FrameVariables]:
+def failing_frames(
+    error: BaseException, activity: Activity, readable: Readable
+) -> list[FrameVariables]:
     """Only numbers and tensors are kept, since any string may be a secret."""
     frames = [e for e in frames_of(error) if is_shown(e.frame, activity, libraries=False)]
-    description, kept = Description(sight, KEEPING_SECONDS), []
+    description, kept = Description(readable, KEEPING_SECONDS), []
     for each in frames[:KEPT_FRAMES]:
         location, first = with_text(each.location), len(description.lines)
         on_line = set(re.findall(r"\w+", location.text))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepgate.agent.script import objects
-from stepgate.agent.script.expressions import Sight
+from stepgate.agent.script.expressions import Readable
 from stepgate.agent.script.libraries import ArrayLibrary, library_of
 from stepgate.agent.script.objects import is_a, is_plain, type_name
 from stepgate_common.errors import NoValueError
@@ -40,10 +40,12 @@ def is_number(value: Any) -> bool:
 class Description:
     """Gathers `lines`. With `exact`, a `fingerprint` tells apart tensors that read alike."""
 
-    def __init__(self, sight: Sight, seconds: float = SECONDS, *, exact: bool = False) -> None:
+    def __init__(
+        self, readable: Readable, seconds: float = SECONDS, *, exact: bool = False
+    ) -> None:
         self.lines: list[ShownValue] = []
         self.fingerprint = 0
-        self._sight, self._exact = sight, exact
+        self._tensors, self._exact = readable, exact
         self._deadline = time.monotonic() + seconds
         self._open: list[Any] = []
 
@@ -85,7 +87,7 @@ class Description:
                 and form.dtype != "object"
                 and time.monotonic() < self._deadline
             ):
-                self._sight.check(value)
+                self._tensors.check(value)
                 stats = library.summary(value)
                 words, bad = f" {value_words(stats)}", is_bad(stats)
                 if self._exact:

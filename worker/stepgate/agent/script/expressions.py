@@ -33,7 +33,7 @@ class UndefinedError(ExpressionError):
     """The expression is not about this frame's values. It may name an op's tensor."""
 
 
-class Sight(Enum):
+class Readable(Enum):
     """Which tensors' values may be read. A device may never answer a thread that is not held."""
 
     NONE = "the rank is running. `pause` it"
@@ -42,15 +42,15 @@ class Sight(Enum):
 
     def check(self, tensor: Any) -> None:
         library = library_of(tensor)
-        if self is not Sight.ALL and not (
-            self is Sight.HOST and library and library.on_host(tensor)
+        if self is not Readable.ALL and not (
+            self is Readable.HOST and library and library.on_host(tensor)
         ):
             raise NoValueError(self.value)
 
 
-class Evaluator:
-    def __init__(self, frame: FrameType, sight: Sight) -> None:
-        self._frame, self._sight = frame, sight
+class FrameReader:
+    def __init__(self, frame: FrameType, readable: Readable) -> None:
+        self._frame, self._tensors = frame, readable
 
     def value(self, node: ast.expr) -> Any:
         """Raises ExpressionError."""
@@ -135,7 +135,7 @@ class Evaluator:
             raise UndefinedError(
                 f"{label} is symbolic. Slice {library.graph_name(value)} with `pt`."
             )
-        self._sight.check(value)
+        self._tensors.check(value)
         parts = key if type(key) is tuple else (key,)
         kept = (part if part is ... or type(part) is slice else self._plain(part) for part in parts)
         return library.item(value, tuple(kept))
@@ -148,7 +148,7 @@ class Evaluator:
         if is_plain(value):
             return value
         if (library := library_of(value)) is not None:
-            self._sight.check(value)
+            self._tensors.check(value)
             if library.form(value).size > MAX_OPERAND:
                 raise NoValueError(f"it has over {MAX_OPERAND:,} elements. Slice it, or use `eval`")
             if not (values := library.values(value)).dtype.hasobject:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepgate.agent.activity import Activity
-from stepgate.agent.script.expressions import Evaluator, Sight
+from stepgate.agent.script.expressions import FrameReader, Readable
 from stepgate.agent.script.frames import chosen_frame
 from stepgate.agent.script.libraries import MAX_ELEMENTS, ArrayLibrary, library_of
 from stepgate.agent.script.objects import type_name
@@ -20,7 +20,7 @@ from stepgate_protos.v1.tensor_pb2 import TensorStats
 def _find_tensor(activity: Activity, wanted: ScriptTensor) -> tuple[ArrayLibrary, Any]:
     frame = chosen_frame(activity, ScriptQuery(frame=wanted.frame, libraries=wanted.libraries))
     activity.lines_changed = True
-    value = Evaluator(frame, Sight.ALL).value(parse_python(wanted.expression))
+    value = FrameReader(frame, Readable.ALL).value(parse_python(wanted.expression))
     if (library := library_of(value)) is None or library.form(value).dtype == "object":
         raise StepgateError(f"{wanted.expression} is a {type_name(value)}, no tensor. Use `p`.")
     if library.form(value).size > MAX_ELEMENTS:

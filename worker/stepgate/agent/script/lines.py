@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stepgate.agent.activity import Activity
 from stepgate.agent.script.describing import Description
-from stepgate.agent.script.expressions import Evaluator, Sight
+from stepgate.agent.script.expressions import FrameReader, Readable
 from stepgate.agent.script.frames import script_frames
 from stepgate.agent.script.source import in_one_statement, may_make_ops
 from stepgate.agent.usercode import is_ours, is_user_file, locals_of
@@ -187,7 +187,7 @@ class LineStops:
             if tracer.awaited is wanted or self.made_ops.get(wanted.id):
                 return None
         try:
-            if each.condition and not Evaluator(frame, Sight.ALL).holds(each.condition):
+            if each.condition and not FrameReader(frame, Readable.ALL).holds(each.condition):
                 return None
         except StepgateError as error:
             detail = f"its condition failed. {error}"
@@ -219,6 +219,6 @@ class _FrameTracer:
 
 
 def _returned(frame: FrameType, value: Any) -> str:
-    description = Description(Sight.ALL)
+    description = Description(Readable.ALL)
     description.add("", value, 0)
     return f"{frame.f_code.co_name} returned {description.lines[0].value}"

@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from stepgate.agent.script import objects
-from stepgate.agent.script.expressions import Evaluator, Sight
+from stepgate.agent.script.expressions import FrameReader, Readable
 from stepgate.agent.script.frames import ScriptFrame
 from stepgate.agent.script.libraries import LIBRARIES
 from stepgate.agent.usercode import is_user_file, source_lines
@@ -36,7 +36,21 @@ def check_line(wanted: Location, stack: list[ScriptFrame]) -> LineAnswer:
     lines = {line for file in answer.files for line in _lines_with_code(file)}
     near = sorted(lines, key=lambda line: abs(line - wanted.line))[:NEAR_LINES]
     answer.lines.extend([wanted.line] if wanted.line in lines else sorted(near))
+    answer.is_over = bool(answer.files) and all(
+        _is_over(f, wanted.line, stack) for f in answer.files
+    )
     return answer
+
+
+def _is_over(file: str, line: int, stack: list[ScriptFrame]) -> bool:
+    body = tree.body if (tree := _tree(file)) else []
+    top = next((each for each in body if each.lineno <= line <= (each.end_lineno or 0)), None)
+    later = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.GeneratorExp)
+    if top is None or any(isinstance(node, later) for node in ast.walk(top)):
+        return False
+    running = [each.line for each in stack if each.location[::2] == (file, "<module>")]
+    is_imported = file != getattr(sys.modules.get("__main__"), "__file__", None)
+    return all(at > (top.end_lineno or 0) for at in running) and bool(running or is_imported)
 
 
 def _lines_with_code(file: str) -> Iterator[int]:
@@ -98,5 +112,5 @@ def _operands(node: ast.AST) -> list[ast.AST]:
 def _value(frame: FrameType, node: ast.AST) -> Any:
     with suppress(StepgateError):
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
-            return Evaluator(frame, Sight.NONE).value(node)
+            return FrameReader(frame, Readable.NONE).value(node)
     return None

@@ -34,7 +34,7 @@ def refuse_unless_allowed(server: Address) -> None:
         )
 
 
-class _Output(io.StringIO):
+class _Printed(io.StringIO):
     """Keeps what the held thread prints. Other threads print where they did."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class _TooSlow(BaseException):
 
 def run_statement(text: str, frame: FrameType) -> str:
     """Return what it printed, and its value if it has one. Its errors are raised as ours."""
-    before, output = dict(frame.f_locals), _Output()
+    before, output = dict(frame.f_locals), _Printed()
     # One namespace, since a comprehension or a lambda could not see the locals in a second.
     space = frame.f_globals if frame.f_locals is frame.f_globals else {**frame.f_globals, **before}
     start = dict(space)

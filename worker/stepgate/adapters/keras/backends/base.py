@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 Values = Sequence[Any]
 
 
-class Steps(Protocol):
+class StepRunner(Protocol):
     """Takes the steps of one call of the train function past the debugger."""
 
     def step(self, batch: Any) -> Any:
@@ -66,7 +66,7 @@ class KerasBackend(ABC):
         self.groups = [len(group) for group in groups]
 
     @abstractmethod
-    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
+    def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:
         """Do what the train function would, through `steps`."""
 
     @abstractmethod

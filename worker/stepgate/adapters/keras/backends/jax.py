@@ -8,7 +8,7 @@ import jax
 
 from stepgate.adapters.jax import arrays
 from stepgate.adapters.keras import _internals
-from stepgate.adapters.keras.backends.base import Function, KerasBackend, Steps, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, StepRunner, Values
 from stepgate_common.frame import Array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
@@ -26,7 +26,7 @@ class JaxBackend(KerasBackend):
         self._sizes: list[int] = []
         self._in_place: bool | None = None
 
-    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
+    def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:
         state, iterator = arguments
         size, feeds = self.model.steps_per_execution, [next(iterator)]
         if self._unstacked is None and not self.grouped:

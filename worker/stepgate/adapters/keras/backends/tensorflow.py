@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from stepgate.adapters.keras import _internals
-from stepgate.adapters.keras.backends.base import Function, KerasBackend, Steps, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, StepRunner, Values
 
 
 def _compiled(function: Function) -> Function:
@@ -39,7 +39,7 @@ class TensorFlowBackend(KerasBackend):
             with suppress(Exception):  # The step will fail too, and say why.
                 _internals.build_for(self.model, batch)
 
-    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
+    def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:
         (iterator,) = arguments
         self._function, batches = function, self._batches(iterator)
         if self._logs is not None and steps.may_group() and (loop := self._loop_for(iterator)):

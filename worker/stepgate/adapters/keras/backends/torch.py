@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stepgate.adapters.keras.backends.base import Function, KerasBackend, Steps, Values
+from stepgate.adapters.keras.backends.base import Function, KerasBackend, StepRunner, Values
 from stepgate.adapters.torch import suspended
 
 
@@ -20,7 +20,7 @@ class TorchBackend(KerasBackend):
         joined = distributed.is_available() and distributed.is_initialized()
         self.distributed = joined and distributed.get_world_size() > 1
 
-    def train(self, function: Function, arguments: Values, steps: Steps) -> Any:
+    def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:
         self._function, logs = function, {}
         with suspended():
             for batch in arguments[0]:
