@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stepgate_common.frame import Location
 from stepgate_common.inspection.display import finding_row
-from stepgate_common.wording import name_ranks
+from stepgate_common.wording import agree, name_ranks
 from stepgate_protos.v1 import console_pb2, finding_pb2
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -116,6 +116,7 @@ def stop_block(job: Job, worker: Worker) -> Block:
         "detail": detail,
         "where": where(worker),
         "workers": job.states(),
+        "changes": job.changes,
     }
     return block(console_pb2.BLOCK_KIND_STOP, "stop", data)
 
@@ -173,6 +174,9 @@ def _ending(job: Job) -> tuple[str, str]:
     if job.aborted:
         return "aborted", "the job was aborted"
     if lost := [worker.rank for worker in job.workers.values() if worker.state is State.LOST]:
+        kinds = {finding.kind for finding in job.findings if finding.attempt == job.attempt}
+        if "hang" in kinds and "lost_worker" not in kinds:
+            return "lost", f"the job hung, and {agree(lost, 'was', 'were')} then ended"
         if all(job.workers[rank].status.death.signal for rank in lost):
             return "lost", f"{name_ranks(lost)} died by a signal"
         if isinstance(job, RecordedJob) and all(f.kind != "lost_worker" for f in job.findings):

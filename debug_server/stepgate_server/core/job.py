@@ -78,8 +78,8 @@ class Job:
         """How many snapshots are on their way from the workers to a recording."""
         self.saved_in = ""
         """The recording that has evidence which no console saw, as a word for a shell."""
-        self.change: asyncio.Task[Any] | None = None
-        """The latest `set` or `skip`. No move may overtake it on its way to the ranks."""
+        self._change: asyncio.Task[Any] | None = None
+        self._changes_begun = 0
         self.skipped: deque[int] = deque(maxlen=MAX_SKIPS_KNOWN)
         """The latest steps whose updates were dropped."""
         self._inherited: list[Finding] = []
@@ -148,8 +148,23 @@ class Job:
         return self.ended_at is not None
 
     @property
+    def change(self) -> asyncio.Task[Any] | None:
+        """The latest `set`, `skip`, `rewind` or `py`. No move may overtake it on its way."""
+        return self._change
+
+    @change.setter
+    def change(self, task: asyncio.Task[Any]) -> None:
+        self._change = task
+        self._changes_begun += 1
+
+    @property
     def changing(self) -> bool:
         return self.change is not None and not self.change.done()
+
+    @property
+    def changes(self) -> int:
+        """How many changes are over. One that failed counts, as it may have reached some ranks."""
+        return self._changes_begun - self.changing
 
     @property
     def seq(self) -> int:

@@ -2,9 +2,11 @@
 
 import math
 import statistics
+from bisect import bisect_right
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.language.patterns import near_names
+from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, table
 from stepgate_server.commands.call import Call
@@ -12,6 +14,7 @@ from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.table import ALL, PAGE, command, whole_number
 from stepgate_server.core.job import Job
 from stepgate_server.core.overview import job_info
+from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
 
 _RECENT_STEPS = 20
@@ -58,11 +61,20 @@ async def workers(call: Call) -> list[Block]:
     return [table("workers", rows, columns, f"{job.name}: {counts}{missing}"), *more]
 
 
+def _latest_step(worker: Worker) -> float:
+    """Return the last step that a rank has begun. A recording's history goes on past its stop."""
+    if worker.state is not State.HELD:
+        return math.inf
+    return worker.status.position.step - (worker.status.stop.place == pb.PLACE_GATE)
+
+
 def _worker_row(job: Job, worker: Worker) -> Row:
-    at, history = worker.status.position, worker.history
+    at, history, latest = worker.status.position, worker.history, _latest_step(worker)
     recent = history.seconds[-_RECENT_STEPS:]
+    if isinstance(job, RecordedJob) and (times := history.curve("step_time")):
+        recent = times.values[: bisect_right(times.steps, latest)][-_RECENT_STEPS:]
     curve = history.curve("loss")
-    last = curve and curve.last_by(at.step if worker.state is State.HELD else math.inf)
+    last = curve and curve.last_by(latest)
     loss = last[1] if last else None
     if worker.status.stop.HasField("loss"):
         loss = worker.status.stop.loss
