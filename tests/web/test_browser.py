@@ -7,67 +7,12 @@ import numpy as np
 import pytest
 
 from tests.script.conftest import command
-from tests.support.processes import BIN, DEADLINE, ROOT, STEPGATE, eventually
+from tests.support.processes import BIN, ROOT, STEPGATE, eventually
 from tests.support.toy import ToyJob
-from tests.web.view import View, chromium, zero_at
+from tests.web.view import zero_at
 
 pytestmark = pytest.mark.browser
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-class Tab:
-    """An open page. It notes script errors, dialogs and requests that leave the view."""
-
-    def __init__(self, browser, view):
-        self.page = browser.new_page(viewport={"width": 1440, "height": 900})
-        self.page.set_default_timeout(DEADLINE * 1000)
-        self.view, self.faults = view, []
-        own = (f"http://127.0.0.1:{view.port}/", "data:", "blob:")
-        self.page.on("pageerror", lambda error: self.faults.append(error))
-        self.page.on("dialog", lambda dialog: self.faults.append(dialog))
-        self.page.on("request", lambda it: it.url.startswith(own) or self.faults.append(it))
-        self.page.goto(view.url)
-
-    def see(self, selector, text=None):
-        found = self.page.locator(selector, has_text=text).first
-        found.wait_for()
-        return found
-
-    def press(self, name):
-        self.page.get_by_role("button", name=name).click()
-
-    def enter(self, text, box="Command"):
-        self.page.get_by_label(box, exact=True).fill(text)
-        self.page.get_by_label(box, exact=True).press("Enter")
-
-    def choose(self, box, text):
-        self.page.locator(".choice", has=self.page.get_by_label(box, exact=True)).click()
-        self.page.get_by_role("option", name=text).click()
-
-    def series(self, selector):
-        """What a chart is drawing."""
-        read = "e => getElement(e)?.chart?.getOption()?.series"
-        return eventually(lambda: self.see(selector).evaluate(read))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def open_tab(lab, browser):
-    tabs = []
-
-    def open_tab(target, **popen):
-        tabs.append(Tab(browser, lab.own(View(target, **popen))))
-        return tabs[-1]
-
-    yield open_tab
-    for tab in tabs:
-        tab.page.close()
-        assert not tab.faults and "Traceback" not in tab.view.stderr
 
 
 def test_the_demos_bug_hunt(lab, open_tab, tmp_path):

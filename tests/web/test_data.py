@@ -7,7 +7,7 @@ import pytest
 
 from stepgate_client import CommandError
 from stepgate_client.web.link import PageConnection
-from stepgate_client.web.sampling import MAX_COLUMNS, MAX_ROWS, count_bins, sample
+from stepgate_client.web.sampling import MAX_COLUMNS, MAX_ROWS, SliceAxes, count_bins, sample
 from stepgate_common.language.expressions import evaluate
 from stepgate_server.commands.handlers.outline import MAX_CHILDREN, MAX_SUMMARISED
 from tests.support.toy import ToyJob
@@ -68,10 +68,21 @@ def test_a_pages_files_go_to_the_browser_and_not_to_disk(lab, tmp_path):
 def test_a_lone_nan_shows_between_the_samples(shape):
     tensor = np.ones(shape, np.float32)
     tensor.flat[1], tensor.flat[-2] = np.nan, -np.inf
-    grid = sample(lambda wanted: evaluate(wanted, lambda _: tensor), "`t`", shape, bad=True).values
+    found = sample(lambda wanted: evaluate(wanted, lambda _: tensor), "`t`", shape, bad=True)
+    grid = found.values
+    np.testing.assert_array_equal(tensor.flat[found.offsets], grid)
     assert grid.shape[0] <= MAX_ROWS and grid.shape[1] <= MAX_COLUMNS
     assert np.isnan(grid[0, 0]) and np.isneginf(grid[-1, -1])
     assert np.count_nonzero(grid != 1) == 2
+
+
+@pytest.mark.parametrize(
+    "keys", [(), np.s_[-1,], np.s_[..., 2], np.s_[1:, None, ::-2], np.s_[np.array(1), ..., 4:99]]
+)
+def test_a_slices_elements_are_found_in_their_tensor(keys):
+    tensor = np.arange(120).reshape(4, 5, 6)
+    axes, taken = SliceAxes.of(tensor.shape, keys), tensor[keys].ravel().tolist()
+    assert [tensor[tuple(axes.index(offset))] for offset in range(len(taken))] == taken
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,10 @@ from starlette.websockets import WebSocket
 
 # Any port, since an SSH tunnel may change it. Any other name may have been pointed here by DNS.
 _OWN_HOST = re.compile(r"(localhost\.?|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+_WRONG_TOKEN = (
+    "Open the whole address that `stepgate web` printed, with its token.\n"
+    "The token changes each time it starts, so an earlier address no longer works.\n"
+)
 _HEADERS = {
     # Vue compiles its templates in the browser, hence the two "unsafe" sources.
     "Content-Security-Policy": "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; "
@@ -56,6 +60,5 @@ class PageGuard:
             return PlainTextResponse("Other sites may not use this page.\n", 403)
         given = request.scope["path"].removeprefix("/").partition("/")[0]
         if not secrets.compare_digest(given.encode(errors="replace"), self._token.encode()):
-            advice = "Open the whole address that `stepgate web` printed, with its token.\n"
-            return PlainTextResponse(advice, 401)
+            return PlainTextResponse(_WRONG_TOKEN, 401)
         return None

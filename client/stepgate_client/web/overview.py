@@ -45,8 +45,13 @@ class Overview:
 
     @property
     def place(self) -> tuple[object, ...]:
-        """This changes whenever the ops and their values may have."""
+        """This changes when the job moves, or the focus does."""
         return self.job, self.state, self.stop_number, self.stop.get("rank")
+
+    @property
+    def version(self) -> tuple[object, ...]:
+        """This changes whenever the ops and their values may have, as by any console's `set`."""
+        return *self.place, self.stop.get("changes")
 
 
 def survey(link: PageConnection, last: Overview) -> Overview:

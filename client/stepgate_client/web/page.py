@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from importlib.resources import files
 
 from nicegui import ui
 
 from stepgate_client.render.markup import Html, tag
 from stepgate_client.render.notebook import stylesheet
+from stepgate_client.web.bookmark import Bookmark
 from stepgate_client.web.panels.console import ConsolePanel
 from stepgate_client.web.panels.curves import CurvesPanel
 from stepgate_client.web.panels.frames import FramesPanel
@@ -26,7 +28,12 @@ CONNECT_SECONDS = 60.0
 async def open_page(address: str, seen: SeenStops) -> None:
     """Builds the page for one browser tab, and keeps it current while the tab is open."""
     client = ui.context.client
-    session = PageState(address, seen, lambda name, content: client.download(content, name))
+
+    def write_query(query: str) -> None:
+        client.run_javascript(f"history.replaceState(null, '', {json.dumps(f'?{query}')})")
+
+    bookmark = Bookmark(client.request.query_params, write_query)
+    session = PageState(address, seen, bookmark, lambda name, data: client.download(data, name))
     own_styles = Html((files(__package__) / "page.css").read_text(encoding="utf-8"))
     ui.add_head_html(tag("style", stylesheet(), own_styles))
     with box("stepgate app"):

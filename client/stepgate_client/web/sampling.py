@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,8 @@ class Sample:
 
     values: Values
     strides: tuple[int, int]
+    offsets: NDArray[np.int64]
+    """For each cell, which element it holds, counted through all that was sampled."""
 
 
 def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
@@ -36,12 +39,48 @@ def sample(
     matrix = expression if len(shape) == 2 else f"reshape({expression}, [{rows}, {columns}])"
     down, across = -(-rows // MAX_ROWS), -(-columns // MAX_COLUMNS)
     values = _real(read(f"({matrix})[::{down}, ::{across}]"))
+    offsets = np.add.outer(np.arange(0, rows, down) * columns, np.arange(0, columns, across))
     if bad and (down, across) != (1, 1):
         faulty = f"~isfinite({matrix})"
         places = read(f"argwhere({faulty})[:{MAX_PLACED}]").astype(np.int64)
         found = _real(read(f"({matrix})[{faulty}][:{MAX_PLACED}]"))
-        values[places[:, 0] // down, places[:, 1] // across] = found
-    return Sample(values, (down, across))
+        cells = places[:, 0] // down, places[:, 1] // across
+        values[cells], offsets[cells] = found, places[:, 0] * columns + places[:, 1]
+    return Sample(values, (down, across), offsets)
+
+
+@dataclass(frozen=True)
+class SliceAxes:
+    """Where the elements of a slice are in its tensor."""
+
+    axes: Sequence[int | range]
+    """For each of the tensor's axes, the one index that is taken, or those that are."""
+
+    @classmethod
+    def of(cls, shape: Sequence[int], keys: Sequence[Any] = ()) -> SliceAxes | None:
+        """None unless the keys are whole numbers and slices: a mask keeps no order of axes."""
+        keys = [key for key in keys if key is not None]
+        gap = next((place for place, key in enumerate(keys) if key is ...), len(keys))
+        given = [*keys[:gap], *keys[gap + 1 :]]
+        given[gap:gap] = [slice(None)] * (len(shape) - len(given))
+        if not all(isinstance(key, slice) or _is_whole(key) for key in given):
+            return None
+        return cls([range(size)[key] for size, key in zip(shape, given, strict=True)])
+
+    def index(self, offset: int) -> list[int]:
+        """The tensor's index of the element that the slice has at this offset."""
+        index = []
+        for axis in reversed(self.axes):
+            if isinstance(axis, range):
+                offset, place = divmod(offset, len(axis))
+                index.append(axis[place])
+            else:
+                index.append(axis)
+        return index[::-1]
+
+
+def _is_whole(key: Any) -> bool:
+    return np.ndim(key) == 0 and np.asarray(key).dtype.kind in "iu"
 
 
 def _real(array: NDArray[np.generic]) -> Values:

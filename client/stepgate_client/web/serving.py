@@ -46,6 +46,7 @@ def serve(address: str, port: int) -> None:
         mount_path=f"/{token}",
         title="Stepgate",
         favicon=_ICON,
+        dark=None,  # As the browser prefers.
         language="en-US",
         tailwind=False,
         binding_refresh_interval=None,

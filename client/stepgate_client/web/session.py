@@ -7,9 +7,10 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from shlex import quote
 from typing import TYPE_CHECKING
 
 from async_timeout import timeout
@@ -19,9 +20,11 @@ from stepgate_client.api.errors import CommandError, ServerError
 from stepgate_client.api.lines import split_redirect
 from stepgate_client.api.results import Result
 from stepgate_client.render.terminal import render
+from stepgate_client.web.bookmark import Bookmark
 from stepgate_client.web.link import PageConnection
-from stepgate_client.web.overview import Overview, survey
+from stepgate_client.web.overview import Overview, Row, survey
 from stepgate_common.errors import StepgateError
+from stepgate_common.findings import identity
 
 if TYPE_CHECKING:
     from stepgate_client.api.connection import PendingCommand
@@ -48,13 +51,16 @@ class PageState:
     """Handlers change its state and `wake` it; only its loops draw, so none draws over another."""
 
     def __init__(
-        self, address: str, seen: SeenStops, deliver: Callable[[str, bytes], object]
+        self,
+        address: str,
+        seen: SeenStops,
+        bookmark: Bookmark,
+        deliver: Callable[[str, bytes], object],
     ) -> None:
-        self.address, self.seen = address, seen
+        self.address, self.seen, self.bookmark = address, seen, bookmark
         self.overview = Overview()
         self.selection: ChosenTensor | None = None
-        self.edits = 0
-        """How many times this page has changed a value."""
+        self._picked: Hashable = None
         self.on_result: Callable[[str, Result], object] = lambda line, result: None
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
@@ -63,7 +69,7 @@ class PageState:
         self._alarms: list[asyncio.Event] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._dialling = threading.Lock()
-        self._closed = False
+        self._closed = self._restored = False
 
     @property
     def link(self) -> PageConnection:
@@ -77,8 +83,34 @@ class PageState:
         context = self._link and self._link.context
         return context and (context.frame, context.frame_of, dict(context.settings))
 
+    @property
+    def picked_finding(self) -> Row | None:
+        """The finding whose tab was clicked at this stop."""
+        return self._listed(self._picked)
+
+    @property
+    def finding(self) -> Row | None:
+        """The finding to show: the one picked, else that of this stop, else the root cause."""
+        now = self.overview
+        own = now.fault and (self._listed(identity(now.fault)) or now.fault)
+        return self.picked_finding or own or next(iter(now.findings), None)
+
+    def _listed(self, wanted: Hashable) -> Row | None:
+        return next((each for each in self.overview.findings if identity(each) == wanted), None)
+
+    def pick_finding(self, finding: Row) -> None:
+        self._picked, self.selection = identity(finding), None
+        self.wake()
+
     async def look(self, line: str) -> Result:
         return self.link.answer(await self._settled(self.link.ask(line)))
+
+    async def has_left(self, then: Overview) -> bool:
+        """Whether the job's state is no longer that. It asks, since the last poll may not know."""
+        try:
+            return bool((await self.look("focus"))["stop"]["state"] != then.state)
+        except StepgateError:
+            return True
 
     async def _settled(self, pending: PendingCommand) -> PendingCommand:
         """Waits without holding one of the few threads: a move may take hours."""
@@ -96,7 +128,6 @@ class PageState:
             result = await self._execute(line)
         except StepgateError as error:
             result = Result("", error=str(error))
-        self.edits += result.command in ("set", "py")
         self.on_result(line, result)
         self.wake()
 
@@ -143,15 +174,50 @@ class PageState:
         try:
             await asyncio.to_thread(self._dial)
             now = await asyncio.to_thread(survey, self.link, last)
+            if now.stop and not self._restored:
+                last = now = await self._restore(now)
         except (ServerError, CommandError) as error:
             now = replace(last, trouble=str(error))
         self.overview = now
         if now.job != last.job or (now.fault and now.fault != last.fault):
             self.selection = None
+        if (now.job, now.stop_number) != (last.job, last.stop_number):
+            self._picked = None
         if now.state == "held":
             self._note_stop(now.job, now.stop["step"])
-        if now.place != last.place:
+        if self._restored:
+            self._note_choices(now)
+        if now.version != last.version:
             self.wake()
+
+    async def _restore(self, now: Overview) -> Overview:
+        """Goes back to what was chosen before a reload, unless a new fault has come since."""
+        recall = self.bookmark.recall
+        job, rank, op = recall("job"), recall("rank"), recall("op")
+        if recall("pinned") and job in now.jobs:
+            now = await self._focus(f"job {quote(job)}", now)
+        if job == now.job and (not now.fault or recall("stop") == str(now.stop_number)):
+            if rank in (str(worker["rank"]) for worker in now.workers):
+                now = await self._focus(f"rank {rank}", now)
+            self.selection = ChosenTensor(op, recall("tensor") or None) if op else None
+        self._restored = True
+        self.wake()
+        return now
+
+    async def _focus(self, words: str, last: Overview) -> Overview:
+        await asyncio.to_thread(self.link.look, f"focus {words}")
+        return await asyncio.to_thread(survey, self.link, last)
+
+    def _note_choices(self, now: Overview) -> None:
+        context, chosen = self.link.context, self.selection
+        self.bookmark.note(
+            job=now.job,
+            pinned=1 if context.pinned else None,
+            stop=now.stop_number or None,
+            rank=context.rank if context.HasField("rank") else None,
+            op=chosen and chosen.op,
+            tensor=chosen and chosen.tensor,
+        )
 
     def _note_stop(self, job: str, step: int) -> None:
         steps = self.seen.setdefault(job, deque(maxlen=MAX_SEEN_STOPS))

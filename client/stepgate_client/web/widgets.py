@@ -16,7 +16,13 @@ from stepgate_client.web.session import PageState
 
 PATIENCE_SECONDS = 1.0
 """After this long, a panel shows that it is waiting."""
-FAINT, RULE, BAD, HELD = "#6b7486", "#e6e9ef", "#d92d20", "#b7791f"
+# A canvas cannot use the stylesheet's colours, so these suit both a light and a dark page.
+FAINT, RULE, BAD, HELD = "#7d8698", "#8892a633", "#e5392c", "#b7791f"
+TOOLTIP: dict[str, Any] = {
+    "confine": True,
+    "backgroundColor": "var(--card)",
+    "textStyle": {"color": "var(--ink)", "fontSize": 12},
+}
 AXIS: dict[str, Any] = {
     "axisLine": {"show": False},
     "axisTick": {"show": False},
@@ -118,6 +124,9 @@ class Card:
 class Panel(Card, ABC):
     """A card that is drawn from the job's data, again whenever its `inputs` change."""
 
+    lingers = True
+    """Whether the last drawing stays, faded, while none can be made. Nothing then jumps about."""
+
     def __init__(self, session: PageState, title: str) -> None:
         super().__init__(session, title)
         with self.card:
@@ -137,12 +146,18 @@ class Panel(Card, ABC):
     async def draw(self, now: Overview) -> None:
         """Fetches and draws. A CommandError's words are shown in place of the drawing."""
 
+    def redraw(self) -> None:
+        """Draws again, even from the same inputs."""
+        self._drawn_from = None
+        self.session.wake()
+
     async def refresh(self) -> None:
         now = self.session.overview
         if not self.can_draw(now):
             self._drawn_from = None
-            if now.job == self._job and now.state in ("running", "offline") and self.body.visible:
-                self.card.classes(add="stale")  # The last stop stays, so nothing jumps about.
+            passing = now.job == self._job and now.state in ("running", "offline")
+            if passing and self.lingers and self.body.visible:
+                self.card.classes(add="stale")
             else:
                 self._say(_WHY_EMPTY[now.state])
             return
@@ -162,6 +177,9 @@ class Panel(Card, ABC):
         except ServerError:
             return  # The header says so.
         except CommandError as error:
+            if await self.session.has_left(now):
+                self._drawn_from = None
+                return  # The error is only that the job moved on meanwhile.
             self._say(str(error))
         else:
             self._say(None)

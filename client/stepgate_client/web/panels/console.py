@@ -7,7 +7,7 @@ import os
 from collections import deque
 from contextlib import suppress
 
-from nicegui import ui
+from nicegui import events, ui
 
 from stepgate_client.api.lines import is_blank, is_exit
 from stepgate_client.api.results import Result
@@ -20,6 +20,15 @@ from stepgate_common.language.command_line import MAX_LINE
 
 MAX_ENTRIES = 100
 MAX_SUGGESTIONS = 12
+TURN_SECONDS = 3.0
+"""For how long a command holds up those typed after it. A `continue` may take hours."""
+# The browser empties the line itself: the next keys may come before any answer from here.
+_SUBMIT = """e => {
+    if (e.isComposing) return;
+    emit(e.target.value);
+    e.target.value = '';
+    e.target.dispatchEvent(new Event('input'));
+}"""
 
 
 class ConsolePanel(Card):
@@ -28,6 +37,7 @@ class ConsolePanel(Card):
         session.on_result = self._log
         self._history: deque[str] = deque(maxlen=MAX_ENTRIES)
         self._back = 0
+        self._turn = asyncio.Lock()
         with self.body:
             # The outer box runs bottom to top, which keeps it scrolled to the newest entry.
             with box("scroll log") as self._scroller, box("entries") as self._entries:
@@ -36,24 +46,26 @@ class ConsolePanel(Card):
             self._input = ui.input(prefix="stepgate>").classes("prompt")
         self._input.props(f"dense borderless spellcheck=false maxlength={MAX_LINE}")
         self._input.props("aria-label=Command autocomplete=off")
-        self._input.on("keydown.enter", self._submit)
+        self._input.on("keydown.enter", self._submit, js_handler=_SUBMIT)
         # An empty line lets Tab move on, so that the keyboard is not trapped here.
         finish = "e => { if (e.target.value) { e.preventDefault(); emit(); } }"
         self._input.on("keydown.tab", self._complete, js_handler=finish)
         self._input.on("keydown.up.prevent", lambda: self._recall(1))
         self._input.on("keydown.down.prevent", lambda: self._recall(-1))
 
-    async def _submit(self) -> None:
-        line = (self._input.value or "").strip()
-        self._input.value, self._back = "", 0
+    async def _submit(self, event: events.GenericEventArguments) -> None:
+        line, self._back = str(event.args).strip(), 0
         if is_blank(line):
             return
         self._history.append(line)
         if is_exit(line):
             self._add(line, tag("pre", "Close the tab to leave. The job stays as it is."))
             return
-        self._status.show(f"{line} …")
-        await self.session.run(line)
+        async with self._turn:
+            self._status.show(f"{line} …")
+            running = asyncio.create_task(self.session.run(line))
+            await asyncio.wait([running], timeout=TURN_SECONDS)
+        await running
 
     def _recall(self, further: int) -> None:
         self._back = max(0, min(len(self._history), self._back + further))

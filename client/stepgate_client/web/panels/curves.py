@@ -24,6 +24,7 @@ from stepgate_client.web.widgets import (
     FAINT,
     HELD,
     NUMBER_FORMAT,
+    TOOLTIP,
     Chart,
     Choice,
     Markup,
@@ -52,7 +53,9 @@ _SHORT_NUMBER = "v => v && (Math.abs(v) >= 1e5 || Math.abs(v) < 1e-3) ? v.toExpo
 class CurvesPanel(Panel):
     def __init__(self, session: PageState) -> None:
         super().__init__(session, "Curves")
-        self._name, self._statistic = "loss", "mean"
+        statistic = session.bookmark.recall("statistic")
+        self._name = session.bookmark.recall("curve") or "loss"
+        self._statistic = statistic if statistic in _STATISTICS else "mean"
         self._zoom: tuple[int, int] | None = None
         self._step: int | None = None
         self._series: list[Row] = []
@@ -79,10 +82,12 @@ class CurvesPanel(Panel):
 
     def _pick_name(self, name: str) -> None:
         self._name = name
-        self.session.wake()
+        self.session.bookmark.note(curve=name)
+        self.redraw()  # If it cannot be drawn, the list must go back to the one that is.
 
     def _pick_statistic(self, statistic: str) -> None:
         self._statistic = statistic
+        self.session.bookmark.note(statistic=statistic)
         self.session.wake()
 
     def _zoomed(self, event: Any) -> None:
@@ -116,13 +121,19 @@ class CurvesPanel(Panel):
         for name in dict.fromkeys((self._name, "loss", "step_time")):
             with suppress(CommandError):
                 return name, await self._plot(now, name)
+        if step := now.stop["step"]:
+            raise CommandError(
+                f"The job is at step {step:,}, but this server has seen none of its steps finish. "
+                "Curves begin with the first that it sees."
+            )
         raise CommandError("No step has finished yet.")
 
     async def draw(self, now: Overview) -> None:
         if now.job != self._job:
             self._zoom = self._step = None
         name, result = await self._curves(now)
-        self._names.offer({each: one_line(each) for each in result["recorded"]["names"]}, name)
+        names = *result["recorded"]["names"], name
+        self._names.offer({each: one_line(each) for each in names}, name, least=1)
         statistics = _STATISTICS if name in result["recorded"]["watched"] else ()
         self._statistics.offer({each: each for each in statistics}, self._statistic)
         series = shown = result["series"]
@@ -136,7 +147,9 @@ class CurvesPanel(Panel):
         lines = [_line(one, one["rank"] in blamed, now.stop["rank"]) for one in series]
         self._show_chart(now, series, lines)
         peaks = {one["name"]: peak_note(one) for one in shown}
+        instead = f"This is {name}: there is no curve of {self._name}."
         self._legend.show(
+            tag("b.instead", instead) if name != self._name else None,
             *(
                 tag(
                     "span",
@@ -162,7 +175,7 @@ class CurvesPanel(Panel):
         dots = {"type": "scatter", "name": "NaN or Inf", "data": bad, "color": BAD, "symbolSize": 6}
         self._chart.show(
             grid={"left": 56, "right": 20, "top": 22, "bottom": 40},
-            tooltip={"trigger": "axis", "confine": True, ":valueFormatter": NUMBER_FORMAT},
+            tooltip={**TOOLTIP, "trigger": "axis", ":valueFormatter": NUMBER_FORMAT},
             dataZoom=[
                 {"type": "inside", **zoom},
                 {"type": "slider", "height": 12, "bottom": 4, "showDataShadow": False, **zoom},
@@ -256,7 +269,7 @@ def _line(series: Row, blamed: bool, focus: int) -> dict[str, Any]:
     """A line is named for its rank, so that none of the job's text reaches the chart."""
     rank = series["rank"]
     if rank is None:
-        color = FAINT if series["name"] == "median" else "#b9c0cc"
+        color = FAINT if series["name"] == "median" else "#8892a688"
     else:
         color = BAD if blamed else COLORS[rank % len(COLORS)]
     values = [None if isinstance(value, str) else value for value in series["values"]]

@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from stepgate_client.api.errors import CommandError
 from stepgate_client.render.markup import Html, classes, tag
+from stepgate_client.render.reports import stack_headline
 from stepgate_client.web.overview import Overview, Row
 from stepgate_client.web.session import PageState
 from stepgate_client.web.widgets import Markup, Panel
@@ -28,14 +29,26 @@ class FramesPanel(Panel):
         self.session.wake()
 
     def can_draw(self, now: Overview) -> bool:
-        failed = now.state == "ended" and any(each.get("frames") for each in now.findings)
-        return now.readable or failed or now.state == "hung"
+        left = any(each.get("frames") or each.get("stacks") for each in now.findings)
+        return now.readable or now.state == "hung" or (now.state == "ended" and left)
 
     def inputs(self, now: Overview) -> object:
-        return now.place, self.session.frame, self.session.edits, list(self._open)
+        return now.version, self.session.frame, list(self._open), self._kept_stacks(now)
+
+    def _kept_stacks(self, now: Overview) -> list[Row]:
+        """Where the ranks were at a hang or a crash: by the finding shown, or else the first."""
+        findings = self.session.finding or {}, *now.findings
+        return next((each["stacks"] for each in findings if each.get("stacks")), [])
 
     async def draw(self, now: Overview) -> None:
-        frames = (await self.session.look("bt"))["stacks"][1:]
+        try:
+            frames = (await self.session.look("bt"))["stacks"][1:]
+        except CommandError:
+            if not (stacks := self._kept_stacks(now)):
+                raise
+            self._frames.show()
+            self._variables.show(map(_kept_stack, stacks))
+            return
         self._frames.show(map(_frame, range(len(frames)), frames))
         variables = (await self.session.look("locals"))["locals"] if frames else []
         rows = [{"name": v["name"], "detail": v["value"], "bad": v.get("bad")} for v in variables]
@@ -71,11 +84,20 @@ class FramesPanel(Panel):
         return await self._listed(path, parts) if parts else [tag("pre", whole["detail"])]
 
 
+def _kept_stack(stack: Row) -> Html:
+    calls = (tag("div.call", _call(at), title=at["text"]) for at in stack["frames"])
+    return tag("div.kept", tag("p.title", f"Stack of {stack_headline(stack)}"), calls)
+
+
+def _call(row: Row) -> list[Html]:
+    place = f"{PurePath(row['file']).name}:{row['line']}"
+    return [tag("span.name", row["function"]), tag("span.faint", place)]
+
+
 def _frame(number: int, row: Row) -> Html:
     return tag(
         f"div.call{classes(chosen=row['chosen'])}",
-        tag("span.name", row["function"]),
-        tag("span.faint", f"{PurePath(row['file']).name}:{row['line']}"),
+        _call(row),
         data_pick=number,
         tabindex=0,
     )

@@ -42,12 +42,12 @@ class GraphPanel(Panel):
             self.session.wake()
 
     def inputs(self, now: Overview) -> object:
-        return now.place, self.session.edits, self._open, self.session.selection
+        return now.version, self._open, self.session.selection
 
     async def draw(self, now: Overview) -> None:
         if (now.job, now.fault) != self._fault:
             self._fault, self._open = (now.job, now.fault), None
-        if (wanted := (now.place, self.session.edits, self._open)) != self._fetched:
+        if (wanted := (now.version, self._open)) != self._fetched:
             await self._fetch()
             self._fetched = wanted
         chosen = self.session.selection.op if self.session.selection else now.stop["op"]

@@ -17,6 +17,8 @@ MAX_NUMBERED = 96
 
 
 class RanksPanel(Panel):
+    lingers = False  # A server that goes away may have released its ranks.
+
     def __init__(self, session: PageState) -> None:
         super().__init__(session, "Ranks")
         with self.bar:
