@@ -42,7 +42,7 @@ def advise(node: Node, made: TensorStats, index: NodeIndex, stats: StatsOf) -> A
         _uninitialised(inputs, index)
         or _nothing_counted(node, kind, inputs, index, stats)
         or _infinite_input(kind, inputs)
-        or _outside_domain(node, kind, inputs)
+        or _outside_domain(node, kind, made, inputs)
         or _overflow(kind, made, inputs)
         or Advice("", "Check the range of the op's inputs.")
     )
@@ -125,7 +125,9 @@ def _infinite_input(kind: str, inputs: Sequence[TensorStats]) -> Advice | None:
     return Advice(reason, "Keep masked entries out of this op: 0 × Inf and Inf - Inf are NaN.")
 
 
-def _outside_domain(node: Node, kind: str, inputs: Sequence[TensorStats]) -> Advice | None:
+def _outside_domain(
+    node: Node, kind: str, made: TensorStats, inputs: Sequence[TensorStats]
+) -> Advice | None:
     first, last = inputs[0], inputs[-1]
     with_zero = next((each for each in reversed(inputs) if each.zeros), None)
     if node.role is Role.BACKWARD and with_zero and not _only_scales(kind):
@@ -140,7 +142,9 @@ def _outside_domain(node: Node, kind: str, inputs: Sequence[TensorStats]) -> Adv
         if kind == "log":
             fix += ", or compute the loss from the logits with a built-in cross-entropy"
         return Advice(_share(first.zeros, first, "inputs", "0"), fix + ".")
-    if kind in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow") and first.negatives:
+    # A negative input makes a NaN and never an Inf, but for log1p(-1).
+    by_sign = first.negatives and (made.nan or kind == "log1p")
+    if kind in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow") and by_sign:
         return Advice(
             _share(first.negatives, first, "inputs", "negative"), "Clip the input at 0 or above."
         )

@@ -60,6 +60,22 @@ def test_a_nan_is_traced_to_its_op_and_line_inside_a_loop(sess, agent):
     assert "negative" in found[0].message
 
 
+@pytest.mark.parametrize(("exponent", "cause"), [(2.0, "overflow"), (0.5, "negative")])
+def test_a_negative_base_is_blamed_only_for_a_nan(sess, agent, exponent, cause):
+    w = tf.Variable([-1e30, 2.0])
+    train = tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(tf.pow(w, exponent)))
+    sess.run(w.initializer)
+    found = []
+
+    def explain(frame):
+        inspector = agent.inspect()
+        found.append(inspector.finding(inspector.origin(agent.sentinels.bad)))
+
+    agent.at["before_update"] = explain
+    sess.run(train)
+    assert cause in found[0].message
+
+
 def test_each_op_that_did_not_run_says_why(sess, agent):
     w = tf.Variable(1.0, name="w")
     middle = tf.exp(tf.square(w, name="upstream"), name="middle")

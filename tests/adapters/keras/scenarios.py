@@ -173,6 +173,12 @@ def stays_grouped(address):
     return same and (counted.alone <= 3 + 4 + 3 or keras.backend.backend() == "torch")
 
 
+def wide(address):
+    """A kernel too large to fetch whole, so that the backend summarises it."""
+    model = keras.Sequential([keras.Input([6]), layers.Dense(2**14, name="wide"), layers.Dense(1)])
+    return finite(fit(model, data(), [DebugCallback(address)]))
+
+
 def connected(address):
     """Three fits, with our callback added by itself, given as well, and in a CallbackList."""
     stepgate.connect(address)

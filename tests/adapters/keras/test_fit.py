@@ -100,6 +100,15 @@ def stays_grouped(console):
     return True
 
 
+def wide(console):
+    console("step")
+    before = console.tensor("wide/kernel")
+    console("step")
+    (row,) = console("layers wide/kernel")["layers"]
+    assert row["norm"] == pytest.approx(np.linalg.norm(before), 1e-4)
+    return True
+
+
 def connected(console):
     stop = console("epoch 3")["stop"]
     assert (stop["epoch"], stop["step"], stop["run"]) == (3, *[3 * STEPS_PER_EPOCH] * 2)
@@ -137,6 +146,7 @@ def test_fit(lab, backend):
     checks = (
         healthy,
         stays_grouped,
+        wide,
         *faults,
         dropped,
         always_dropped,

@@ -19,7 +19,8 @@ def figures(ops: Any, values: Any) -> list[Any]:
     largest = ops.max(ops.abs(safe))
     scale = ops.where(largest > 0, largest, 1.0)
     unit, ones = safe / scale, ops.where(finite, ops.ones_like(values), 0.0)
-    mean = ops.sum(unit) / ops.clip(ops.sum(ones), 1.0, None)
+    count = ops.sum(ones)
+    mean = ops.sum(unit) / ops.where(count > 0, count, 1.0)
     tests = (ops.isnan(values), values == math.inf, values == -math.inf, values == 0, safe < 0)
     return [
         *(ops.sum(test) for test in tests),
