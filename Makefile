@@ -37,7 +37,7 @@ test-oldest test-newest: test-%:
 	.versions/$*/bin/stepgate demo < /dev/null | grep 'rank 2 · step 37 · forward · loss/Log'
 	.versions/$*/bin/python -m pytest -n 2 $(VERSION_TESTS)
 
-bench: .venv/dev.stamp .venv/dev-frameworks.stamp
+bench: .venv/dev.stamp .venv/dev-frameworks.stamp .venv/dev-stacks.stamp
 	$(BIN)/python -m benchmarks $(CASES)
 
 test-browser: .venv/dev.stamp

@@ -1,5 +1,6 @@
 """Interleaved measurement, and the figures that come of it."""
 
+import math
 import random
 import statistics
 import time
@@ -12,12 +13,12 @@ class Figure:
     name: str
     value: float
     unit: str = "×"
-    quartiles: tuple[float, float] | None = None
+    spread: tuple[float, float] | None = None
     most: float | None = None
     least: float | None = None
 
     def row(self) -> str:
-        spread = " to ".join(map(_number, self.quartiles or ()))
+        spread = " to ".join(map(_number, self.spread or ()))
         target = ""
         if self.most is not None:
             target = f"≤ {self.most:g}{self.unit}" + ", **missed**" * (self.value > self.most)
@@ -27,6 +28,8 @@ class Figure:
 
 
 def _number(value: float) -> str:
+    if 0.9 < value < 1.2:
+        return f"{value:.3f}"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -37,6 +40,17 @@ def ratio(
     low, _, high = statistics.quantiles([a / b for a, b in zip(over, under, strict=False)])
     value = statistics.median(over) / statistics.median(under)
     return Figure(name, value, "×", (low, high), **target)
+
+
+def turn_ratio(
+    name: str, over: Sequence[float], under: Sequence[float], **target: float | None
+) -> Figure:
+    """The median of the turn-by-turn ratios, with its 95% interval from their order alone."""
+    ratios = sorted(a / b for a, b in zip(over, under, strict=True))
+    outside = max(0, math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1)
+    return Figure(
+        name, statistics.median(ratios), "×", (ratios[outside], ratios[~outside]), **target
+    )
 
 
 def interleave(

@@ -23,7 +23,7 @@ def peak_memory(lab: Lab, rounds: int) -> Iterator[Figure]:
 def _peak(lab: Lab, size: str, variant: str) -> int:
     """Return the most kilobytes that a job held."""
     server = lab.server("--no-hold")
-    trainer = Trainer(lab, "large", size, variant, server.address, steady=False)
+    trainer = Trainer(lab, "large", size, variant, server.address)
     for _ in range(2):
         trainer.train(1)
     (process,) = trainer.processes

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks import tfdbg_server
-from benchmarks.figures import Figure, interleave, ratio
+from benchmarks.figures import Figure, interleave, turn_ratio
 from benchmarks.trainer import Trainer
 from tests.support.processes import Console, Lab, eventually
 
-ROUND_SECONDS = 0.3
-"""Longer than the agent's batch interval, so that every round pays for sending summaries."""
+TURN_SECONDS = 0.03
+"""Short, so that the machine's speed changes little between one variant's turn and another's."""
+_WARM_STEPS = 20
+"""Imports, compilation, and the first steps, which are all sampled."""
 
 # Each case's target, and its other comparisons: (label, variant, baseline, target).
 _TENSORFLOW = [
@@ -25,12 +27,14 @@ _TORCH = [
 _JAX = [("peer: `jax_debug_nans`", "debug-nans", "plain", None)]
 _KERAS = [("peer: `TerminateOnNaN`", "terminate-on-nan", "plain", None)]
 CASES = {
-    "graph-small": (1.15, [("armed over TensorFlow", "armed", "tensorflow", 0.75), *_TENSORFLOW]),
+    "graph-small": (1.12, [("armed over TensorFlow", "armed", "tensorflow", 0.75), *_TENSORFLOW]),
     "graph-medium": (1.02, [("armed over TensorFlow", "armed", "tensorflow", 1.25), *_TENSORFLOW]),
     "torch-small": (1.25, _TORCH),
-    "torch-medium": (1.03, _TORCH),
-    "torch-transformer": (1.07, _TORCH),
-    "ddp-medium": (1.05, []),
+    "torch-medium": (1.02, _TORCH),
+    "torch-transformer": (1.02, _TORCH),
+    "ddp-medium": (1.02, []),
+    **{f"gpt-{name}": (1.03, _TORCH[:1]) for name in ("fsdp", "inductor", "trainer")},
+    "gpt-tp": (1.03, []),  # `detect_anomaly` raises on its tensors.
     "jax-small": (1.3, _JAX),
     "jax-medium": (1.03, _JAX),
     "tensorflow-medium": (
@@ -40,10 +44,12 @@ CASES = {
     "keras-medium": (1.03, _KERAS),
     "keras-grouped": (1.03, _KERAS),
 }
+_TWO_RANKS = ("ddp-medium", "gpt-fsdp", "gpt-tp")
 _MODULES = {
     "graph": "graph",
     "torch": "pytorch",
     "ddp": "pytorch",
+    "gpt": "gpt",
     "jax": "jitted",
     "tensorflow": "tape",
     "keras": "fit",
@@ -58,7 +64,7 @@ def armed_server(lab: Lab) -> tuple[str, Console]:
     return server.address, console
 
 
-def measure(case: str, lab: Lab, rounds: int) -> Iterator[Figure]:
+def measure(case: str, lab: Lab, turns: int) -> Iterator[Figure]:
     framework, size = case.split("-")
     target, others = CASES[case]
     address, console = armed_server(lab)
@@ -71,25 +77,26 @@ def measure(case: str, lab: Lab, rounds: int) -> Iterator[Figure]:
             size,
             variant,
             peer if variant.startswith("tfdbg") else address,
-            ranks=2 if framework == "ddp" else 1,
+            ranks=2 if case in _TWO_RANKS else 1,
         )
         for variant in dict.fromkeys(variants)
     }
-    contenders = {}
     for trainer in trainers.values():
-        trainer.train(20)  # Imports, compilation, and the first steps, which are all sampled.
-    for variant, trainer in trainers.items():
-        contenders[variant] = partial(
-            trainer.train, max(3, round(ROUND_SECONDS / trainer.train(10)))
-        )
-    times = interleave(contenders, rounds)
+        trainer.train(_WARM_STEPS)
+    contenders = {
+        variant: partial(trainer.train, max(1, round(TURN_SECONDS / trainer.train(5))))
+        for variant, trainer in trainers.items()
+    }
+    times = interleave(contenders, turns)
 
     (job,) = console("jobs")["jobs"]
-    eventually(lambda: console("jobs")["jobs"][0]["step"] > 30)
+    eventually(lambda: console("jobs")["jobs"][0]["step"] > _WARM_STEPS)
     if job["state"] != "running" or console("findings")["findings"]:
         raise SystemExit(f"The armed job did not simply train:\n{console('findings')}")
     alone = f"{statistics.median(times['plain']) * 1000:.3g} ms alone"
-    yield ratio(f"**{case}**, armed ({alone})", times["armed"], times["plain"], most=target)
-    yield ratio("control: plain over plain", times["control"], times["plain"])
+    # A median leaves out what is done in few steps, such as a sample of the layers.
+    total = f"{sum(times['armed']) / sum(times['plain']):.2f}× over all turns"
+    yield turn_ratio(f"**{case}** ({alone}; {total})", times["armed"], times["plain"], most=target)
+    yield turn_ratio("control: plain over plain", times["control"], times["plain"])
     for label, variant, baseline, most in others:
-        yield ratio(label, times[variant], times[baseline], most=most)
+        yield turn_ratio(label, times[variant], times[baseline], most=most)

@@ -17,7 +17,7 @@ STEPS = 3
 def measure(lab: Lab, rounds: int) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         trainers = {
-            variant: Trainer(lab, "pytorch", "transformer", variant, folder, steady=False)
+            variant: Trainer(lab, "pytorch", "transformer", variant, folder)
             for variant in ("plain", "control", "traced")
         }
         for trainer in trainers.values():

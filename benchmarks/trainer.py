@@ -13,9 +13,6 @@ from pathlib import Path
 from tests.support.processes import ROOT, Lab, Process
 
 ANSWER_SECONDS = 300
-# Left alone, glibc gives memory back at every step in some processes and not in others, which
-# moves a step's time by a third.
-STEADY_MALLOC = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25}
 ONE_THREAD = {
     "OPENBLAS_NUM_THREADS": 1,
     "MKL_NUM_THREADS": 1,
@@ -45,8 +42,6 @@ class Trainer:
         variant: str,
         address: str,
         ranks: int = 1,
-        *,
-        steady: bool = True,
     ) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -56,7 +51,6 @@ class Trainer:
                 *("-m", __name__, workload, size, variant, address),
                 env={
                     **ONE_THREAD,
-                    **(STEADY_MALLOC if steady else {}),
                     **group,
                     "RANK": rank,
                     "WORLD_SIZE": ranks,
@@ -70,8 +64,8 @@ class Trainer:
         ]
 
     def wait_until_built(self) -> None:
+        self.begin(0)
         for process in self.processes:
-            print(0, file=process.popen.stdin, flush=True)
             next_line(process)
 
     def peak_memory(self) -> int:
@@ -79,10 +73,13 @@ class Trainer:
         status = Path(f"/proc/{self.processes[0].popen.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
-    def train(self, steps: int) -> float:
-        """Return the seconds that one step took, on average."""
+    def begin(self, steps: int) -> None:
         for process in self.processes:
             print(steps, file=process.popen.stdin, flush=True)
+
+    def train(self, steps: int) -> float:
+        """Return the seconds that one step took, on average."""
+        self.begin(steps)
         return max(float(next_line(process)) for process in self.processes) / steps
 
 
