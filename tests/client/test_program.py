@@ -120,14 +120,18 @@ def test_the_demo_finds_the_bug_and_leaves_no_process(tmp_path):
 def test_the_demo_ends_when_its_job_never_joins():
     code = (
         "import importlib, sys; demo = importlib.import_module('stepgate_client.cli.demo');"
-        "demo._job_command = lambda: [sys.executable, '-c', 'pass'];"
+        "vars(demo._DEMOS['graph'])['launch'] = lambda _: ([sys.executable, '-c', 'pass'], None);"
         "import stepgate_client.__main__"
     )
     done = run(sys.executable, "-c", code, "demo")
     assert done.returncode == 1 and "ended before the hunt" in done.stderr
 
 
-def test_the_demo_says_what_to_install():
-    code = "import sys; sys.modules['mpi4py'] = None; import stepgate_client.__main__"
-    done = run(sys.executable, "-c", code, "demo")
-    assert done.returncode == 1 and ".[demo]" in done.stderr
+@pytest.mark.parametrize(
+    ("demo", "module", "advice"),
+    [("graph", "mpi4py", ".[demo]"), ("torch", "torch", "pip install")],
+)
+def test_the_demo_says_what_to_install(demo, module, advice):
+    code = f"import sys; sys.modules[{module!r}] = None; import stepgate_client.__main__"
+    done = run(sys.executable, "-c", code, "demo", demo)
+    assert done.returncode == 1 and advice in done.stderr

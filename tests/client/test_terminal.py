@@ -1,5 +1,6 @@
 """The interactive console, in a pseudo-terminal."""
 
+import re
 import signal
 
 import pytest
@@ -45,6 +46,28 @@ def test_completion_history_notices_and_leaving(address):
         assert terminal.text.count("Held") == 4
         assert "stays held" in terminal.text
         assert "step 5" in other.execute("wait --timeout 0").status
+
+
+def test_the_bottom_line_follows_a_running_job(address):
+    def follows(terminal):
+        steps = set()
+
+        def has_changed():
+            steps.update(re.findall(r"running.*step (\d+)", terminal.screen.display[-1]))
+            return len(steps) > 2
+
+        terminal.until(has_changed)
+
+    with Terminal(*STEPGATE, "attach", address) as first:
+        first.enter("continue")
+        follows(first)
+        with Terminal(*STEPGATE, "attach", address) as at_its_prompt:
+            follows(at_its_prompt)
+        first.send(CTRL_C)
+        first.shows(r"(?s)continue.*Held")
+        first.prompts()
+        first.until(lambda: "held" in first.screen.display[-1])
+        assert sum("running" in row for row in first.screen.display) == 0
 
 
 def test_ctrl_c_pauses_and_a_second_offers_to_end_the_job(address):

@@ -36,6 +36,16 @@ def test_the_readme_shows_the_real_demo(lab):
     assert re.sub(r"mean \S+", "", shown) in re.sub(r"mean \S+", "", printed)
 
 
+def test_the_page_on_nans_shows_the_real_torch_demo(lab):
+    def without_floats(text):
+        return re.sub(r"\d+\.\d+|^step .*\n", "", text, flags=re.M)
+
+    printed = without_floats(lab.start("stepgate", "demo", "torch", cwd=ROOT).finish())
+    for line, shown in exchanges("nan.md"):
+        assert f"stepgate> {line}\n{without_floats(shown)}" in printed
+    assert "data.prompts[333]  list of 20" in printed
+
+
 def test_the_python_clients_examples_run(lab):
     server = lab.server()
     lab.python(ROOT / "examples" / "digits.py", "--debugger", server.address)

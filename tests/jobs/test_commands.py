@@ -135,6 +135,7 @@ def test_no_command_prints_more_than_a_screen_of_5000_tensors(held, line):
 def test_lt_folds_by_scope_and_opens_one(held):
     listing = held("lt")
     assert listing["listing"]["total"] > 5000
+    assert [row["name"] for row in listing["tensors"][:2]] == ["x:0", "loss:0"]
     assert {row["name"]: row["count"] for row in listing["tensors"]}["block*"] == 5000
     assert len(held("lt block_7")["tensors"]) == 5
     assert len(held("lt --all")["tensors"]) == listing["listing"]["total"]
@@ -166,7 +167,7 @@ def test_completion_offers_commands_flags_filters_and_names(held):
 
 
 def test_no_line_however_mangled_fails_inside_the_server(held):
-    looking = [c for c in COMMANDS.values() if c.group in ("look", "explain", "console")]
+    looking = [c for c in COMMANDS.values() if c.group in ("inspection", "explain", "console")]
     pieces = ["x", "w:0", "-1", "1e999", "9" * 30, "..", "__import__('os')", "x[::0]", "(a+)+$"]
     pieces += ["x.T", "odd_graph.py:0", "set", *"[]`'*(é²\0=\\"]
     rng = random.Random(0)

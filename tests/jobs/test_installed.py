@@ -46,6 +46,7 @@ def test_a_wheel_without_extras_debugs_one_worker_and_with_them_runs_the_demo(la
 
     install(python, f"{wheel}[demo]")
     assert "rank 2 · step 37" in lab.start(stepgate, "demo", **plain).finish()
+    assert list(tmp_path.rglob("stepgate_client/examples/torch_fsdp.py"))
 
 
 @pytest.mark.slow

@@ -24,6 +24,12 @@ def test_with_no_input_the_job_runs_to_its_end_and_findings_are_printed(lab):
     assert "exception  rank 0 · step 3" in process.stderr
 
 
+def test_a_finding_that_the_console_showed_is_not_printed_again(lab):
+    process = lab.start(STEPGATE, "run", "-c", "continue", "--", *JOB, "raise")
+    assert process.wait() == 1
+    assert (process.stdout + process.stderr).count("exception  rank 0 · step 3") == 1
+
+
 def test_an_ignored_finding_is_not_printed(lab, tmp_path):
     (tmp_path / "pyproject.toml").write_text('tool.stepgate.ignore = ["exception"]')
     process = lab.start(*RUN, *JOB, "raise", cwd=tmp_path)

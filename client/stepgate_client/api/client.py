@@ -43,8 +43,8 @@ class Client:
     def execute(self, line: str, *, timeout: float | None = None) -> Result:
         """Runs one console command, and raises CommandError if it fails.
 
-        A move returns at the next stop. After `timeout` seconds it raises ServerError instead,
-        and the job goes on.
+        `step`, `continue` and the like return at the next stop. After `timeout` seconds it raises
+        ServerError instead, and the job goes on.
         """
         result = self._connection.finish(line, self._connection.start(line, timeout=timeout))
         if result.error:

@@ -86,6 +86,10 @@ class Connection:
             pending: PendingCommand = self._stub.Execute.future(request, timeout=timeout)
         return pending
 
+    def ask_status(self) -> PendingCommand:
+        """Asks for the status line alone. It leaves the console's state as it is."""
+        return self.start("", timeout=COMPLETE_SECONDS)
+
     def finish(self, line: str, pending: PendingCommand) -> Result:
         """Waits for a command, and writes the files that it asks for. It may have failed."""
         try:
@@ -144,7 +148,7 @@ class Connection:
         return Subscription(self, stream)
 
     def saw(self, notice: Notice) -> None:
-        """Records that the user has seen a notice, so that the next move starts from its stop."""
+        """Records that the user has seen a notice, so the next command starts from its stop."""
         with self._lock:
             if notice.job == self._context.job:
                 self._context.stop = max(self._context.stop, notice.stop)

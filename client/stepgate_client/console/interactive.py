@@ -11,16 +11,18 @@ import shutil
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.utils import is_dumb_terminal
 
 from stepgate_client.api.connection import Connection
 from stepgate_client.api.lines import is_blank, is_exit, split_redirect
 from stepgate_client.api.results import Result
+from stepgate_client.console.bottom_line import BottomLine
 from stepgate_client.console.editing import line_editor
 from stepgate_client.console.listener import attached
 from stepgate_client.console.news import News
@@ -106,6 +108,7 @@ class Console:
                 status = self.news.status
                 if blocks := self.news.take(self._connection):
                     await run_in_terminal(partial(self.output.blocks, blocks))
+                self.news.refresh_status(self._connection)
                 if self.news.status != status:
                     editor.app.invalidate()
                 await asyncio.sleep(POLL_SECONDS)
@@ -136,13 +139,16 @@ class Console:
         """Waits for a command, and answers Ctrl-C. Returns False to give the command up."""
         presses: list[None] = []
         pause = None
-        with handling([signal.SIGINT], lambda: presses.append(None)):
+        with handling([signal.SIGINT], lambda: presses.append(None)), closing(BottomLine()) as line:
             while not done.wait(POLL_SECONDS) and len(presses) < 2:
                 if self.closed:
                     return done.wait(CLOSING_SECONDS)
                 self.output.blocks(
                     self.news.take(self._connection, older_than=NOTICE_DELAY_SECONDS)
                 )
+                self.news.refresh_status(self._connection)
+                if self.news.state == "running" and not is_dumb_terminal():
+                    line.draw(self.news.status)
                 if presses and pause is None:
                     self._just_interrupted = True
                     self.output.say(" Pausing. Press Ctrl-C again to end the job.", "dim")

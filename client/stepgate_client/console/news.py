@@ -5,19 +5,26 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from stepgate_client.api.blocks import Block
 from stepgate_client.api.connection import Connection
 from stepgate_client.api.results import Notice, Result
 from stepgate_client.console.listener import SERVER_BACK, SERVER_LOST
+from stepgate_common.errors import StepgateError
 from stepgate_common.findings import identity
+
+if TYPE_CHECKING:
+    from stepgate_client.api.connection import PendingCommand
 
 # The event of a line printed by a job that this console launched.
 JOB_OUTPUT = "output"
 MAX_WAITING = 1000
-# A move's result and the notices of its stop travel apart, but no further apart than this.
+# A command's result and the notices of its stop travel apart, but no further apart than this.
 ECHO_SECONDS = 5.0
+STATUS_SECONDS = 0.5
 _STATES = {"held": "held", "hung": "held", "running": "running"}
 
 
@@ -31,9 +38,25 @@ class News:
         self._job = ""
         self._waiting: deque[tuple[float, Notice]] = deque(maxlen=MAX_WAITING)
         self._shown: dict[Hashable, float] = {}
+        self._asked: PendingCommand | None = None
+        self._asked_at = 0.0
 
     def post(self, notice: Notice) -> None:
         self._waiting.append((time.monotonic(), notice))
+
+    def refresh_status(self, connection: Connection) -> None:
+        """Follows a running job's step, of which no notice tells. It never waits."""
+        if self.state != "running":
+            self._asked = None
+        elif self._asked is None:
+            if time.monotonic() - self._asked_at >= STATUS_SECONDS:
+                self._asked_at = time.monotonic()
+                with suppress(StepgateError):
+                    self._asked = connection.ask_status()
+        elif self._asked.done():
+            asked, self._asked = self._asked, None
+            if not asked.cancelled() and asked.exception() is None:
+                self.status = asked.result().status or self.status
 
     def will_show(self, result: Result, connection: Connection) -> None:
         """Marks the stop and the findings in a result as known."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import TextIO
 
 from stepgate_client.api.blocks import Block
@@ -12,6 +12,7 @@ from stepgate_client.api.errors import CommandError
 from stepgate_client.api.files import replacing
 from stepgate_client.api.results import Result
 from stepgate_client.render.terminal import render, render_message, screen_of
+from stepgate_common.findings import identity
 
 PROMPT = "stepgate> "
 
@@ -23,6 +24,7 @@ class ConsoleOutput:
         self._as_json = as_json
         self._stdout = sys.stdout
         self._stderr = sys.stderr
+        self.shown_findings: set[Hashable] = set()
 
     def result(self, result: Result, file: str | None = None) -> bool:
         """Shows a result and copies it to `file`. Returns whether all went well."""
@@ -41,6 +43,11 @@ class ConsoleOutput:
         return not result.error
 
     def blocks(self, blocks: Iterable[Block]) -> None:
+        blocks = list(blocks)
+        for block in blocks:
+            if block.kind == "findings" and isinstance(block.data, list):
+                rows = (row for row in block.data if isinstance(row, dict))
+                self.shown_findings.update(map(identity, rows))
         _print(render(blocks, screen_of(self._stdout)), self._stdout)
 
     def say(self, message: str, style: str = "") -> None:

@@ -73,6 +73,7 @@ class _AttendedJob:
         self._address, self._job, self._monitor = address, job, monitor
         self._endings = 0
         """How many signals have told the job to end."""
+        self._shown_by_console: set[Hashable] = set()
 
     def passing_signals(
         self, leave: Callable[[], object] = lambda: None
@@ -100,6 +101,7 @@ class _AttendedJob:
         ):
             if self._endings:
                 return
+            self._shown_by_console = console.output.shown_findings
             self._job.on_exit(console.close)
             console.execute("wait")
             if not console.closed:
@@ -135,10 +137,12 @@ class _AttendedJob:
                     if select.select([over], [], [], POLL_SECONDS / 4)[0] or self._endings:
                         return
                 if not self._endings:
-                    run_commands(connection, expanded(), ConsoleOutput(), echo=True)
+                    output = ConsoleOutput()
+                    self._shown_by_console = output.shown_findings
+                    run_commands(connection, expanded(), output, echo=True)
 
     def see_out(self) -> None:
-        """Lets every job run, and prints each finding once its consequences have had time."""
+        """Lets every job run, and prints each new finding once its consequences have had time."""
         job, monitor = self._job, self._monitor
         first_seen: dict[Hashable, float] = {}
         shown: set[Hashable] = set()
@@ -150,7 +154,11 @@ class _AttendedJob:
                     key = name, identity(finding)
                     if key not in shown and now - first_seen.setdefault(key, now) >= older_than:
                         shown.add(key)
-                        print_findings([finding], sys.stderr)
+                        if identity(finding) in self._shown_by_console:
+                            # The same finding in a later job of the command is news.
+                            self._shown_by_console.remove(identity(finding))
+                        else:
+                            print_findings([finding], sys.stderr)
 
         endings = 0
         while not job.exited.is_set():

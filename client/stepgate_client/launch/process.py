@@ -49,13 +49,13 @@ class LaunchError(StepgateError):
         self.status = 127 if isinstance(error, FileNotFoundError) else 126
 
 
-def job_environment(address: str) -> dict[str, str]:
-    """This process's environment, with what makes a script report to `address`."""
+def job_environment(address: str, base: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """An environment, with what makes a script report to `address`."""
     worker = find_spec("stepgate")
     assert worker and worker.origin
     bootstrap = str(Path(worker.origin).parent / "_bootstrap")
-    path = os.pathsep.join(filter(None, [bootstrap, os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "STEPGATE_ADDRESS": address, "PYTHONPATH": path}
+    path = os.pathsep.join(filter(None, [bootstrap, base.get("PYTHONPATH")]))
+    return {**base, "STEPGATE_ADDRESS": address, "PYTHONPATH": path}
 
 
 def breakpoint_variables() -> dict[str, str]:

@@ -34,7 +34,7 @@ async def execute(hub: Hub, request: ExecuteRequest) -> ExecuteResponse:
     call = Call(hub, response.context)
     call.rows = min(request.rows or call.rows, _MAX_SCREEN)
     call.columns = min(request.columns or call.columns, _MAX_SCREEN)
-    attends = True
+    attends = bool(request.line)
     try:
         if tokens := list[str](split(request.line)):
             command = find_command(tokens[0])

@@ -12,7 +12,16 @@ from stepgate_server.commands.blocks import Block
 if TYPE_CHECKING:
     from stepgate_server.commands.call import Call
 
-GROUPS = ("move", "break", "look", "python", "explain", "many workers", "change", "console")
+GROUPS = (
+    "execution",
+    "break",
+    "inspection",
+    "python",
+    "explain",
+    "many workers",
+    "change",
+    "console",
+)
 Handler = Callable[["Call"], Awaitable[Sequence[Block]]]
 
 

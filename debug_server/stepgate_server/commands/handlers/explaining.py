@@ -188,9 +188,9 @@ async def findings(call: Call) -> list[Block]:
     """List what has gone wrong in the job, root cause first, and then any warnings."""
     job = call.job()
     shown, more = call.page(job.findings, _FINDING_LINES)
-    found = views.findings_block(shown, "" if job.findings else "No findings.")
+    none = "No findings, but there are warnings." if job.warnings else "No findings."
     return [
-        found,
+        views.findings_block(shown, "" if job.findings else none),
         views.findings_block(job.warnings, key="warnings"),
         *more,
         *views.saved_note(job),

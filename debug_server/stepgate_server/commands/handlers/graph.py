@@ -35,7 +35,7 @@ def _controls(index: NodeIndex, node: Node) -> list[Node]:
 
 @command(
     "ni node_info",
-    "look",
+    "inspection",
     "OP",
     options=[
         Option("-a --attributes", "Add the op's settings."),
@@ -122,7 +122,7 @@ def _tree(call: Call, key: str, root: Node, neighbours: Neighbours) -> list[Bloc
 
 @command(
     "li list_inputs",
-    "look",
+    "inspection",
     "OP",
     options=_TREE,
     examples=["li loss", "li -r -d 3 -t loss"],
@@ -141,7 +141,7 @@ async def li(call: Call) -> list[Block]:
 
 @command(
     "lo list_outputs",
-    "look",
+    "inspection",
     "OP",
     options=_TREE,
     examples=["lo x", "lo -r dense/kernel"],
@@ -163,7 +163,7 @@ async def lo(call: Call) -> list[Block]:
     return _tree(call, "outputs", index.node(call.words[0]), readers)
 
 
-@command("ri run_info", "look", options=[RANK], examples=["ri"])
+@command("ri run_info", "inspection", options=[RANK], examples=["ri"])
 async def ri(call: Call) -> list[Block]:
     """Say what this run is, in steps and epochs, and which of the graph's ops it ran.
 

@@ -17,7 +17,7 @@ _DEFAULT_BINS = 15
 
 @command(
     "hist",
-    "look",
+    "inspection",
     "TENSOR",
     options=[Option("-b --bins", f"How many bins, up to {MAX_BINS}.", "N", positive), RANK],
     examples=["hist dense/kernel", "hist logits -b 30"],

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from stepgate_common.errors import StepgateError
-from stepgate_common.frame import Attribute, Node, Output
+from stepgate_common.frame import Attribute, Node, Output, Role
 from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
 from stepgate_common.inspection.trace import is_bad
@@ -21,6 +21,7 @@ _SCOPE = re.compile(r"[^/.]+[/.]")
 _STEM = re.compile(r"[^/.:\d]+")
 _WIDE = 110
 """On a screen narrower than this, the op's type gives way to the value."""
+_LEADING_INPUTS = 6
 _BITS = re.compile(r"\d+")
 
 
@@ -47,14 +48,18 @@ _ORDERS: dict[str, Callable[[Entry], str | int]] = {
 
 @command(
     "lt list_tensors",
-    "look",
+    "inspection",
     "[SCOPE | GLOB]",
     options=[
         Option("-f --tensor_filter", "Only tensors that pass this filter.", "FILTER"),
         Option("-fenn --filter_exclude_node_names", "Leave out these ops.", "RE"),
         Option("-n --node_name_filter", "Only ops with these names.", "RE"),
         Option("-t --op_type_filter", "Only ops of these types.", "RE"),
-        Option("-s --sort_by", "The order; by default that of the run.", choices=list(_ORDERS)),
+        Option(
+            "-s --sort_by",
+            "The order; by default the batch, the loss, and then the run's.",
+            choices=list(_ORDERS),
+        ),
         Option("-r --reverse", "Reverse the order."),
         PAGE,
         ALL,
@@ -65,7 +70,7 @@ _ORDERS: dict[str, Callable[[Entry], str | int]] = {
     completes="op",
 )
 async def lt(call: Call) -> list[Block]:
-    """List the variables, and the tensors of the run.
+    """List the batch, the loss, the variables and the other tensors of the run.
 
     When they do not fit a page they are folded by scope; name a scope to open it. A PyTorch
     optimizer's state is listed only when asked for, as by `lt *.exp_avg`.
@@ -75,13 +80,20 @@ async def lt(call: Call) -> list[Block]:
     entries, prefix = await _select(call, index)
     if not options["tensor_filter"]:
         entries = [e for e in entries if Attribute.UNLISTED not in e[0].attributes] or entries
+    leading: list[Entry] = []
     if options["sort_by"]:
         entries.sort(key=_ORDERS[options["sort_by"]])
+    elif not (options["tensor_filter"] or call.words):
+        leading = _batch_and_loss(entries, index)
+        names = {output.name for _, output in leading}
+        entries = leading + [entry for entry in entries if entry[1].name not in names]
     if options["reverse"]:
         entries.reverse()
     groups: Sequence[tuple[str, list[Entry]]] = [("", [entry]) for entry in entries]
     if not any(options[name] for name in ("all", "sort_by", "tensor_filter")):
-        groups = _fold(entries, prefix, call.page_size) or groups
+        apart = 0 if options["reverse"] or 2 * len(leading) > call.page_size else len(leading)
+        if folded := _fold(entries[apart:], prefix, call.page_size - apart):
+            groups = [*groups[:apart], *folded]
     shown, more = call.page(groups)
     stats = await call.stats([members[0][1].name for _, members in shown if len(members) == 1])
     rows: list[Row] = []
@@ -138,6 +150,11 @@ async def _select(call: Call, index: NodeIndex) -> tuple[list[Entry], str]:
     if not entries and not any(fits(node, out) for node in index.nodes for out in node.outputs):
         raise StepgateError(f"No scope or tensor matches {word!r}. {index.suggest(word)}")
     return entries, re.split(r"[*?]", word)[0]
+
+
+def _batch_and_loss(entries: list[Entry], index: NodeIndex) -> list[Entry]:
+    batch = [entry for entry in entries if entry[0].role is Role.INPUT][:_LEADING_INPUTS]
+    return batch + [entry for entry in entries if entry[1].name == index.info.loss]
 
 
 def _fold(entries: list[Entry], prefix: str, room: int) -> list[tuple[str, list[Entry]]] | None:

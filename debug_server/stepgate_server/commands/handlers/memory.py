@@ -23,7 +23,7 @@ _KINDS = {"host": "host_memory", "device": "device_memory"}
 
 @command(
     "memory",
-    "look",
+    "inspection",
     "[step N]",
     options=[RANK, PAGE, ALL],
     examples=["memory", "memory step 200"],

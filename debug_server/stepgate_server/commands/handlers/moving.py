@@ -93,7 +93,7 @@ async def _running_or_ready(call: Call) -> Job:
 
 @command(
     "run r",
-    "move",
+    "execution",
     options=[
         Option("-t --times", "Do this many runs.", "N", positive),
         Option("-f --till_filter_pass", "Go on until a tensor passes this filter.", "FILTER"),
@@ -142,7 +142,7 @@ async def run(call: Call) -> list[Block]:
 
 @command(
     "step s",
-    "move",
+    "execution",
     "[N]",
     options=[BACKGROUND],
     examples=["step", "step 100"],
@@ -161,7 +161,7 @@ async def step(call: Call) -> list[Block]:
 
 @command(
     "epoch",
-    "move",
+    "execution",
     "[N]",
     options=[BACKGROUND],
     examples=["epoch", "epoch 3"],
@@ -195,7 +195,12 @@ async def epoch(call: Call) -> list[Block]:
 
 
 @command(
-    "stepi si", "move", "[N]", examples=["stepi", "stepi 5"], words=(0, 1), needs=[Capability.MOVE]
+    "stepi si",
+    "execution",
+    "[N]",
+    examples=["stepi", "stepi 5"],
+    words=(0, 1),
+    needs=[Capability.MOVE],
 )
 async def stepi(call: Call) -> list[Block]:
     """Run one op, or N, and show what it made."""
@@ -205,7 +210,7 @@ async def stepi(call: Call) -> list[Block]:
 
 @command(
     "until u",
-    "move",
+    "execution",
     "OP",
     examples=["until loss/Log"],
     words=(1, 1),
@@ -236,14 +241,18 @@ async def _to_op(call: Call, job: Job, goal: pb.Goal) -> list[Block]:
 
 
 @command(
-    "continue c cont", "move", options=[BACKGROUND], examples=["continue"], needs=[Capability.MOVE]
+    "continue c cont",
+    "execution",
+    options=[BACKGROUND],
+    examples=["continue"],
+    needs=[Capability.MOVE],
 )
 async def continue_(call: Call) -> list[Block]:
     """Go on until a breakpoint, a NaN or an Inf, an error, or the end of the job."""
     return await move(call, await _running_or_ready(call))
 
 
-@command("pause interrupt", "move", examples=["pause"], needs=[Capability.MOVE])
+@command("pause interrupt", "execution", examples=["pause"], needs=[Capability.MOVE])
 async def pause(call: Call) -> list[Block]:
     """Hold every rank at the first step that all of them can still reach."""
     job = call.live_job()
@@ -260,7 +269,7 @@ async def pause(call: Call) -> list[Block]:
 
 @command(
     "wait",
-    "move",
+    "execution",
     options=[
         Option(
             "--timeout",
@@ -290,7 +299,7 @@ async def wait(call: Call) -> list[Block]:
     return report(call, call.job())
 
 
-@command("detach", "move", examples=["detach"], needs=[Capability.MOVE])
+@command("detach", "execution", examples=["detach"], needs=[Capability.MOVE])
 async def detach(call: Call) -> list[Block]:
     """Clear every breakpoint and watch, and let the job run to its end.
 
@@ -305,7 +314,7 @@ async def detach(call: Call) -> list[Block]:
     return [text(f"Detached: {job.name} runs on. `pause` takes hold of it again.")]
 
 
-@command("abort kill", "move", examples=["abort"], needs=[Capability.ABORT])
+@command("abort kill", "execution", examples=["abort"], needs=[Capability.ABORT])
 async def abort(call: Call) -> list[Block]:
     """End the job: every worker exits with status 1."""
     if not call.context.pinned and sum(not job.ended for job in call.hub.jobs.values()) > 1:

@@ -21,7 +21,7 @@ _OF_THE_STEP = ("learning_rate", "loss_scale", "grad_norm", "clipped_grad_norm")
 
 @command(
     "optimizer",
-    "look",
+    "inspection",
     "[step N]",
     options=[RANK, PAGE, ALL],
     examples=["optimizer", "optimizer step 200"],

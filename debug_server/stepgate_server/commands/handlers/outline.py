@@ -56,7 +56,7 @@ def _with_parents(scope: Scope) -> set[Scope]:
 
 @command(
     "graph",
-    "look",
+    "inspection",
     "[SCOPE]...",
     options=[PAGE, ALL, RANK],
     examples=["graph", "graph loss gradients/loss", "graph /"],

@@ -38,7 +38,7 @@ def _step_range(word: str) -> Steps:
 
 @command(
     "plot",
-    "look",
+    "inspection",
     "[NAME]...",
     options=[
         Option(

@@ -54,7 +54,7 @@ async def timed_nodes(call: Call) -> list[tuple[Node, float, float]]:
 
 @command(
     "lp list_profile",
-    "look",
+    "inspection",
     options=[
         Option("-l --by_line", "Add up the ops of each source line."),
         Option("-n --node_name_filter", "Only ops with these names.", "RE"),

@@ -42,7 +42,7 @@ def _row(job: RecordedJob, stop: RecordedStop) -> Row:
     }
 
 
-@command("stops", "move", options=[PAGE, ALL], examples=["stops"])
+@command("stops", "execution", options=[PAGE, ALL], examples=["stops"])
 async def stops(call: Call) -> list[Block]:
     """List the stops in a recording, and say what it dropped to stay within its size."""
     job = _recorded(call)
@@ -54,7 +54,7 @@ async def stops(call: Call) -> list[Block]:
     return [*blocks, record("dropped", dict(dropped), "This recording dropped" * bool(dropped))]
 
 
-@command("goto", "move", "STOP | step N", examples=["goto 3", "goto step 120"], words=(1, 2))
+@command("goto", "execution", "STOP | step N", examples=["goto 3", "goto step 120"], words=(1, 2))
 async def goto(call: Call) -> list[Block]:
     """Go to a stop in a recording: by its number, or the last one at or before a step."""
     job = _recorded(call)

@@ -24,7 +24,7 @@ _NAMES = Option("-n --node_name_filter", "Only ops with these names.", "RE")
 
 @command(
     "ls list_source",
-    "look",
+    "inspection",
     options=[Option("-p --path_filter", "Only these files.", "RE"), _NAMES, PAGE, ALL, RANK],
     examples=["ls"],
 )
@@ -45,7 +45,7 @@ async def ls(call: Call) -> list[Block]:
 
 @command(
     "ps print_source list l",
-    "look",
+    "inspection",
     "[FILE[:LINE]]",
     options=[
         Option("-t --tensors", "Name every tensor of each line, and not only its last."),

@@ -28,7 +28,7 @@ async def _by_lines(call: Call, *, finish: bool) -> list[Block]:
     return await move(call, job, goal=pb.Goal(line_move=wanted))
 
 
-@command("next n", "move", examples=["next"], needs=_NEEDS)
+@command("next n", "execution", examples=["next"], needs=_NEEDS)
 async def next_(call: Call) -> list[Block]:
     """Run to the next statement of the chosen frame, or of the one that it returns to.
 
@@ -37,7 +37,7 @@ async def next_(call: Call) -> list[Block]:
     return await _by_lines(call, finish=False)
 
 
-@command("finish fin", "move", examples=["finish"], needs=_NEEDS)
+@command("finish fin", "execution", examples=["finish"], needs=_NEEDS)
 async def finish(call: Call) -> list[Block]:
     """Run until the chosen frame has returned, and show what it returned."""
     return await _by_lines(call, finish=True)

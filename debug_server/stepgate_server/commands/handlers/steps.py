@@ -45,7 +45,7 @@ def _not_kept(job: Job, step: int, steps: Collection[int], what: str) -> Stepgat
 
 @command(
     "batch",
-    "look",
+    "inspection",
     "[step N]",
     options=[RANK, PAGE, ALL],
     examples=["batch", "batch step 200"],
@@ -113,7 +113,7 @@ def batch_table(shown: Collection[Row], rows: list[Row], step: int) -> Block:
 
 @command(
     "layers",
-    "look",
+    "inspection",
     "[step N] [GLOB]",
     options=[RANK, PAGE, ALL],
     examples=["layers", "layers step 200", "layers *.weight"],

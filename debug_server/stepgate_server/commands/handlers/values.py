@@ -136,7 +136,7 @@ async def _show(call: Call, expression: str, label: str) -> list[Block]:
 
 @command(
     "pt print_tensor",
-    "look",
+    "inspection",
     "TENSOR[SLICE]",
     options=PRINTING,
     examples=[
@@ -164,7 +164,7 @@ async def pt(call: Call) -> list[Block]:
 
 @command(
     "pf print_feed",
-    "look",
+    "inspection",
     "TENSOR[SLICE]",
     options=PRINTING,
     examples=["pf x", "pf x[0]"],
@@ -185,7 +185,7 @@ async def pf(call: Call) -> list[Block]:
 
 @command(
     "eval ev",
-    "look",
+    "inspection",
     "EXPRESSION",
     options=[_WHOLE, _WRITE, RANK],
     examples=["eval np.sum(`loss/Log:0`)", "eval max(abs(`dense/kernel:0`), axis=0)"],
