@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import importlib
 import sys
 import types
 import warnings
@@ -121,6 +122,19 @@ def shown(expression, space=None, readable=Readable.ALL, levels=3):
 )
 def test_a_value_is_read(expression, words):
     assert shown(expression)[0].value == words
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    "maker", ["omegaconf.DictConfig", "ml_collections.ConfigDict", "flax.core.FrozenDict"]
+)
+def test_a_librarys_config_is_read_as_what_it_holds(maker):
+    module, name = maker.rsplit(".", 1)
+    make = getattr(importlib.import_module(module), name)
+    space = {"cfg": make({"optim": {"rate": 0.5, "betas": [0.9, 0.99]}})}
+    assert shown("cfg['optim']['betas'][1]", space)[0].value == "0.99"
+    assert name == "FrozenDict" or shown("cfg.optim.rate * 2", space)[0].value == "1.0"
+    assert "0.5" in [line.value for line in shown("cfg", space)]
 
 
 @pytest.mark.parametrize(

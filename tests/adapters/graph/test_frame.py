@@ -42,12 +42,7 @@ def test_replays_give_the_runs_own_values_and_change_nothing(sess, agent):
     np.testing.assert_equal(sess.run(tf.global_variables()), weights)
 
 
-def test_a_nan_is_traced_to_its_op_and_line_inside_a_loop(sess, agent):
-    w = tf.Variable(1.0)
-    body = lambda i, h: (i + 1, tf.sqrt(h - 0.9, name="root"))  # noqa: E731
-    loss = tf.while_loop(lambda i, h: i < 5, body, [0, w * 1.0])[1]
-    train = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
-    sess.run(w.initializer)
+def explained(sess, agent, train):
     found = []
 
     def explain(frame):
@@ -56,6 +51,16 @@ def test_a_nan_is_traced_to_its_op_and_line_inside_a_loop(sess, agent):
 
     agent.at["before_update"] = explain
     sess.run(train)
+    return found
+
+
+def test_a_nan_is_traced_to_its_op_and_line_inside_a_loop(sess, agent):
+    w = tf.Variable(1.0)
+    body = lambda i, h: (i + 1, tf.sqrt(h - 0.9, name="root"))  # noqa: E731
+    loss = tf.while_loop(lambda i, h: i < 5, body, [0, w * 1.0])[1]
+    train = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
+    sess.run(w.initializer)
+    found = explained(sess, agent, train)
     assert (found[0].op, found[0].location.line) == ("while/root", body.__code__.co_firstlineno)
     assert "negative" in found[0].message
 
@@ -65,14 +70,7 @@ def test_a_negative_base_is_blamed_only_for_a_nan(sess, agent, exponent, cause):
     w = tf.Variable([-1e30, 2.0])
     train = tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(tf.pow(w, exponent)))
     sess.run(w.initializer)
-    found = []
-
-    def explain(frame):
-        inspector = agent.inspect()
-        found.append(inspector.finding(inspector.origin(agent.sentinels.bad)))
-
-    agent.at["before_update"] = explain
-    sess.run(train)
+    found = explained(sess, agent, train)
     assert cause in found[0].message
 
 

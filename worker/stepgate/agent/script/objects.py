@@ -82,7 +82,7 @@ def unwrapped(value: Any) -> Any:
         return gc.get_referents(value)[0]
     for name in (class_name(base, whole=True) for base in _bases(type(value))):
         if name in _WRAPPED:
-            return _own_dict(value).get(_WRAPPED[name], value)
+            return fields(value).get(_WRAPPED[name], value)
         if name in _NUMBERED and is_a(held := _own_dict(value).get(_NUMBERED[name]), dict):
             return [each for _, each in entries(held, MAX_SCANNED)]
     return value
