@@ -180,7 +180,10 @@ def test_a_laptops_screen_in_the_dark(start, tab):
     tab.page.set_viewport_size({"width": 1280, "height": 620})
     reason = tab.see(".reason", "the weights are intact").bounding_box()
     assert reason["x"] + reason["width"] <= tab.see(".buttons").bounding_box()["x"]
-    eventually(lambda: 140 <= tab.see(".heat").bounding_box()["height"] < 200)
+    for chart in (".heat", ".curves .fill"):
+        assert tab.see(chart).bounding_box()["height"] >= 140
+    prompt = tab.see(".prompt").bounding_box()
+    assert prompt["y"] + prompt["height"] <= 620
 
     def lightness(selector, style):
         color = tab.see(selector).evaluate(f"e => getComputedStyle(e).{style}")

@@ -42,15 +42,17 @@ def chromium():
 class Tab:
     """An open page. It notes script errors, dialogs and requests that leave the view."""
 
-    def __init__(self, browser, view):
+    def __init__(self, browser, view, port=None):
+        """`port` is one that is forwarded to the view's."""
         self.page = browser.new_page(viewport={"width": 1440, "height": 900})
         self.page.set_default_timeout(DEADLINE * 1000)
         self.view, self.faults = view, []
-        own = (f"http://127.0.0.1:{view.port}/", "data:", "blob:")
+        origin = f"http://127.0.0.1:{port or view.port}/"
+        own = (origin, "data:", "blob:")
         self.page.on("pageerror", lambda error: self.faults.append(error))
         self.page.on("dialog", lambda dialog: self.faults.append(dialog))
         self.page.on("request", lambda it: it.url.startswith(own) or self.faults.append(it))
-        self.page.goto(view.url)
+        self.page.goto(f"{origin}{view.token}/")
 
     def see(self, selector, text=None):
         found = self.page.locator(selector, has_text=text).first

@@ -63,7 +63,8 @@ class SliceAxes:
         gap = next((place for place, key in enumerate(keys) if key is ...), len(keys))
         given = [*keys[:gap], *keys[gap + 1 :]]
         given[gap:gap] = [slice(None)] * (len(shape) - len(given))
-        if not all(isinstance(key, slice) or _is_whole(key) for key in given):
+        plain = all(isinstance(key, slice) or _is_whole(key) for key in given)
+        if not plain or len(given) != len(shape):
             return None
         return cls([range(size)[key] for size, key in zip(shape, given, strict=True)])
 

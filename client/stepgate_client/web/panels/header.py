@@ -33,8 +33,10 @@ _HINTS = {
     "Skip": "Drop this step's update on every rank",
 }
 _CUT_OFF = (
-    "This page has lost `stepgate web`, so what it shows may be out of date. If that was started "
-    "again, open the new address that it printed: the token changes at each start."
+    "This page has lost ",
+    tag("code", "stepgate web"),
+    ", so what it shows may be out of date. If that was started again, open the new address that "
+    "it printed: the token changes at each start.",
 )
 
 
