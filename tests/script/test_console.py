@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+from stepgate.agent.script.statements import refuse_unless_allowed
 from stepgate_client import CommandError
+from stepgate_common.errors import StepgateError
+from stepgate_common.transport.address import parse_address
 from tests.client.programs import Terminal
 from tests.script.conftest import at, command, endings
 from tests.support.processes import BIN, eventually
@@ -117,6 +120,17 @@ def test_python_runs_in_the_frame_and_is_no_part_of_training(held, alone):
     assert value(console, "label") == '"IT\'S"'
     console("continue")
     assert endings(job.finish()) == alone()
+
+
+def test_what_run_grants_ends_with_its_server(lab, monkeypatch):
+    server = lab.server()
+    monkeypatch.setenv("STEPGATE_ALLOW_PYTHON", f"own:{server.address}")
+    refuse_unless_allowed(parse_address(server.address))
+    lab.close()
+    monkeypatch.setenv("STEPGATE_TOKEN", "x" * 40)
+
+    with pytest.raises(StepgateError, match="does not run Python"):
+        refuse_unless_allowed(parse_address(server.address))
 
 
 def test_a_server_with_no_token_runs_no_python(held):

@@ -55,6 +55,21 @@ def test_a_job_that_moves_gets_no_finding(lab, examine):
     assert (status, report["findings"], report["examined"]["ranks"]) == (0, [], 2)
 
 
+@pytest.mark.parametrize(("work", "status"), [("while True: pass", 2), ("time.sleep(1000)", 1)])
+def test_a_script_that_waits_for_a_thread_hangs_only_if_that_is_idle(lab, examine, work, status):
+    code = f"import threading, time\ndef work():\n  print('pid', flush=True)\n  {work}\n"
+    code += "(thread := threading.Thread(target=work)).start(); thread.join()"
+    job, _ = started(lab, [sys.executable, "-c", code], 1)
+
+    assert examine(job.popen.pid)[0] == status
+
+
+def test_a_launcher_that_has_a_rank_of_its_own_leads_to_its_workers(lab, examine):
+    job, _ = started(lab, ["env", "RANK=0", *command("sleeps", ranks=2, script=STUCK)], 2)
+
+    assert examine(job.popen.pid)[1]["findings"][0]["rank"] == 1
+
+
 def test_a_stuck_loader_worker_is_named_with_its_line(lab, examine):
     job, _ = started(lab, command("loader", ranks=2, script=STUCK), 2)
 

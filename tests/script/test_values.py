@@ -76,6 +76,9 @@ def variables():
         "x": torch.arange(6.0).reshape(2, 3).requires_grad_() * 1,
         "watched": torch.Tensor._make_subclass(Watched, torch.ones(2)),
         "array": np.arange(4),
+        "sparse": torch.sparse_coo_tensor([[0], [0]], [1.0], (10**6, 10**6), check_invariants=True),
+        "wide": torch.zeros(1).expand(2, 2**20),
+        "many": np.zeros(2**20, int),
         "empty": torch.empty(2, device="meta"),
     }
 
@@ -141,6 +144,8 @@ def test_a_librarys_config_is_read_as_what_it_holds(maker):
     ("expression", "words"),
     [
         ("trap.size", "is a property"),
+        ("sparse[0]", "it is sparse"),
+        ("wide[many]", "could copy over"),
         ("trap.other", "only `py` runs"),
         ("trap[0]", "__getitem__"),
         ("list_[0]", "__getitem__"),

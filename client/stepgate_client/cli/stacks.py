@@ -26,7 +26,7 @@ def stacks(
 ) -> None:
     """Name the rank and the line that a hung job waits for. It needs nothing of the job.
 
-    The exit status is 1 if the job hangs, 0 if it moves, and 2 if it cannot be read.
+    The exit status is 1 if the job hangs, 0 if it moves, and 2 if that cannot be told.
     """
     from stepgate_client.launch.messages import print_findings, remark
     from stepgate_client.launch.report_file import failure_reported, write_report
@@ -39,7 +39,7 @@ def stacks(
             found = diagnose(pid, seconds)
         print(render_lines(stack_lines(found.stacks), screen_of(sys.stdout)), end="\n\n")
         print_findings([{**each, "stacks": []} for each in found.findings], sys.stdout)
-        if not found.findings:
+        if not found.findings and found.moved:
             print(f"No hang was seen in {seconds} s: the job is at work.")
         for sentence in found.examined.unseen:
             remark(sentence)
@@ -48,4 +48,4 @@ def stacks(
     except StepgateError as error:
         remark(str(error))
         raise typer.Exit(FAILED) from None
-    raise typer.Exit(HANGS if found.findings else 0)
+    raise typer.Exit(HANGS if found.findings else 0 if found.moved else FAILED)

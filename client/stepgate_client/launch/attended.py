@@ -23,7 +23,7 @@ from stepgate_client.launch.process import JobProcess, breakpoint_variables
 from stepgate_client.signals import ENDING, PASSED_ON, handling_each
 from stepgate_client.terminals import has_terminal
 from stepgate_common.findings import identity
-from stepgate_common.transport.access import ALLOW_PYTHON
+from stepgate_common.transport.access import ALLOW_PYTHON, WHILE_OWN
 
 FROM_INPUT = "-"
 """As a command, this stands for the lines of standard input."""
@@ -48,7 +48,8 @@ def run_job(
         closing(JobMonitor(address, ignores)) as monitor,
     ):
         # A worker may report to other servers too, and runs Python for this one alone.
-        python = {ALLOW_PYTHON: os.environ.get(ALLOW_PYTHON, address), **breakpoint_variables()}
+        allowed = os.environ.get(ALLOW_PYTHON, WHILE_OWN + address)
+        python = {ALLOW_PYTHON: allowed, **breakpoint_variables()}
         job = JobProcess(
             command, address, monitor.local_workers, keeps_input=keeps_input, variables=python
         )

@@ -19,6 +19,8 @@ from stepgate_protos.v1.finding_pb2 import Finding, Location, RankStack
 MAX_FRAMES = 12
 IDLE, SPINNING = 0.02, 0.8
 """A thread that waits either sleeps or spins. One whose share lies between these works."""
+MOST_WAKES, MOST_IN_BACKGROUND = 2, 0.2
+"""Past either, a sleeping thread may be waiting for steps that other threads or a device run."""
 _COLLECTIVES = re.compile(
     r"torch/distributed/(distributed_c10d|_functional_collectives|rendezvous)|deepspeed/comm/"
     r"|horovod/|multihost_utils|stepgate/graph/distributed/"
@@ -31,6 +33,7 @@ _SYNCS = re.compile(r"\.(wait|item|cpu|tolist|synchronize|block_until_ready)\(\)
 @dataclass(frozen=True)
 class StackReport(Report):
     stacks: list[dict[str, Any]] = field(default_factory=list)
+    moved: bool = True
 
     @property
     def headline(self) -> str:
@@ -43,6 +46,12 @@ def diagnose(pid: int, seconds: float) -> StackReport:
     if not job.ranks:
         raise StepgateError(" ".join([f"No rank was found under process {pid}.", *job.notes]))
     finding = _hang(job, seconds)
+    moved = not all(_is_still(job, rank) for rank in job.ranks)
+    if not moved and finding is None:
+        job.notes.append(
+            "No rank left its line, but each may be computing. Watch for longer with --seconds, "
+            "or see whether the job's log grows."
+        )
     if missing := _missing(job):
         job.notes.append(sentence(f"{agree(missing, 'is', 'are')} on another machine, or gone"))
     first = [finding.rank] if finding and finding.HasField("rank") else []
@@ -58,6 +67,7 @@ def diagnose(pid: int, seconds: float) -> StackReport:
         Examined(jobs=1, ranks=len(job.ranks), unseen=job.notes),
         [finding_row(finding)] if finding else [],
         stacks=list(map(stack_row, stacks)),
+        moved=moved,
     )
 
 
@@ -113,13 +123,19 @@ def _is_still(job: OutsideJob, rank: int) -> bool:
     return sampled.busy < IDLE or (sampled.busy > SPINNING and bool(_waits_in(sampled)[0]))
 
 
+def _is_idle(sampled: Sampled) -> bool:
+    quiet = sampled.wakes <= MOST_WAKES and sampled.others_busy < MOST_IN_BACKGROUND
+    return sampled.busy < IDLE and quiet
+
+
 def _hang(job: OutsideJob, seconds: float) -> Finding | None:
     still = [rank for rank in sorted(job.ranks) if _is_still(job, rank)]
     waits = {rank: _waits_in(job.ranks[rank]) for rank in still}
     waiting = [rank for rank in still if waits[rank][0]]
+    idle = [rank for rank in still if _owing(job, rank) or _is_idle(job.ranks[rank])]
     # Backward on a processor looks like a wait that spins, so that needs a rank that stands idle.
-    evident = any(waits[rank][0] == 2 or job.ranks[rank].busy < IDLE for rank in still)
-    if not evident or (not waiting and len(still) < len(job.ranks)):
+    evident = idle or any(waits[rank][0] == 2 for rank in still)
+    if not evident or (not waiting and len(idle) < len(job.ranks)):
         return None
     finding = Finding(kind="hang", evidence="observed")
     absent = [rank for rank in (*still, *sorted(job.ranks)) if rank not in waiting]

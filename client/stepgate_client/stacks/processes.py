@@ -51,6 +51,10 @@ def _rank_of(process: psutil.Process) -> tuple[int, int] | None:
     return None
 
 
+def _job_of(process: psutil.Process) -> list[str | None]:
+    return list(map(_environment(process).get, _OF_THE_JOB))
+
+
 def _is_python(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         names = (process.exe(), *process.cmdline()[:1], process.name())
@@ -71,8 +75,9 @@ def python_processes(pid: int) -> list[psutil.Process]:
     """Return those of the job that this process launched, or is a part of, parents first."""
     try:
         root = psutil.Process(pid)
-        job = [root.environ().get(name) for name in _OF_THE_JOB]
-        is_rank = _rank_of(root) is not None
+        root.environ()  # This is where a lack of rights shows.
+        job = _job_of(root)
+        is_rank, own = _rank_of(root) is not None, root.children(recursive=True)
         while (_rank_of(root) is not None or _is_spawned(root)) and (parent := root.parent()):
             root = parent
         family = [root, *root.children(recursive=True)]
@@ -82,7 +87,7 @@ def python_processes(pid: int) -> list[psutil.Process]:
         raise StepgateError(f"There is no process {pid}. `pgrep -af python` lists some.") from None
     found = [each for each in family if each.pid != os.getpid() and _is_python(each)]
     if is_rank:  # What started it may be a shell that has other jobs too.
-        alike = (e for e in found if [_environment(e).get(name) for name in _OF_THE_JOB] == job)
+        alike = (e for e in found if e in own or _job_of(e) == job)
         found = [root] * (root in found) + [e for e in alike if e != root and _rank_of(e)]
     if not found:
         raise StepgateError(

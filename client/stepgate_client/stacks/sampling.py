@@ -57,14 +57,18 @@ class Sampled:
     """Each is innermost first."""
     busy: float = 0.0
     """The share of the time that it ran."""
+    others_busy: float = 0.0
+    """How many processors its other threads kept busy."""
+    wakes: int = 0
+    """How often it woke from a wait."""
     trouble: str = ""
 
     @property
     def stack(self) -> tuple[StackLine, ...]:
         return self.stacks[-1]
 
-    def has(self, file: str, function: str = "") -> bool:
-        return any(file in at.file and function in at.function for at in self.stack)
+    def has(self, file: str) -> bool:
+        return any(file in at.file for at in self.stack)
 
     def text_of(self, at: StackLine) -> str:
         """The file is looked for as the process sees it, which may be in a container."""
@@ -81,7 +85,7 @@ def sample(processes: Sequence[psutil.Process], seconds: float) -> list[Sampled]
     if (program := shutil.which("py-spy", path=places)) is None:
         raise StepgateError("py-spy is missing. Install it: pip install py-spy")
     found, began = [Sampled(each) for each in processes], time.monotonic()
-    before = list(map(_processor_seconds, processes))
+    before = list(map(_usage, processes))
     with ThreadPoolExecutor(_THREADS) as pool:
         for number in range(SAMPLES):
             time.sleep(max(0.0, began + seconds * number / (SAMPLES - 1) - time.monotonic()))
@@ -89,14 +93,18 @@ def sample(processes: Sequence[psutil.Process], seconds: float) -> list[Sampled]
             if all("Permission" in each.trouble for each in found):
                 raise NoRightError(processes[0].pid)
     for each, used in zip(found, before, strict=True):
-        each.busy = (_processor_seconds(each.process) - used) / (time.monotonic() - began)
+        now, seconds = _usage(each.process), time.monotonic() - began
+        each.busy, each.others_busy = (now[0] - used[0]) / seconds, (now[1] - used[1]) / seconds
+        each.wakes = now[2] - used[2]
     return found
 
 
-def _processor_seconds(process: psutil.Process) -> float:
+def _usage(process: psutil.Process) -> tuple[float, float, int]:
+    """Return the processor time of the main thread and of the rest, and the main one's waits."""
     with suppress(psutil.Error):
-        return sum(t.user_time + t.system_time for t in process.threads() if t.id == process.pid)
-    return 0.0
+        main = sum(t.user_time + t.system_time for t in process.threads() if t.id == process.pid)
+        return main, sum(process.cpu_times()[:2]) - main, process.num_ctx_switches().voluntary
+    return 0.0, 0.0, 0
 
 
 def _add_stack(program: str, into: Sampled) -> None:

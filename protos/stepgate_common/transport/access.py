@@ -16,6 +16,8 @@ TLS_CERT = "STEPGATE_TLS_CERT"
 TLS_KEY = "STEPGATE_TLS_KEY"
 TLS_CLIENT_CA = "STEPGATE_TLS_CLIENT_CA"
 ALLOW_PYTHON = "STEPGATE_ALLOW_PYTHON"
+WHILE_OWN = "own:"
+"""Before an address in that variable: only while the server there is this user's own."""
 
 TOKEN_HEADER = "authorization"
 TOKEN_SCHEME = "Bearer"

@@ -173,6 +173,32 @@ def stays_grouped(address):
     return same and (counted.alone <= 3 + 4 + 3 or keras.backend.backend() == "torch")
 
 
+class TwoOptimizers(keras.Sequential):
+    """The second one's state is none of the variables that `fit` knows of."""
+
+    def train_step(self, batch):
+        logs = super().train_step(batch)
+        self.second.apply([self.trainable_weights[0] / 100], self.trainable_weights[:1])
+        return logs
+
+
+def never_undone(address):
+    """A spike in a group that has state of its own, on TensorFlow."""
+    import tensorflow as tf
+
+    def train(kind, layer, callbacks):
+        keras.utils.set_random_seed(0)
+        model = kind([keras.Input([6]), layer, layers.Dense(1)])
+        model.second = keras.optimizers.Adam()
+        x, y = (np.tile(each[:24], (20, 1)) for each in data())
+        y[400] = 1e4
+        return [each.tobytes() for each in fit(model, (x, y), callbacks, steps_per_execution=3)]
+
+    noisy = layers.Lambda(lambda x: x + tf.random.normal([], seed=1) / 100)
+    cases = [(TwoOptimizers, layers.Identity()), (keras.Sequential, noisy)]
+    return all(train(*each, []) == train(*each, [DebugCallback(address)]) for each in cases)
+
+
 def wide(address):
     """A kernel too large to fetch whole, so that the backend summarises it."""
     model = keras.Sequential([keras.Input([6]), layers.Dense(2**14, name="wide"), layers.Dense(1)])

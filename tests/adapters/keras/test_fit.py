@@ -157,6 +157,13 @@ def test_fit(lab, backend):
     assert run(lab, backend, [SCENARIOS], **{check.__name__: check for check in checks}) == []
 
 
+def test_a_group_that_cannot_be_undone_trains_to_the_same_bits(lab):
+    env, line = {"KERAS_BACKEND": "tensorflow"}, f"never_undone {lab.server('--no-hold').address}"
+    process = lab.python(SCENARIOS, env=env, stdin=subprocess.PIPE, text=True)
+    process.popen.communicate(line, SECONDS)
+    assert "never_undone True" in process.finish() and our_lines(process.stderr) == []
+
+
 def run_without(lab, backend, name, lost, **checks):
     """Run on the real Keras less one private name. That must cost one line, and no bit."""
     arguments = after(f"rename('keras', {name!r})", SCENARIOS)

@@ -101,6 +101,23 @@ def test_a_nan_is_named_and_skipped(start, compiled, model, planted, phase, labe
     assert job.finish() == alone(training(model, np.delete(rows, BAD_STEP, 0), compiled))
 
 
+def test_an_eager_step_that_takes_models_in_turn_is_checked_throughout(start):
+    def train(watch):
+        models = [tf.Variable(tf.ones(3), name=name) for name in "ab"]
+
+        @watch
+        def step(x, w):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(forward(x, w))
+            w.assign_sub(0.01 * tape.gradient(loss, w))
+            return loss
+
+        for number in range(24):
+            step(tf.fill([3], 0.0 if number == 20 else 2.0), models[number % 2])
+
+    assert start(train).first_fault()["step"] == 20
+
+
 def test_a_bad_input_in_the_first_step_is_blamed_and_can_be_mended(start, compiled):
     job = start(training(forward, batches(np.nan, 0), compiled))
 

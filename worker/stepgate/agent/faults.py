@@ -94,7 +94,9 @@ def exception(
 ) -> Finding:
     """Describe an error, and the op that raised it if that is known."""
     kind = type(error).__name__
-    text = str(getattr(error, "message", None) or error).strip()
+    traced = getattr(vars(error).get("ag_error_metadata"), "cause_message", "")
+    text = traced.removeprefix(f"{kind}: ")
+    text = str(text or getattr(error, "message", None) or error).strip()
     finding = Finding(
         kind="exception",
         step=step,

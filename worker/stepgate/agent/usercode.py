@@ -34,6 +34,7 @@ def is_user_file(path: str) -> bool:
     if path == getattr(sys.modules.get("__main__"), "__file__", None):
         return True
     installed = "site-packages" in path or "dist-packages" in path
+    installed |= "__autograph_generated_file" in path
     return not (installed or path.startswith(("<frozen", *_LIBRARY_FOLDERS)))
 
 
@@ -63,7 +64,11 @@ def user_stack(frame: FrameType | None = None) -> tuple[Location, ...]:
 
 def raise_stack(error: BaseException) -> tuple[Location, ...]:
     """Return the user's frames that an exception passed through, innermost first."""
-    return _user_frames(reversed(list(traceback.walk_tb(error.__traceback__))))
+    passed = _user_frames(reversed(list(traceback.walk_tb(error.__traceback__))))
+    # TensorFlow's AutoGraph runs a rewritten copy of a function, and notes the original's lines.
+    noted = getattr(vars(error).get("ag_error_metadata"), "translated_stack", ())
+    written = [Location(each.filename, each.lineno, each.function_name) for each in noted]
+    return (*(at for at in written if is_user_file(at.file)), *passed)[:MAX_FRAMES]
 
 
 def _user_frames(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, ...]:

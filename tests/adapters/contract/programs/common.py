@@ -10,7 +10,7 @@ import numpy as np
 STEPS_PER_EPOCH = 4
 HEALTHY_STEPS = 36
 NAN_STEP = 50
-ERROR_STEP = 54
+ERROR_STEP = 56
 RATE = 0.05
 START = np.array([[0.5], [-0.25], [1.0]], np.float32)
 

@@ -16,6 +16,7 @@ from tensorflow.python.util import nest
 
 add_op_callback, remove_op_callback = op_callbacks.add_op_callback, op_callbacks.remove_op_callback
 unrecorded = record.stop_recording
+op_count = tf.Graph.num_operations
 _Function = atomic_function.AtomicFunction
 call_function = _Function.call_flat
 _differentiate = backprop._gradient_function

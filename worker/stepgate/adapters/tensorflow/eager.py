@@ -15,6 +15,7 @@ from stepgate.adapters.tensorflow.tape import EagerTape
 from stepgate.adapters.tensorflow.variables import StepState, TfVariable, find_variables
 from stepgate.adapters.unique_names import UniqueNames
 from stepgate.agent.agent import Agent
+from stepgate.agent.log import warn
 from stepgate_common.errors import UnsupportedError
 from stepgate_common.frame import Node
 
@@ -33,34 +34,45 @@ class EagerStep:
         self.function, self.agent, self.copies = function, agent, copies
         self.state = StepState((), ())
         self.known: dict[int, TfVariable] = {}
-        """Those that some call has touched."""
+        """Those that the last call touched."""
+        self._described: dict[int, tuple[str, bool]] = {}
+        """The name of each that there is, and whether it is trainable. This keeps none alive."""
         self._searches = 0
         self._keys: set[int] = set()
+
+    def written_size(self) -> int:
+        """Before a first step, any variable may be one that it writes."""
+        if self._searches:
+            return self.state.size
+        self.known = find_variables()
+        return sum(each.size for each in self.known.values())
 
     def old_values(self) -> dict[TfVariable, Any]:
         """Before a first step, that is all there are. Only those that it writes are copied."""
         if self._searches:
             return self.state.copies()
-        self.known = find_variables()
+        self.known = self.known or find_variables()
         return {each: each.read() for each in self.known.values()}
 
     def learn(self, tape: EagerTape) -> StepState:
         new = tape.variables.keys() - self.known.keys()
-        if (new or not self._searches) and self._searches < MAX_SEARCHES:
-            self._searches += 1
-            for key, named in find_variables().items():
-                if key in new:
-                    tape.variables[key].name, tape.variables[key].trainable = (
-                        named.name,
-                        named.trainable,
-                    )
+        if new - self._described.keys() or not self._searches:
+            self._search()
+        for key in new & self._described.keys():
+            tape.variables[key].name, tape.variables[key].trainable = self._described[key]
         self.known = tape.variables
         if list(tape.written) != self.state.written or self.known.keys() != self._keys:
-            self.state, self._keys = (
-                StepState(list(self.known.values()), list(tape.written)),
-                set(self.known),
-            )
+            self.state = StepState(list(self.known.values()), list(tape.written))
+            self._keys = set(self.known)
         return self.state
+
+    def _search(self) -> None:
+        self._searches += 1
+        if self._searches <= MAX_SEARCHES:
+            found = find_variables().items()
+            self._described = {key: (each.name, each.trainable) for key, each in found}
+        elif self._searches == MAX_SEARCHES + 1:
+            warn("a watched step keeps making variables. Those made from now on are not checked.")
 
 
 class EagerFrame(TfFrame):
@@ -90,6 +102,9 @@ class EagerFrame(TfFrame):
             raise UnsupportedError(f"{name} is a part of a composite tensor, so it cannot be set.")
         new = self._arguments[name] = tf.constant(value, old.dtype) if tf.is_tensor(old) else value
         self._call = tf.nest.map_structure(lambda each: new if each is old else each, self._call)
+
+    def written_size(self) -> int:
+        return self._step.written_size()
 
     def old_values(self) -> dict[TfVariable, Any]:
         return self._step.old_values()

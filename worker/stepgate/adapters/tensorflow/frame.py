@@ -85,7 +85,7 @@ class TfFrame(CompiledFrame):
 
     def wants_copy(self, keep: bool) -> bool:
         return keep or (
-            self.state.size <= MAX_COPIED_BYTES if self._copies is None else self._copies
+            self.written_size() <= MAX_COPIED_BYTES if self._copies is None else self._copies
         )
 
     def prepare(self, keep: bool) -> None:
@@ -93,6 +93,9 @@ class TfFrame(CompiledFrame):
             self._restore(self._before or ())
         elif self.wants_copy(keep):
             self._before = self.old_values()
+
+    def written_size(self) -> int:
+        return self.state.size
 
     def old_values(self) -> dict[TfVariable, Any]:
         return self.state.copies()

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import tensorflow as tf
 
 from stepgate.adapters.tensorflow import _internals
+from stepgate.agent.signals import signals
 from stepgate.agent.usercode import MAX_FRAMES, is_user_file
 from stepgate_common.frame import Location
 
@@ -65,12 +66,16 @@ def note_gradient(differentiate: Callable[[], Any], kind: str, inputs: Any, outp
     A tape keeps only those of an op's tensors that its gradient needs.
     """
     graph = tf.compat.v1.get_default_graph()
-    first, gradients = graph.num_operations(), differentiate()
-    made = [each.op for each in outputs or () if tf.is_symbolic_tensor(each)]
-    read = [each for each in inputs or () if tf.is_symbolic_tensor(each)]
-    fitting = (op for each in read[:1] for op in each.consumers() if op.type == kind)
-    made += [op for op in fitting if all(any(t is u for u in op.inputs) for t in read)]
-    _gradients.setdefault(graph, []).append((first, graph.num_operations(), next(iter(made), None)))
+    first, gradients = _internals.op_count(graph), differentiate()
+    try:
+        made = [each.op for each in outputs or () if tf.is_symbolic_tensor(each)]
+        read = [each for each in inputs or () if tf.is_symbolic_tensor(each)]
+        fitting = (op for each in read[:1] for op in each.consumers() if op.type == kind)
+        made += [op for op in fitting if all(any(t is u for u in op.inputs) for t in read)]
+        noted = first, _internals.op_count(graph), next(iter(made), None)
+        _gradients.setdefault(graph, []).append(noted)
+    except Exception as error:  # Those ops then keep the line of the call of `gradient`.
+        signals.let_through(error)
     return gradients
 
 

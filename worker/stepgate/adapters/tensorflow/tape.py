@@ -1,7 +1,8 @@
 """Record an eager step as it runs. Only what a replay could not compute again is kept."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
@@ -65,12 +66,14 @@ class EagerTape:
         """Make a call of a traced function, as a part of the step."""
         self.muted = True
         try:
-            read_only = _internals.read_only_inputs(function.graph)
-            self._variables_among(inputs)
-            written = [each for n, each in enumerate(inputs) if n not in read_only]
-            self.written.update(dict.fromkeys(self._variables_among(written)))
+            with self._contained():
+                read_only = _internals.read_only_inputs(function.graph)
+                self._variables_among(inputs)
+                written = [each for n, each in enumerate(inputs) if n not in read_only]
+                self.written.update(dict.fromkeys(self._variables_among(written)))
             outputs = _internals.call_function(function, *inputs)
-            self._add("PartitionedCall", inputs, outputs or ()).graphs = [function.graph]
+            with self._contained():
+                self._add("PartitionedCall", inputs, outputs or ()).graphs = [function.graph]
             return outputs
         finally:
             self.muted = False
@@ -78,13 +81,22 @@ class EagerTape:
     def gradient(
         self, differentiate: Callable[[], Any], kind: str, inputs: Any, outputs: Any
     ) -> Any:
-        made = [self._makers.get(key) for key in _keys(outputs)]
-        made += [self._readers.get((kind, key)) for key in _keys(inputs)]
+        made: list[TfCall | None] = []
+        with self._contained():
+            made += [self._makers.get(key) for key in _keys(outputs)]
+            made += [self._readers.get((kind, key)) for key in _keys(inputs)]
         self._forward.append(next(filter(None, made), None))
         try:
             return differentiate()
         finally:
             self._forward.pop()
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(error)
 
     def is_trained(self, result: Any) -> bool:
         """Whether a gradient may have flowed through it: it was made before the first was taken."""

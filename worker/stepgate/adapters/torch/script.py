@@ -15,11 +15,13 @@ from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.modes import without_modes
 from stepgate.adapters.torch.patches.following import session
 from stepgate.adapters.torch.tensors import dtype_name, has_values, inner, to_numpy
-from stepgate.agent.script.libraries import ArrayLibrary, Form
+from stepgate.agent.script.libraries import MAX_ELEMENTS, ArrayLibrary, Form
 from stepgate.agent.script.objects import is_a
 from stepgate_common.errors import NoValueError
 from stepgate_common.frame import Array
 from stepgate_protos.v1.tensor_pb2 import TensorStats
+
+_MAX_MADE_DENSE = 2**24
 
 
 class TorchArrays(ArrayLibrary):
@@ -62,7 +64,11 @@ class TorchArrays(ArrayLibrary):
             if not has_values(held := self._held(value)) or held.is_nested:
                 raise NoValueError("it has no values here")
             plain = Tensor.detach(held)
-            return plain if plain.layout is torch.strided else plain.to_dense()
+            if plain.layout is torch.strided:
+                return plain
+            if plain.numel() > _MAX_MADE_DENSE:
+                raise NoValueError(f"it is sparse, with over {_MAX_MADE_DENSE:,} elements")
+            return plain.to_dense()
 
     def item(self, value: Any, key: Any) -> Any:
         """An index that is out of range would be an assert on a device, so numpy takes lists."""
@@ -79,7 +85,9 @@ class TorchArrays(ArrayLibrary):
 
     def values(self, value: Any) -> Array:
         with _internals.unobserved():
-            return to_numpy(self._readable(value))
+            if (plain := self._readable(value)).numel() > MAX_ELEMENTS:
+                raise NoValueError(f"it has over {MAX_ELEMENTS:,} elements. Take a plain slice")
+            return to_numpy(plain)
 
     def summary(self, value: Any) -> TensorStats:
         with _internals.unobserved():

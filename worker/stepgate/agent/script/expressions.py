@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stepgate.agent.script import objects
-from stepgate.agent.script.libraries import library_of
+from stepgate.agent.script.libraries import MAX_ELEMENTS, Form, library_of
 from stepgate.agent.script.objects import MISSING, is_a, is_plain, type_name
 from stepgate_common.errors import ExpressionError, NoValueError, StepgateError
 from stepgate_common.language.patterns import near_names
@@ -137,7 +137,9 @@ class FrameReader:
             )
         self._tensors.check(value)
         parts = key if type(key) is tuple else (key,)
-        kept = (part if part is ... or type(part) is slice else self._plain(part) for part in parts)
+        kept = [part if part is ... or type(part) is slice else self._plain(part) for part in parts]
+        if _most_gathered(library.form(value), kept) > MAX_ELEMENTS:
+            raise NoValueError(f"that index could copy over {MAX_ELEMENTS:,} elements")
         return library.item(value, tuple(kept))
 
     def _operand(self, node: ast.expr) -> Any:
@@ -224,3 +226,12 @@ def _check_size(*operands: Any) -> None:
     shape = np.broadcast_shapes(*(each.shape for each in operands if is_a(each, np.ndarray)))
     if math.prod(shape) > MAX_OPERAND:
         raise ExpressionError(f"The result would have over {MAX_OPERAND:,} elements.")
+
+
+def _most_gathered(form: Form, key: list[Any]) -> int:
+    """Return a bound on what lists of indices copy. A slice or a mask never makes a tensor grow."""
+    lists = [np.asarray(part) for part in key if is_a(part, list, tuple, np.ndarray)]
+    if not (shapes := [each.shape for each in lists if each.dtype != bool]):
+        return 0
+    others = sorted(length or 0 for length in form.shape)[len(shapes) :]
+    return math.prod(np.broadcast_shapes(*shapes)) * math.prod(others)

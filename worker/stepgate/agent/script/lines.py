@@ -69,7 +69,7 @@ class LineStops:
         self._activity, self._rank, self._hold, self._fail = activity, rank, hold, fail
         self._wanted: list[pb.Breakpoint] = []
         self._breakpoints: list[_OnLine] = []
-        self._in_code: dict[CodeType, list[_OnLine]] = {}
+        self._in_code: dict[tuple[str, CodeType], list[_OnLine]] = {}
         self._goal, self._begun = pb.Goal(), 0
         self._move: _Move | None = None
         self._refused: set[int] = set()
@@ -136,11 +136,11 @@ class LineStops:
         return None
 
     def _breakpoints_in(self, code: CodeType) -> list[_OnLine]:
-        cache = self._in_code
-        if (found := cache.get(code)) is None:
+        cache, key = self._in_code, (code.co_filename, code)  # Equal code may be in two files.
+        if (found := cache.get(key)) is None:
             if len(cache) >= MAX_CACHED_CODE:
                 cache.clear()
-            found = cache[code] = [each for each in self._breakpoints if each.is_in(code)]
+            found = cache[key] = [each for each in self._breakpoints if each.is_in(code)]
         return found
 
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:

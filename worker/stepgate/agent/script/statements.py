@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from types import CodeType, FrameType
 
+from stepgate.agent.signals import signals
 from stepgate_common.errors import StepgateError
-from stepgate_common.transport.access import ALLOW_PYTHON
+from stepgate_common.transport.access import ALLOW_PYTHON, WHILE_OWN
 from stepgate_common.transport.address import Address
 from stepgate_common.transport.channels import has_token
+from stepgate_common.transport.private_servers import find_offer
 
 MAX_OUTPUT = 2**15
 SECONDS = 60.0
@@ -21,8 +23,12 @@ _FILE = "<py>"
 
 
 def refuse_unless_allowed(server: Address) -> None:
-    """The variable is 1 for any server, or the address of the only one that may."""
-    if os.environ.get(ALLOW_PYTHON, "").strip().lower() not in ("1", "true", str(server)):
+    """The variable is 1 for any server, or the address of the only one that may.
+
+    What `run` grants ends with its server, since anyone may then take the port.
+    """
+    granted = ["1", "true", str(server), *[f"{WHILE_OWN}{server}"] * bool(find_offer(server))]
+    if os.environ.get(ALLOW_PYTHON, "").strip().lower() not in granted:
         raise StepgateError(
             f"This worker does not run Python for a console. Start it with {ALLOW_PYTHON}=1, or "
             "under `stepgate run` with no --debugger. `p` reads values without that."
@@ -69,6 +75,7 @@ def run_statement(text: str, frame: FrameType) -> str:
     except _TooSlow:
         raise StepgateError(f"The statement was stopped after {SECONDS:g} s.") from None
     except (Exception, SystemExit) as error:
+        signals.let_through(error)
         told = "".join(traceback.format_exception_only(error)).strip()[:MAX_OUTPUT]
         printed = f"{output.text()}\n{told}".strip()
         raise StepgateError(printed.encode(errors="backslashreplace").decode()) from None

@@ -1,8 +1,10 @@
-"""On TensorFlow, each look at the variables is one graph call, since eager ops are slow."""
+"""On TensorFlow, each read of the variables is one graph call, since eager ops are slow."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import keras
@@ -10,6 +12,11 @@ import tensorflow as tf
 
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import Function, KerasBackend, StepRunner, Values
+
+_UNREPEATABLE = re.compile(
+    r"Random|Truncated|Parameterized|Multinomial|.*PyFunc|.*CandidateSampler"
+)
+"""Ops with state outside any variable."""
 
 
 def _compiled(function: Function) -> Function:
@@ -66,8 +73,23 @@ class TensorFlowBackend(KerasBackend):
             if self.model.steps_per_execution > 1 and not self.model.run_eagerly:
                 with suppress(Exception):
                     traced = tf.function(self._group, autograph=False)
-                    self._loop = traced.get_concrete_function(iterator, self._logs)
+                    loop = traced.get_concrete_function(iterator, self._logs)
+                    self._loop = (self.distributed or self._can_repeat(loop, iterator)) and loop
         return self._loop or None
+
+    def _can_repeat(self, loop: Any, iterator: Any) -> bool:
+        """Whether an undone group leaves no mark, and its batches can be kept for a second run."""
+        specs = tf.nest.flatten(iterator.element_spec)
+        dense = all(
+            isinstance(each, tf.TensorSpec) or each.value_type is NoneType for each in specs
+        )
+        listed = {id(getattr(each.value, "handle", None)) for each in self.variables}
+        functions = loop.graph.as_graph_def().library.function
+        return (
+            dense
+            and all(id(each.handle) in listed for each in loop.graph.variables)
+            and not any(_UNREPEATABLE.match(op.op) for each in functions for op in each.node_def)
+        )
 
     def _run_group(self, loop: Function, iterator: Any) -> tuple[Any, int]:
         count, logs, arrays = loop(iterator, self._logs)
