@@ -111,7 +111,7 @@ class EagerFrame(TfFrame):
 
     def execute(self) -> None:
         step, (args, kwargs) = self._step, self._call
-        tape = self._tape = EagerTape(step.known, self._before, step.agent.fail)
+        tape = self._tape = EagerTape(step.known, self._before, step.agent.containment)
         try:
             with watching(tape=tape):
                 self.result = step.function(*args, **kwargs)

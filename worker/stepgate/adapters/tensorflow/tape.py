@@ -1,8 +1,7 @@
 """Record an eager step as it runs. Only what a replay could not compute again is kept."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +16,7 @@ from stepgate.adapters.tensorflow.program import (
     writes_variable,
 )
 from stepgate.adapters.tensorflow.variables import TfVariable, variable_of
+from stepgate.agent.containment import Containment
 from stepgate.agent.usercode import user_stack
 
 
@@ -27,7 +27,7 @@ class EagerTape:
         self,
         known: dict[int, TfVariable],
         before: dict[TfVariable, Any] | None,
-        fail: Callable[[Exception], None],
+        containment: Containment,
     ) -> None:
         self.calls: list[TfCall] = []
         self.program = TfProgram(self.calls)
@@ -36,7 +36,7 @@ class EagerTape:
         self.before = before
         self.is_whole = True
         self.muted = False
-        self._known, self._fail = known, fail
+        self._known, self._containment = known, containment
         self._makers: dict[Hashable, TfCall] = {}
         self._readers: dict[tuple[str, Hashable], TfCall] = {}
         self._forward: list[TfCall | None] = []
@@ -48,17 +48,16 @@ class EagerTape:
             return
         self.muted = True
         try:
-            kind, outputs = tf.compat.as_str(kind), tf.nest.flatten(outputs or [])
-            if writes_variable(kind):
-                self._after_write(inputs)
-            elif touches_variable(kind):
-                self._variables_among(inputs)
-            call = self._add(kind, inputs, outputs)
-            call.attrs = attrs or ()
-            if _internals.is_stateful(kind) and not touches_variable(kind):
-                call.results = outputs
-        except Exception as error:
-            self._fail(error)
+            with self._containment:
+                kind, outputs = tf.compat.as_str(kind), tf.nest.flatten(outputs or [])
+                if writes_variable(kind):
+                    self._after_write(inputs)
+                elif touches_variable(kind):
+                    self._variables_among(inputs)
+                call = self._add(kind, inputs, outputs)
+                call.attrs = attrs or ()
+                if _internals.is_stateful(kind) and not touches_variable(kind):
+                    call.results = outputs
         finally:
             self.muted = False
 
@@ -66,13 +65,13 @@ class EagerTape:
         """Make a call of a traced function, as a part of the step."""
         self.muted = True
         try:
-            with self._contained():
+            with self._containment:
                 read_only = _internals.read_only_inputs(function.graph)
                 self._variables_among(inputs)
                 written = [each for n, each in enumerate(inputs) if n not in read_only]
                 self.written.update(dict.fromkeys(self._variables_among(written)))
             outputs = _internals.call_function(function, *inputs)
-            with self._contained():
+            with self._containment:
                 self._add("PartitionedCall", inputs, outputs or ()).graphs = [function.graph]
             return outputs
         finally:
@@ -82,7 +81,7 @@ class EagerTape:
         self, differentiate: Callable[[], Any], kind: str, inputs: Any, outputs: Any
     ) -> Any:
         made: list[TfCall | None] = []
-        with self._contained():
+        with self._containment:
             made += [self._makers.get(key) for key in _keys(outputs)]
             made += [self._readers.get((kind, key)) for key in _keys(inputs)]
         self._forward.append(next(filter(None, made), None))
@@ -90,13 +89,6 @@ class EagerTape:
             return differentiate()
         finally:
             self._forward.pop()
-
-    @contextmanager
-    def _contained(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._fail(error)
 
     def is_trained(self, result: Any) -> bool:
         """Whether a gradient may have flowed through it: it was made before the first was taken."""
