@@ -20,7 +20,7 @@ class Location(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Finding(_message.Message):
-    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept", "micro_batch", "micro_batches", "warning", "via", "stacks", "attempt", "rows", "whole_batch", "layers", "skipped", "excess", "frames")
+    __slots__ = ("id", "kind", "rank", "step", "phase", "subject", "op", "location", "message", "evidence", "fix", "inputs", "path", "secondary", "consequences", "handled", "time", "kept", "micro_batch", "micro_batches", "warning", "via", "stacks", "attempt", "rows", "whole_batch", "layers", "skipped", "excess", "frames", "spared")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class Finding(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     EXCESS_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    SPARED_FIELD_NUMBER: _ClassVar[int]
     id: int
     kind: str
     rank: int
@@ -81,7 +82,8 @@ class Finding(_message.Message):
     skipped: bool
     excess: float
     frames: _containers.RepeatedCompositeFieldContainer[FrameVariables]
-    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ..., warning: bool = ..., via: _Optional[str] = ..., stacks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ..., attempt: _Optional[int] = ..., rows: _Optional[_Union[_history_pb2.Rows, _Mapping]] = ..., whole_batch: bool = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerChange, _Mapping]]] = ..., skipped: bool = ..., excess: _Optional[float] = ..., frames: _Optional[_Iterable[_Union[FrameVariables, _Mapping]]] = ...) -> None: ...
+    spared: bool
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[str] = ..., rank: _Optional[int] = ..., step: _Optional[int] = ..., phase: _Optional[str] = ..., subject: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[Location, _Mapping]] = ..., message: _Optional[str] = ..., evidence: _Optional[str] = ..., fix: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_tensor_pb2.TensorStats, _Mapping]]] = ..., path: _Optional[_Iterable[str]] = ..., secondary: bool = ..., consequences: _Optional[_Iterable[str]] = ..., handled: bool = ..., time: _Optional[float] = ..., kept: bool = ..., micro_batch: _Optional[int] = ..., micro_batches: _Optional[int] = ..., warning: bool = ..., via: _Optional[str] = ..., stacks: _Optional[_Iterable[_Union[RankStack, _Mapping]]] = ..., attempt: _Optional[int] = ..., rows: _Optional[_Union[_history_pb2.Rows, _Mapping]] = ..., whole_batch: bool = ..., layers: _Optional[_Iterable[_Union[_history_pb2.LayerChange, _Mapping]]] = ..., skipped: bool = ..., excess: _Optional[float] = ..., frames: _Optional[_Iterable[_Union[FrameVariables, _Mapping]]] = ..., spared: bool = ...) -> None: ...
 
 class FrameVariables(_message.Message):
     __slots__ = ("location", "variables")

@@ -114,6 +114,14 @@ def test_with_every_op_the_same_nan_is_named_with_no_replay(held, line, set_up):
         assert found["line"] == line("stacks.forward")
 
 
+@pytest.mark.stacks
+def test_one_step_that_deepspeed_drops_is_laid_to_the_rank_that_made_its_nan(watched):
+    _, console = watched("stacks.train", "zero3_once", "backward", ranks=2)
+    found = console("findings")
+    assert found["findings"] == []
+    assert [(each["rank"], each["step"]) for each in found["warnings"]] == [(1, 3)]
+
+
 def test_a_sharded_tensor_is_shown_whole_and_only_its_copies_are_compared(held):
     job, console = held("stacks.train", "hsdp", ranks=4)
     whole = np.load(job.folder / "whole-0.npy")

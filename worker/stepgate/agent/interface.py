@@ -44,6 +44,8 @@ class Sentinels(NamedTuple):
     """What brought it here, if it is `infected` and that was not the all-reduce."""
     dropped: bool = False
     """True if the job has kept the value from its weights by itself. That is only a warning."""
+    spared: bool = False
+    """True if this rank gave it to a reduction that took it only to other ranks' shards."""
     since: int | None = None
     """The step in which it began, if that was before this one."""
     only_loss: bool = False

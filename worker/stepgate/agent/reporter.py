@@ -69,8 +69,9 @@ class FaultReporter:
         self.streak.note(self._gate.step)
         if not news:
             return None
-        inspector = self.inspect(frame)
-        return self._stop(self._non_finite(frame, inspector, sentinels), inspector)
+        with self._protocol.replays.replaying():  # Or a slow rank would seem to wait for its peers.
+            inspector = self.inspect(frame)
+            return self._stop(self._non_finite(frame, inspector, sentinels), inspector)
 
     def skipped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         """Warn of a bad step whose update `--skip-bad-steps` drops."""
@@ -111,7 +112,7 @@ class FaultReporter:
         step, self._drops = self._gate.step, self._drops + 1
         if self._warning is None:
             self._warning = self._non_finite(frame, self.inspect(frame), sentinels)
-            self._warning.warning = True
+            self._warning.warning, self._warning.spared = True, sentinels.spared
         else:
             self._warning = copy_of(self._warning)
             count = f"it came again in {self._drops - 1:,} more, the last being step {step}"

@@ -56,15 +56,21 @@ def _skipped(job: Job) -> list[Finding]:
 
 def _dropped(job: Job, faults: list[Finding]) -> list[Finding]:
     """Warn of the first that the job kept from its weights, unless that began one of the faults."""
-    dropped = [
-        report for report in reports(job, "non_finite") if report.warning and not report.skipped
-    ]
+    dropped = [each for each in reports(job, "non_finite") if each.warning and not each.skipped]
     if not dropped:
         return []
-    first = copy_of(min(dropped, key=lambda report: (report.step, report.secondary, report.rank)))
-    if first.secondary:
+    first, *rest = sorted(dropped, key=lambda each: (_evidence_order(each), _order(each)))
+    first = copy_of(first)
+    alike = [each.rank for each in rest if _evidence_order(each) == _evidence_order(first)]
+    if first.secondary or (alike and not first.op):  # Any of them may have got it from another.
         first.ClearField("rank")
+        first.ClearField("rows")
     return [] if any(fault.step <= first.step for fault in faults) else [first]
+
+
+def _evidence_order(report: Finding) -> tuple[int, bool, bool, bool]:
+    own = report.spared or report.subject == "loss"
+    return report.step, report.secondary, not report.op, not own
 
 
 def _faults(job: Job) -> list[Finding]:
@@ -82,23 +88,20 @@ def _faults(job: Job) -> list[Finding]:
 def _with_giver(job: Job, episode: list[Finding]) -> list[Finding]:
     """A rank may spoil only other ranks' shards. Its own update is sound, so it only warns."""
     first = episode[0]
-    for report in sorted(reports(job, "non_finite"), key=_order) if first.secondary else ():
-        if (
-            report.warning
-            and report.step == first.step
-            and not (report.secondary or report.skipped)
-        ):
-            giver = copy_of(report)
-            giver.warning = False
-            giver.ClearField("consequences")
-            if not giver.op:
-                giver.evidence, giver.fix = "not_reproduced", EVERY_OP
-                giver.message = (
-                    "This rank's gradients were not finite before they were reduced. Its own "
-                    "shard was spared and it went on, so the step could not be replayed."
-                )
-            return [giver, *episode]
-    return episode
+    spared = (each for each in reports(job, "non_finite") if each.spared and not each.secondary)
+    givers = [each for each in spared if each.step == first.step]
+    if not (first.secondary and givers):
+        return episode
+    giver = copy_of(min(givers, key=_order))
+    giver.warning = False
+    giver.ClearField("consequences")
+    if not giver.op:
+        giver.evidence, giver.fix = "not_reproduced", EVERY_OP
+        giver.message = (
+            "This rank's gradients were not finite before they were reduced. Its own shard was "
+            "spared and it went on, so the step could not be replayed."
+        )
+    return [giver, *episode]
 
 
 def _follows(job: Job, last: Finding, report: Finding) -> bool:

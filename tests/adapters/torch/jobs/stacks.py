@@ -218,7 +218,7 @@ def inductor_fsdp2(fault):
     loop(fully_sharded(model), steps(fault))
 
 
-def zero(stage, fault):
+def zero(stage, fault, lasting=True):
     """DeepSpeed drops a bad step by itself, so only a fault that lasts is a finding."""
     import deepspeed
 
@@ -233,7 +233,7 @@ def zero(stage, fault):
     groups = [{"params": [p for p in model.parameters() if p.dim() == n]} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups, 0.01)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    for micro_batches in steps(fault, lasting=True):
+    for micro_batches in steps(fault, lasting=lasting):
         for x, gates, labels in micro_batches:
             engine.backward(loss_of(engine(x, gates), labels))
             engine.step()
@@ -242,6 +242,7 @@ def zero(stage, fault):
 
 
 zero1, zero2, zero3 = (partial(zero, stage) for stage in (1, 2, 3))
+zero3_once = partial(zero, 3, lasting=False)
 
 
 class Stage(nn.Module):
@@ -370,6 +371,8 @@ def lightning_manual(fault):
 
 
 def train(set_up, fault=""):
+    # Memory that nobody has written, such as a buffer's padding, then holds NaN every time.
+    torch.use_deterministic_algorithms(True, warn_only=True)
     with torch.random.fork_rng():
         np.save(f"whole-{rank()}", Model().blocks[1].up.weight.detach().numpy())
     globals()[set_up](fault)

@@ -90,10 +90,14 @@ class NonFinite:
                 return self._dropped(agent, Sentinels(loss), fresh, float(scale))
             self._drops.applied()
             spoiled = not isfinite(summed) and not all(map(is_finite, gradients))
+            spared = bool(self._frame.reduced_by) and not (
+                spoiled or all(each.judged or all_finite(each.sent) for each in counted)
+            )
             if spoiled or fresh or sent_bad:
-                return self._applied(agent, Sentinels(loss), fresh, spoiled, sent_bad)
-            if self._frame.reduced_by and not all(p.judged or all_finite(p.sent) for p in counted):
-                return self._warning(Sentinels(loss, ["a gradient"]), [], _SPARED)
+                trip = Sentinels(loss, spared=spared)
+                return self._applied(agent, trip, fresh, spoiled, sent_bad)
+            if spared:
+                return self._warning(Sentinels(loss, ["a gradient"], spared=True), [], _SPARED)
             return Sentinels(loss)
         finally:
             for each in passes:

@@ -1,6 +1,6 @@
 """What a rank's collectives say: where it waits, if its share was finite, who its peers are."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from threading import get_ident
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.distributed.shards import is_whole
 from stepgate.adapters.torch.modes import Args, Kwargs
 from stepgate.adapters.torch.steps.machine import Event, Phase
+from stepgate.adapters.torch.tensors import storage_of
 from stepgate.agent.containment import contained
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class Exchanges:
         self._calls = CollectiveCalls()
         self.last: tuple[str, Iterable[int]] = ("a collective", ())
         """The last collective begun, and its ranks."""
+        self.unpadded: Sequence[Tensor] = ()
+        """The gradients being reduced, where their buffer is padded with unwritten memory."""
 
     @property
     def active(self) -> bool:
@@ -121,8 +124,8 @@ class Exchanges:
         for tensor in floats if what.kind == "all_reduce" else ():
             replicas.all_reduced(what.group, tensor, gradient_time=gradient_time)
         if gradient_time and what.kind in REDUCTIONS:
-            if floats:
-                self._note_sent(total(floats))
+            if floats and (large or self._may_be_gradient(floats)):
+                self._note_sent(total(self.unpadded or floats))
                 if large and not frame.reduced_by and what.kind != "all_reduce":
                     frame.reduced_by = what.kind.replace("_", "-")
         elif what.kind == "send":
@@ -141,6 +144,15 @@ class Exchanges:
                 self._session.listening = True  # What is computed from it must lead back to it.
             if tape.is_heavy:
                 tape.prune()
+
+    def _may_be_gradient(self, numbers: list[Tensor]) -> bool:
+        """A number that follows a reduction, such as a norm, may hold another rank's NaN."""
+        frame = self._session.frame
+        if not any(each.reduced for each in frame.tape.passes[-1:]):
+            return True
+        single = (each for each in frame.trained if each.tensor.numel() == 1)
+        storages = [storage_of(gradient) for each in single for gradient in each.accumulated()]
+        return any(storage_of(number) is storage for number in numbers for storage in storages)
 
     def _note_sent(self, value: Number | None) -> None:
         for last in self._session.frame.tape.passes[-1:]:

@@ -16,6 +16,7 @@ from stepgate_common.errors import UnsupportedError
 
 def install() -> None:
     wrapt.register_post_import_hook(_patch, "deepspeed.runtime.engine")
+    wrapt.register_post_import_hook(_patch_stage3, "deepspeed.runtime.zero.stage3")
 
 
 def _patch(module: Any) -> None:
@@ -26,6 +27,27 @@ def _patch(module: Any) -> None:
     wrap(module.DeepSpeedEngine, "__init__", _made)
     wrap(module.DeepSpeedEngine, "backward", _backward)
     wrap(module.DeepSpeedEngine, "_take_model_step", _step)
+
+
+def _patch_stage3(module: Any) -> None:
+    if hasattr(module, "reduce_scatter_coalesced"):
+        wrap(module, "reduce_scatter_coalesced", _reduce_scatter)
+
+
+def _reduce_scatter(original: Function) -> Function:
+    """It pads with `torch.empty`, so a NaN in what it sends need be no gradient's."""
+
+    def reduce_scatter(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        session.exchanges.unpadded = tensors
+        try:
+            return original(tensors, *args, **kwargs)
+        except BaseException as error:
+            hide_frames(error)
+            raise
+        finally:
+            session.exchanges.unpadded = ()
+
+    return reduce_scatter
 
 
 def _adopt(engine: Any) -> None:
