@@ -6,6 +6,8 @@ from typing import Any
 from stepgate_protos.v1.finding_pb2 import Finding
 
 MAX_MARKED = 128
+EVALUATION = "output"
+"""The subject of a NaN that a run which trains nothing has returned."""
 _FIELDS = ("kind", "attempt", "rank", "step", "subject", "warning")
 
 

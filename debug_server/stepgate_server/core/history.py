@@ -53,4 +53,4 @@ class History(RunRecord):
             self.collectives.append(copy_of(summary.collectives))
         for sample in summary.samples[-MAX_SAMPLES:]:
             self.samples.append(copy_of(sample))
-            self.replica_group = sample.replica_group
+            self.replica_group = "" if sample.sharded else sample.replica_group

@@ -418,7 +418,7 @@ class Watched(_message.Message):
     def __init__(self, step: _Optional[int] = ..., stats: _Optional[_Union[_tensor_pb2.TensorStats, _Mapping]] = ...) -> None: ...
 
 class Sample(_message.Message):
-    __slots__ = ("step", "replica_group", "weights", "batch")
+    __slots__ = ("step", "replica_group", "weights", "batch", "sharded")
     class WeightsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -430,11 +430,13 @@ class Sample(_message.Message):
     REPLICA_GROUP_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    SHARDED_FIELD_NUMBER: _ClassVar[int]
     step: int
     replica_group: str
     weights: _containers.ScalarMap[str, int]
     batch: int
-    def __init__(self, step: _Optional[int] = ..., replica_group: _Optional[str] = ..., weights: _Optional[_Mapping[str, int]] = ..., batch: _Optional[int] = ...) -> None: ...
+    sharded: bool
+    def __init__(self, step: _Optional[int] = ..., replica_group: _Optional[str] = ..., weights: _Optional[_Mapping[str, int]] = ..., batch: _Optional[int] = ..., sharded: bool = ...) -> None: ...
 
 class UploadRequest(_message.Message):
     __slots__ = ("incarnation", "query_id", "answer", "chunk")

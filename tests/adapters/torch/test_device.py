@@ -75,3 +75,8 @@ def test_a_trace_is_sketched_on_the_device(forker, tmp_path):
 
     assert same.agree and same.tensors > 40
     assert not compare_traces(tmp_path / "a", tmp_path / "c").agree
+
+
+def test_a_replay_has_the_scripts_default_device(watched, line):
+    (found,) = watched("on_device.by_default")[1]("findings")["findings"]
+    assert (found["evidence"], found["line"]) == ("replayed", line("faulty.ratio"))

@@ -21,7 +21,7 @@ ALIKE = {
     "double_softmax": "distillation probabilities_where_wanted",
     "batch_mixing": "time_major_inside normalised_and_checkpointed graph_convolution mixed_up "
     "running_centre",
-    "future_leak": "causal padded_on_the_left masked_language_model prefix_sees_itself",
+    "future_leak": "causal padded_on_the_left masked_language_model prefix_sees_itself autoencoder",
     "wrong_mode": "validated_rightly statistics_frozen monte_carlo_dropout acts_in_train",
     "clipped_before_unscale": "limit_times_the_scale two_share_a_scaler only_measures_the_norm",
     "memory_growth": "detached short_window only_garbage",

@@ -135,3 +135,45 @@ def test_a_sharded_tensor_is_shown_whole_and_only_its_copies_are_compared(held):
     assert "is sharded" in compared and "copies of each are the same" in compared
     with pytest.raises(CommandError, match="sharded"):
         console(f"set {WEIGHT} = 0")
+
+
+@pytest.mark.parametrize(
+    ("set_up", "mistake", "kind"),
+    [
+        ("fsdp2", "never_cleared", "stale_gradients"),
+        ("fsdp2", "same_data", "duplicate_data"),
+        *(
+            pytest.param(*case, marks=pytest.mark.stacks)
+            for case in [
+                ("fsdp1", "never_cleared", "stale_gradients"),
+                ("fsdp1_original_weights", "never_cleared", "stale_gradients"),
+                ("tensor_parallel", "never_cleared", "stale_gradients"),
+                ("fsdp1", "same_data", "duplicate_data"),
+                ("zero3", "same_data", "duplicate_data"),
+            ]
+        ),
+    ],
+)
+def test_a_mistake_in_the_loop_is_found_in_a_sharded_job_too(watched, set_up, mistake, kind):
+    _, console = watched("stacks.mistaken", set_up, mistake, ranks=2)
+    assert [each["kind"] for each in console("findings")["findings"]] == [kind]
+
+
+def test_an_optimizer_from_before_the_sharding_is_named_by_the_models_own_weights(watched):
+    (found,) = watched("stacks.optimizer_first", ranks=2)[1]("findings")["findings"]
+    assert found["kind"] == "not_updated" and found["subject"].startswith("stem.weight")
+    assert "after fully_shard()" in found["fix"]
+
+
+def test_a_nan_in_a_validation_is_a_warning_with_its_rank_line_and_row(watched, line):
+    found = watched("stacks.validates", ranks=2)[1]("findings")
+    (warning,) = found["warnings"]
+    assert found["findings"] == [] and warning["line"] == line("stacks.validation")
+    assert (warning["kind"], warning["rank"], warning["rows"]) == ("non_finite", 1, [5])
+
+
+@pytest.mark.stacks
+def test_a_hunt_stops_at_a_validation_that_cannot_be_replayed(held):
+    _, console = held("stacks.validates", ranks=2)
+    (found,) = console("run -f has_inf_or_nan")["findings"]
+    assert (found["kind"], found["rank"], found["step"]) == ("non_finite", 1, 14)

@@ -43,6 +43,9 @@ def test_sharded_weights_can_still_be_converted(watched, start):
         (["large_values"], "forward", "ratio"),
         (["steps_inside_forward"], "backward", "root"),
         (["leaves_a_loss_on_a_layer"], "backward", "root"),
+        (["passes_records", "mapping"], "forward", "ratio"),
+        (["passes_records", "user_dict"], "forward", "ratio"),
+        (["passes_records", "slots"], "forward", "ratio"),
         (["scaled", False, True], "forward", "ratio"),
         (["scaled", True, True], "forward", "ratio"),
     ],
@@ -54,6 +57,25 @@ def test_the_true_birth_is_named(watched, line, job, phase, label):
     found = only(console)
     assert (found["step"], found["phase"], found["line"]) == (5, phase, line(f"faulty.{label}"))
     assert console("findings")["warnings"] == []
+
+
+def test_a_sweep_keeps_no_earlier_model_alive_and_may_repeat_its_order(watched):
+    job, console = watched("traps.sweeps")
+    assert job.finish() == "0000"
+    assert console("findings")["findings"] == console("findings")["warnings"] == []
+
+
+@pytest.mark.parametrize("job", ["keeps_master_weights", "trains_a_new_head"])
+def test_weights_that_are_copied_or_replaced_are_no_fault(watched, job):
+    job, console = watched(f"traps.{job}")
+    job.finish()
+    assert console("findings")["findings"] == console("findings")["warnings"] == []
+
+
+def test_a_replay_undoes_what_a_hook_did_and_not_what_a_signals_handler_did(watched):
+    job, console = watched("traps.is_signalled_in_a_replay")
+    assert job.finish() == "namespace(stop=True, hooked=6)\n"
+    assert only(console)["evidence"] == "replayed"
 
 
 def test_what_was_computed_out_of_sight_is_where_the_trail_ends(watched):

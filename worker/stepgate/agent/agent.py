@@ -17,6 +17,7 @@ from stepgate.agent.identity import Identity
 from stepgate.agent.interface import (
     UNKNOWN,
     LiveFrame,
+    MicroBatch,
     NoRun,
     Observation,
     ProcessGroups,
@@ -38,7 +39,7 @@ from stepgate.agent.usercode import user_stack, with_text
 from stepgate_common.control.gate import MAX_STEP
 from stepgate_common.control.stops import StopDecider
 from stepgate_common.errors import StepgateError
-from stepgate_common.frame import Node
+from stepgate_common.frame import Location, Node
 from stepgate_common.inspection.inspector import BUILT_IN_FILTERS, Inspector, TensorFilter
 from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
@@ -480,6 +481,13 @@ class Agent:
     def dropped(self, frame: LiveFrame, sentinels: Sentinels) -> None:
         """Report a bad batch that the script has left before any update."""
         self._reporter.dropped(frame, sentinels)
+
+    @contained
+    def evaluated_nan(
+        self, step: int, batches: Sequence[MicroBatch], stack: Sequence[Location]
+    ) -> None:
+        """Warn of a NaN that a run which trains nothing has returned."""
+        self._reporter.record(faults.in_evaluation(step, batches, stack, warning=True))
 
     @contained
     def report(self, frame: LiveFrame, observation: Observation) -> None:

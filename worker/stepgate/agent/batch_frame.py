@@ -8,9 +8,10 @@ MAX_BYTES = 2**22
 
 
 class BatchFrame(Frame):
-    def __init__(self, inputs: Mapping[str, Array]) -> None:
+    def __init__(self, inputs: Mapping[str, Array], first: int | None) -> None:
+        """Of several micro-batches, `first` is the one whose inputs have the plain names."""
         self.info = RunInfo(feeds=list(inputs), training=True)
-        self._inputs = inputs
+        self._inputs, self._first = inputs, first
 
     def nodes(self) -> Sequence[Node]:
         return [
@@ -22,4 +23,7 @@ class BatchFrame(Frame):
         return self._inputs[tensor]
 
     def notes(self) -> Sequence[str]:
-        return ["Only the batch was kept at this step. `batch` and `layers` show the rest."]
+        notes = ["Only the batch was kept at this step. `batch` and `layers` show the rest."]
+        if self._first is not None:
+            notes.append(f"These are micro-batch {self._first}'s. With _1, _2... come the others'.")
+        return notes

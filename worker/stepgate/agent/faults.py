@@ -7,6 +7,7 @@ from stepgate.agent.interface import MicroBatch, Observation, Sentinels
 from stepgate.agent.signals import signals
 from stepgate.agent.spikes import Spike
 from stepgate.agent.usercode import raise_stack, user_stack, with_text
+from stepgate_common.findings import EVALUATION
 from stepgate_common.frame import Location, Node, Role
 from stepgate_common.inspection.explain import MAX_INPUTS, SUM_OVERFLOWED
 from stepgate_common.inspection.inspector import Inspector
@@ -56,6 +57,19 @@ def _explained(inspector: Inspector, sentinels: Sentinels, step: int) -> Finding
         finding.message = f"{subject} holds a NaN or an Inf, but {outcome}."
         finding.fix = "Stop where it is born: `break * if nan or inf`, then run the job again."
         _locate(finding, user_stack())
+    return finding
+
+
+def in_evaluation(
+    step: int, batches: Sequence[MicroBatch], stack: Sequence[Location], *, warning: bool
+) -> Finding:
+    finding = Finding(kind="non_finite", step=step, subject=EVALUATION, warning=warning)
+    finding.evidence = "observed" if warning else "not_reproduced"
+    finding.message = "The model returned a NaN in a call with no gradients, such as a validation."
+    finding.fix = "`break if nan` at a console stops at the op that makes it."
+    rows.name_whole(finding, batches)
+    finding.whole_batch &= not any(each.at_fault for each in batches)
+    _locate(finding, stack)
     return finding
 
 

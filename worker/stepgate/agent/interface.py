@@ -169,7 +169,10 @@ class LiveFrame(Frame):
     """
 
     def results(self) -> Sequence[tuple[str, Array]]:
-        """Return the tensors that a finished run gave back, for `run -f has_inf_or_nan`."""
+        """Return the tensors that a finished run gave back, for `run -f has_inf_or_nan`.
+
+        One that no replay has reached has "" for a name.
+        """
         return ()
 
     def weight_names(self) -> Sequence[str]:
@@ -205,6 +208,10 @@ class LiveFrame(Frame):
         """Name the ranks that should hold this rank's weights, and other data; "" for none."""
         return ""
 
+    def data_group(self) -> str:
+        """Name the ranks that should have other data, though each holds its own shards."""
+        return ""
+
     # The history. None of these replays, or waits for a device after the step's sync.
 
     def figures(self) -> dict[str, float]:
@@ -225,7 +232,7 @@ class LiveFrame(Frame):
         return self.batches()
 
     def inputs(self, max_bytes: int) -> Mapping[str, Array]:
-        """Return those of the step's inputs that fit, just after its update."""
+        """Return those of the step's inputs that fit, `info.micro_batch`'s first."""
         return {}
 
     def bad_along(self, tensor: str, axis: int) -> Sequence[int] | None:

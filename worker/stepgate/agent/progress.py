@@ -51,7 +51,8 @@ class ProgressClock:
         peers = [group.ranks for group in unfinished]
         if self._inside and (not unfinished or activity.collective in ("send", "recv")):
             peers.append(list(activity.peers))
-        elif unfinished:
+        elif unfinished and not (self._inside and activity.collective == "reduce_scatter"):
+            # Gloo makes a reduce-scatter of all-reduces, and lists those.
             collective.name = unfinished[0].pending or activity.collective or "a collective"
         if all(peers):
             collective.ranks.extend(self._listed(sorted(set().union(*peers))))

@@ -88,8 +88,11 @@ class FaultReporter:
         self._spikes.append(spike.loss - spike.usual)
         finding = faults.loss_spike(spike, batches, self._gate.step)
         max_bytes = min(batch_frame.MAX_BYTES, self._gate.directive.evidence_bytes)
+        first = finding.micro_batch if finding.HasField("micro_batch") else None
+        frame.info.micro_batch = first
         if max_bytes and (inputs := frame.inputs(max_bytes)):
-            inspector = Inspector(batch_frame.BatchFrame(inputs), self._gate.step, source_lines)
+            kept = batch_frame.BatchFrame(inputs, (first or 0) if len(batches) > 1 else None)
+            inspector = Inspector(kept, self._gate.step, source_lines)
             self._protocol.keep_evidence(finding, inspector, max_bytes)
         self.record(finding)
 
@@ -134,11 +137,16 @@ class FaultReporter:
 
     def hunt(self, frame: LiveFrame) -> pb.Stop | None:
         """A run that trains nothing has no sentinels, so the hunt looks at what it returned."""
-        bad = [name for name, value in frame.results() if has_non_finite(value)]
-        inspector = self.inspect(frame) if bad else None
-        if inspector and (origin := inspector.origin(bad)) and not origin.deliberate:
-            return self._stop(inspector.finding(origin), inspector)
-        return None
+        bad = [(name, value) for name, value in frame.results() if has_non_finite(value)]
+        if not bad:
+            return None
+        inspector, named = self.inspect(frame), [name for name, _ in bad if name]
+        if named and (origin := inspector.origin(named)):
+            return None if origin.deliberate else self._stop(inspector.finding(origin), inspector)
+        if not any((value != value).any() for _, value in bad):
+            return None
+        finding = faults.in_evaluation(self._gate.step, (), user_stack(), warning=False)
+        return self._stop(finding, inspector)
 
     def raised(
         self, error: BaseException, node: Node | None, inspector: Inspector

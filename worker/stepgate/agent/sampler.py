@@ -27,13 +27,15 @@ class Sampler:
     def __init__(self) -> None:
         self.stride = 1
         self.awaited: tuple[int, str, Callable[[], Samples | None]] | None = None
+        self._of_replicas = False
         self._last = time.perf_counter()
         self._seen_finite: set[str] = set()
 
     def request(self, frame: LiveFrame, step: int, steps_done: int) -> None:
         """Sample the weights as this step left them. On an accelerator, nothing waits for that."""
         began = time.perf_counter()
-        group = frame.replica_group()
+        replicas = frame.replica_group()
+        group, self._of_replicas = replicas or frame.data_group(), bool(replicas)
         names = _choose(list(frame.weight_names()), step)
         self.awaited = step, group, frame.request_samples(names, ELEMENTS, of_batch=bool(group))
         now = time.perf_counter()
@@ -43,7 +45,7 @@ class Sampler:
                 self.stride *= 2
             elif share < TIME_SHARE / 4:
                 self.stride //= 2
-            longest = MAX_REPLICA_STRIDE if group else MAX_STRIDE
+            longest = MAX_REPLICA_STRIDE if replicas else MAX_STRIDE
             self.stride = min(max(self.stride, MIN_STRIDE), longest)
         self._last = now
 
@@ -61,9 +63,12 @@ class Sampler:
                 spoiled.append(name)
         if not group:
             return None, spoiled
-        hashes = {name: _hash([values]) for name, values in samples.weights.items()}
+        shared = samples.weights if self._of_replicas else {}
+        hashes = {name: _hash([values]) for name, values in shared.items()}
         batch = _hash(samples.batch) if samples.batch else None
-        return Sample(step=step, replica_group=group, weights=hashes, batch=batch), spoiled
+        sample = Sample(step=step, replica_group=group, weights=hashes, batch=batch)
+        sample.sharded = not self._of_replicas
+        return sample, spoiled
 
 
 def _choose(names: list[str], step: int) -> list[str]:

@@ -1,17 +1,19 @@
-"""Notice that the script has been told to end, with no change to its signal handlers."""
+"""Notice that the script has been told to end, and leave its signal handlers their effect."""
 
 import functools
 import os
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 _NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 ENDING = frozenset(getattr(signal, name) for name in _NAMES if hasattr(signal, name))
+_HANDLED = (*ENDING, signal.SIGALRM)
 
 
 class Signals:
@@ -22,6 +24,10 @@ class Signals:
         self._pipe: tuple[int, int] | None = None
         self._theirs = -1
         self._handlers: set[CodeType] = set()
+        self._deferred: dict[int, Any] = {}
+        self.waiting: dict[int, FrameType | None] = {}
+        """The signals that have come while their handlers are deferred."""
+        self.waiting_since = 0.0
 
     def listen(self) -> None:
         """Take that descriptor, unless the script uses it, as asyncio does."""
@@ -42,11 +48,39 @@ class Signals:
             self.count()
             self._theirs = -1
 
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Run the script's handlers only when this block is over."""
+        if self._deferred or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        handlers = {number: signal.getsignal(number) for number in _HANDLED}
+        self._deferred = {
+            number: handler
+            for number, handler in handlers.items()
+            if callable(handler) and handler is not signal.default_int_handler
+        }
+        try:
+            for number in self._deferred:
+                signal.signal(number, self._defer)
+            yield
+        finally:
+            for number, handler in self._deferred.items():
+                signal.signal(number, handler)
+            self._deferred, waiting, self.waiting = {}, self.waiting, {}
+            for number, frame in waiting.items():
+                handlers[number](number, frame)  # type: ignore[operator, misc]
+
+    def _defer(self, number: int, frame: FrameType | None) -> None:
+        if not self.waiting:
+            self.waiting_since = time.monotonic()
+        self.waiting[number] = frame
+
     def count(self) -> int:
         """Return how many signals have come that ask a job to end, or to save its work."""
         with suppress(OSError):
             numbers = os.read(self._pipe[0], 4096) if self._pipe else b""
-            self._count += sum(map(_asks_to_end, numbers))
+            self._count += sum(map(self._asks_to_end, numbers))
             if numbers and self._theirs != -1:
                 os.write(self._theirs, numbers)
         return self._count
@@ -79,8 +113,18 @@ class Signals:
         return None if previous in (-1, self._pipe[1]) else previous
 
     def _note_handlers(self) -> None:
-        handlers = (signal.getsignal(number) for number in (*ENDING, signal.SIGALRM))
-        self._handlers.update(filter(None, map(_code_of, handlers)))
+        self._handlers.update(filter(None, map(_code_of, map(self._handler, _HANDLED))))
+
+    def _handler(self, number: int) -> Any:
+        return self._deferred.get(number) or signal.getsignal(number)
+
+    def _asks_to_end(self, number: int) -> bool:
+        """Ctrl-C ends a hold by itself, or else is meant for a console in the same terminal."""
+        if number != signal.SIGINT:
+            return number in ENDING
+        handler = self._handler(number)
+        ours = str(getattr(handler, "__module__", "")).startswith("stepgate.")
+        return handler is not signal.default_int_handler and not ours
 
 
 def _code_of(handler: Any) -> CodeType | None:
@@ -89,15 +133,6 @@ def _code_of(handler: Any) -> CodeType | None:
     if callable(handler) and not hasattr(handler, "__code__"):
         handler = type(handler).__call__
     return getattr(handler, "__code__", None)
-
-
-def _asks_to_end(number: int) -> bool:
-    """Ctrl-C ends a hold by itself, or else is meant for a console in the same terminal."""
-    if number != signal.SIGINT:
-        return number in ENDING
-    handler = signal.getsignal(number)
-    ours = str(getattr(handler, "__module__", "")).startswith("stepgate.")
-    return handler is not signal.default_int_handler and not ours
 
 
 signals = Signals()

@@ -2,6 +2,7 @@
 
 import math
 
+from stepgate_common.findings import EVALUATION
 from stepgate_common.inspection.explain import EVERY_OP
 from stepgate_common.transport.messages import copy_of
 from stepgate_common.wording import name_ranks
@@ -34,7 +35,10 @@ KIND = Kind(
 @rule(KIND)
 def find(facts: Facts) -> list[Finding]:
     faults = _faults(facts.job)
-    return faults + _skipped(facts.job) + _dropped(facts.job, faults)
+    warnings = [r for r in reports(facts.job, "non_finite") if r.warning and not r.skipped]
+    dropped = _first([each for each in warnings if each.subject != EVALUATION], faults)
+    evaluated = _first([each for each in warnings if each.subject == EVALUATION], faults)
+    return faults + _skipped(facts.job) + dropped + evaluated
 
 
 def _skipped(job: Job) -> list[Finding]:
@@ -54,12 +58,11 @@ def _skipped(job: Job) -> list[Finding]:
     return found
 
 
-def _dropped(job: Job, faults: list[Finding]) -> list[Finding]:
-    """Warn of the first that the job kept from its weights, unless that began one of the faults."""
-    dropped = [each for each in reports(job, "non_finite") if each.warning and not each.skipped]
-    if not dropped:
+def _first(warnings: list[Finding], faults: list[Finding]) -> list[Finding]:
+    """Warn of the first that stayed out of the weights, unless that began one of the faults."""
+    if not warnings:
         return []
-    first, *rest = sorted(dropped, key=lambda each: (_evidence_order(each), _order(each)))
+    first, *rest = sorted(warnings, key=lambda each: (_evidence_order(each), _order(each)))
     first = copy_of(first)
     alike = [each.rank for each in rest if _evidence_order(each) == _evidence_order(first)]
     if first.secondary or (alike and not first.op):  # Any of them may have got it from another.

@@ -64,3 +64,11 @@ def asserts():
     steps = iter(range(24))
     model = Net().to(device.NAME)
     train(model, moved(batches()), between=lambda: next(steps) == 5 and device.poison())
+
+
+def by_default():
+    """`forward` makes a tensor with no word of where."""
+    data = moved(faulty.blanked())
+    model = faulty.unbiased(Apply(lambda x: faulty.ratio(x * torch.ones(8)))).to(device.NAME)
+    torch.set_default_device(device.NAME)
+    train(model, data)

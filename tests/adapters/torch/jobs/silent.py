@@ -246,6 +246,14 @@ def masked_language_model():
     spells(nn.Linear(8, 8), attends, lambda tokens: tokens[:, :-1])
 
 
+def autoencoder():
+    words, out = nn.Embedding(20, 8), nn.Linear(8, 20)
+    encoder, decoder = (nn.GRU(8, 8, batch_first=True) for _ in range(2))
+    model = Apply(lambda t: out(decoder(words(t[:, :-1]), encoder(words(t))[1])[0]).flatten(0, 1))
+    model.parts = nn.ModuleList([words, out, encoder, decoder])
+    train(model, [(t, t[:, 1:].flatten()) for t in torch.randint(20, (12, 16, 10))])
+
+
 def prefix_sees_itself():
     mask = torch.ones(12, 12).tril().bool()
     mask[:, :6] = True

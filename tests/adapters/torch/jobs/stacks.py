@@ -6,6 +6,7 @@ it, in step 3 and micro-batch 1.
 
 import os
 import sys
+from collections import Counter
 from contextlib import nullcontext
 from functools import partial
 
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader
 
 WIDTH, ROWS, LENGTH, STEPS, BAD_STEP = 6, 4, 4, 14, 3
 FAULTS = {"forward": 2, "backward": 3}
+MISTAKES = Counter()
 
 
 class Block(nn.Module):
@@ -59,7 +61,8 @@ def loss_of(logits, labels):
 
 def steps(fault, *, seed=None, guilty=None, lasting=False):
     """Yield each step's two micro-batches."""
-    draws = torch.Generator().manual_seed(rank() if seed is None else seed)
+    seed = 0 if MISTAKES["same_data"] else rank() if seed is None else seed
+    draws = torch.Generator().manual_seed(seed)
     guilty = rank() == dist.get_world_size() - 1 if guilty is None else guilty
     for step in range(STEPS):
         x = torch.randn(2, ROWS, LENGTH, WIDTH, generator=draws)
@@ -77,7 +80,8 @@ def loop(model, data, no_sync=nullcontext, within=nullcontext):
             with nullcontext() if place else no_sync(), within():
                 (loss_of(model(x, gates), labels) / 2).backward()
         optimizer.step()
-        optimizer.zero_grad()
+        if not MISTAKES["never_cleared"]:
+            optimizer.zero_grad()
     digest(model)
 
 
@@ -376,3 +380,31 @@ def train(set_up, fault=""):
     with torch.random.fork_rng():
         np.save(f"whole-{rank()}", Model().blocks[1].up.weight.detach().numpy())
     globals()[set_up](fault)
+
+
+def mistaken(set_up, mistake):
+    MISTAKES[mistake] = True
+    train(set_up)
+
+
+def optimizer_first():
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    fully_sharded(model)
+    for x, gates, labels in (each for _ in range(3) for step in steps("") for each in step):
+        loss_of(model(x, gates), labels).backward()
+        optimizer.step()
+        model.zero_grad()
+
+
+def validates():
+    """Row 5 of the last rank's validation set gives a NaN."""
+    model = fully_sharded(Model())
+    loop(model, steps(""))
+    x, gates = torch.randn(8, LENGTH, WIDTH), torch.ones(8, 1, 4)
+    gates[5] *= -1 if rank() else 1
+    gates[5, :, ::2] = 1
+    with torch.no_grad():
+        for batch in DataLoader(torch.utils.data.TensorDataset(x, gates), 4):
+            model.eval()(*batch)  # line: validation
+    dist.barrier()

@@ -1,8 +1,13 @@
 """Jobs that a replay could harm, or on which it could blame the wrong thing."""
 
 import collections
+import dataclasses
+import gc
+import os
 import random
+import signal
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from faulty import blanked, ratio, root, unbiased
-from parts import Apply, Net, batches, digest, rank, sgd, train
+from parts import Apply, Net, batches, digest, loader, rank, sgd, train
 from torch import nn
 
 import stepgate
@@ -288,3 +293,82 @@ def sets_gradients_itself():
         for name, weight in model.named_parameters():
             weight.grad = found[name]
         optimizer.step()
+
+
+@dataclasses.dataclass
+class Inputs:
+    x: torch.Tensor
+
+
+class Outputs(collections.OrderedDict):
+    """Its items are attributes too, as those of a Hugging Face model's output are."""
+
+    def __init__(self, logits):
+        super().__init__(logits=logits)
+        self.logits = logits
+
+
+def passes_records(kind):
+    """The batch comes in a dataclass, and the output reaches a loss module in another record."""
+    slotted = dataclasses.make_dataclass("Slotted", ["logits"], slots=True, frozen=True)
+    pack, unpack = {
+        "mapping": (Outputs, lambda out: out.logits + out["logits"]),
+        "user_dict": (lambda x: collections.UserDict(logits=x), lambda out: out["logits"]),
+        "slots": (slotted, lambda out: out.logits),
+    }[kind]
+    model = nn.Sequential(Apply(lambda batch: batch.x), unbiased(Apply(ratio)), Apply(pack))
+    loss = Apply(lambda out: unpack(out).square().mean())
+    train(model, [(Inputs(x), y) for x, y in blanked()], loss_of=lambda out, _: loss(out))
+
+
+def sweeps():
+    """Prints how many earlier models are alive as each trains. A seed repeats the order."""
+    storages, data = [], loader(8, shuffle=True)
+    for _ in range(4):
+        torch.manual_seed(0)
+        model = Net()
+        optimizer = sgd(model)
+        gc.collect()
+        print(sum(each() is not None for each in storages), end="")
+        train(model, data, optimizer)
+        storages.append(weakref.ref(model.head.weight.untyped_storage()))
+
+
+def keeps_master_weights():
+    model = Net().bfloat16()
+    masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    optimizer = torch.optim.SGD(masters, 0.05)
+    for x, y in batches():
+        model.zero_grad()
+        F.cross_entropy(model(x.bfloat16()).float(), y).backward()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            master.grad = torch.empty_like(master) if master.grad is None else master.grad
+            master.grad.copy_(weight.grad)
+        optimizer.step()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            weight.data.copy_(master)
+
+
+def trains_a_new_head():
+    model = Net(nn.Dropout(0.1))
+    train(model)
+    model.requires_grad_(False)
+    model.head = nn.Linear(8, 3)
+    train(model, optimizer=sgd(model.head))
+
+
+def is_signalled_in_a_replay():
+    """Its handler sets what `forward` reads, and a weight's hook keeps a count."""
+    state, (reader, writer) = types.SimpleNamespace(stop=False, hooked=0), os.pipe()
+    signal.signal(signal.SIGALRM, lambda *_: setattr(state, "stop", True))
+    os.write(writer, b"......!" + b"." * 99)  # No replay can put back what has been read.
+
+    def middle(x):
+        if os.read(reader, 1) == b"!" and not state.stop:
+            signal.raise_signal(signal.SIGALRM)
+        return ratio(x)
+
+    model = unbiased(Apply(middle))
+    model.head.weight.register_hook(lambda _: setattr(state, "hooked", state.hooked + 1))
+    train(model, blanked()[:6])
+    print(state)

@@ -56,7 +56,7 @@ _NEEDS = {
         "_utils.ExceptionWrapper.reraise",
         "utils.data._utils.fetch._MapDatasetFetcher.fetch",
     ],
-    Feature.CLIPPING: ["nn.utils.clip_grad._clip_grads_with_norm_"],
+    Feature.CLIPPING: _under("nn.utils.clip_grad.", "_clip_grads_with_norm_ _get_total_norm"),
     Feature.LOADER_STACKS: ["utils.data._utils.worker._worker_loop"],
     Feature.GROUPS: [
         *_under(_GROUPS, "rendezvous _new_process_group_helper _get_default_store"),
@@ -142,7 +142,9 @@ DRAW, RECEIVE = "_next_index", "_get_data"
 """In those iterators: where a sampler is asked, and where a worker's batch arrives."""
 FETCHERS = "torch.utils.data._utils.fetch", "torch.utils.data.dataset"
 """The modules that ask a dataset for one row, in a loop over `idx`."""
-CLIP_BY_NORM = "_clip_grads_with_norm_"
+CLIP_BY_NORM, TOTAL_NORM = "_clip_grads_with_norm_", "_get_total_norm"
+DDP_SINK = "_DDPSink"
+"""The autograd function that DDP puts on a model's outputs."""
 Kernel = _find("_ops.OpOverload", _Missing)
 ENGINE_CALL = "_engine_run_backward"
 """In `torch.autograd`: what both `backward` and `grad` end in."""
@@ -260,7 +262,25 @@ def is_leaf(tensor: Tensor) -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """Return a count that each change in place moves. An inference tensor keeps none."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    try:
+        return tensor._version  # type: ignore[no-any-return]
+    except RuntimeError:
+        return 0
+
+
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    return list((getattr(tensor, "_backward_hooks", None) or {}).values())
+
+
+def is_partitioned(weight: Tensor) -> bool:
+    """Whether it is a weight of DeepSpeed's ZeRO-3."""
+    return "ds_id" in vars(weight)
+
+
+def default_device() -> Any:
+    """Return what `set_default_device` or `with torch.device(...)` has chosen, if anything."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if hasattr(mode, "old_device")), None)
 
 
 def versions_of(weights: list[Tensor]) -> list[int]:
@@ -654,6 +674,10 @@ def ddp_joins(wrapper: Any) -> bool:
 def is_sharded(tensor: Tensor) -> bool:
     """Whether a weight of a subclass is a DTensor, or FSDP1's flat one."""
     return hasattr(tensor, "_local_tensor") or hasattr(tensor, "_is_flat_param")
+
+
+def is_of_fsdp1(weight: Tensor) -> bool:
+    return is_flattened(weight) or "_is_flat_param" in vars(weight)
 
 
 def is_flattened(tensor: Tensor) -> bool:

@@ -101,7 +101,7 @@ class Attachment:
                 return False
             accelerator.find()
             self.has_peers = self.updates.loading.has_peers = self.agent.identity.world_size > 1
-            self.frame.habits.has_peers = self.has_peers
+            self.frame.call_sites.has_peers = self.has_peers
             self.updates.silent.agent = self.agent
             self.checks.early.wanted &= self.agent.finds_faults
             self.frame.replays = self.agent.replays

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -314,7 +315,8 @@ class TorchFrame(RecordedStep):
                 return ()
             values = [to_numpy(t) for t in tensors_in(self.output) if local(t) is not None]
         shown = self.shown()
-        return list(zip(shown.graph().names_of(shown.trace.outputs), values, strict=False))
+        names = chain(shown.graph().names_of(shown.trace.outputs), repeat(""))
+        return list(zip(names, values, strict=False))
 
     def weight_names(self) -> Sequence[str]:
         key = id(self.trained), self._replicas.splits_model, len(self._replicas.in_graph)
@@ -322,6 +324,9 @@ class TorchFrame(RecordedStep):
             shared = set(self._replicas.shared(self.trained))
             self._shared = key, {each.name: each for each in self.trained if each.name in shared}
         return list(self._shared[1])
+
+    def forget_weights(self) -> None:
+        self._shared, self.updating = (None, {}), ()
 
     def sample_weight(self, name: str, limit: int) -> Array:
         if (reading := samples.of_weight(self._shared[1][name], limit)) is None:
@@ -338,6 +343,9 @@ class TorchFrame(RecordedStep):
 
     def replica_group(self) -> str:
         return self._replicas.group()
+
+    def data_group(self) -> str:
+        return self._replicas.sharing_shards()
 
 
 def _state_node(name: str, kind: str, role: Role, part: Part) -> Node:

@@ -87,7 +87,7 @@ class ModelNames:
         self._known: set[int] = set()
 
     def weights_of(self, module: nn.Module, trained: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """Return the parameters that a called module had when it was first met."""
+        """Return the parameters of a called module, as they were since `forget_parameters`."""
         met = self._met.get(id(module))
         if met is not None and met[0]() is module:
             return met[1]
@@ -96,23 +96,31 @@ class ModelNames:
             return []  # It computes only shapes, and may get real weights later.
         self._met[key] = ref(module, lambda _: self._met.pop(key, None)), weights
         if weights and not self._is_placed(module):
-            sight = _Sight(module)
-            self._add(sight.owner(weights[0]), trained(), sight)
+            visible = _VisibleModules(module)
+            self._add(visible.owner(weights[0]), trained(), visible)
         return weights
+
+    def forget_parameters(self) -> None:
+        """Other weights are to be trained, so a model may have had a layer replaced."""
+        self._met.clear()
+
+    def forget_update(self, owner: int) -> None:
+        self._updated.pop(owner, None)
+        self._versions = None
 
     def add_weights(self, weights: list[Tensor]) -> None:
         """Make sure that each of these has a name."""
         if all(id(weight) in self._known for weight in weights):
             return
-        known, sight = {id(each.tensor) for each in self.variables()}, _Sight(None)
+        known, visible = {id(each.tensor) for each in self.variables()}, _VisibleModules(None)
         for weight in weights:
             if id(weight) in known:
                 continue
-            if (owner := sight.owner(weight)) is not None:
-                self._add(owner, weights, sight)
+            if (owner := visible.owner(weight)) is not None:
+                self._add(owner, weights, visible)
                 known.update(id(each) for each in owner[1].parameters())
             else:
-                self._add_loose(weight, sight.variables.get(id(weight), "weight"))
+                self._add_loose(weight, visible.variables.get(id(weight), "weight"))
         self._known = known | {id(weight) for weight in weights}
 
     def modules(self) -> list[tuple[str, nn.Module]]:
@@ -169,7 +177,10 @@ class ModelNames:
         return placed()
 
     def _add(
-        self, owner: tuple[str, nn.Module] | None, trained: Iterable[Tensor], sight: "_Sight"
+        self,
+        owner: tuple[str, nn.Module] | None,
+        trained: Iterable[Tensor],
+        visible: "_VisibleModules",
     ) -> None:
         if owner is None:
             return
@@ -183,7 +194,9 @@ class ModelNames:
         ]
         if any(prefix in same for prefix, _ in self._models):
             return
-        alone = not self._models and not any(id(w) not in mine and sight.owner(w) for w in trained)
+        alone = not self._models and not any(
+            id(w) not in mine and visible.owner(w) for w in trained
+        )
         taken = [prefix for prefix, _ in self._models]
         prefix = same[0] if same else "" if alone else UniqueNames(taken).unique(variable)
         self._models.append((prefix, ref(model)))
@@ -202,7 +215,7 @@ def _holds_same(one: nn.Module | None, other: nn.Module) -> bool:
     return one is not None and unwrapped(one) is unwrapped(other)
 
 
-class _Sight:
+class _VisibleModules:
     """The modules that the script's running code can see, and its names for them."""
 
     def __init__(self, called: nn.Module | None) -> None:

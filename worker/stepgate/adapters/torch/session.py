@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.attachment import Attachment
 from stepgate.adapters.torch.capture import ends
+from stepgate.adapters.torch.capture.call_sites import tensor_arguments
 from stepgate.adapters.torch.capture.entries import Entry, EntryKind, Pass
-from stepgate.adapters.torch.capture.habits import tensor_arguments
 from stepgate.adapters.torch.capture.replay import leaves_of
 from stepgate.adapters.torch.capture.tape import BUDGET_BYTES
 from stepgate.adapters.torch.capture.trace import Trace
@@ -149,7 +149,10 @@ class TorchSession(Attachment):
         elif not updates.optimizers.known:
             return None
         trace = self.trace_for(target if weights else None, (args, kwargs))
-        kind, state = EntryKind.MODEL if weights else EntryKind.LAYER, frame.habits.random_state()
+        kind, state = (
+            EntryKind.MODEL if weights else EntryKind.LAYER,
+            frame.call_sites.random_state(),
+        )
         entry = frame.tape.begin(kind, target, args, kwargs, caller, state)
         entry.training = is_module and target.training
         if trace is not None:
@@ -212,7 +215,7 @@ class TorchSession(Attachment):
     def after_call(self, entry: Entry, result: Any) -> None:
         frame = self.frame
         frame.tape.end(entry, result)
-        frame.habits.call_done(entry.random_state)
+        frame.call_sites.call_done(entry.random_state)
         if self.checks.graphs.tagging:
             self.checks.graphs.op_made(result, entry.site)
         if entry.kind is not EntryKind.MODEL:
@@ -234,6 +237,8 @@ class TorchSession(Attachment):
                 other = frame.rows.evaluates_other_loader
                 checks.modes.evaluated(entry.target, result, of_other_loader=other)
             self.listening |= checks.wants_functions
+            if self.agent is not None and self.agent.finds_faults:
+                checks.outputs.returned(self.agent, result, frame.rows.evaluated, entry.site)
             frame.output = result
             self._on(Event.EVALUATED)
             frame.output = None
@@ -248,7 +253,7 @@ class TorchSession(Attachment):
             tensors = tensor_arguments((args, kwargs))
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 site = caller.f_code, caller.f_lasti
-                names = self.frame.habits.names(site, tensors, len(tensors), caller)
+                names = self.frame.call_sites.names(site, tensors, len(tensors), caller)
                 ends.name_inputs(trace, args, kwargs, names, None)
         return trace
 
@@ -474,7 +479,8 @@ class TorchSession(Attachment):
             manual.expect(weights)
             updates.train(manual, weights)
             updates.replicas.in_graph = {id(weight) for weight in weights}
-        elif not updates.backwards:
+        elif updates.weights_unknown:
+            updates.weights_unknown = False
             leaves = leaves_of(roots)
             updates.train(self, updates.optimizers.weights())
             updates.replicas.in_graph = {id(leaf) for leaf in leaves}

@@ -1,7 +1,10 @@
 """Small things done to tensors: finding them, reaching their values, handing them over."""
 
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -45,14 +48,58 @@ def tensors_in(value: Any, depth: int = MAX_DEPTH) -> Iterator[Tensor]:
 def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = MAX_DEPTH) -> Any:
     """Return a copy of a value's containers, with `change` applied to all else in them."""
     kind = type(value)
-    if depth and isinstance(value, list | tuple | dict) and len(value) <= MAX_ITEMS:
-        if type(value) is dict:
-            return {key: rebuilt(item, change, depth - 1) for key, item in value.items()}
-        if kind is list or kind is tuple:
-            return kind([rebuilt(item, change, depth - 1) for item in value])
-        if hasattr(kind, "_fields"):
-            return kind._make([rebuilt(item, change, depth - 1) for item in value])
-    return change(value)
+    if kind is Tensor or not depth:
+        return change(value)
+    if isinstance(value, list | tuple | dict) and len(value) > MAX_ITEMS:
+        return change(value)
+    if kind is dict:
+        return {key: rebuilt(item, change, depth - 1) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind([rebuilt(item, change, depth - 1) for item in value])
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return kind._make([rebuilt(item, change, depth - 1) for item in value])
+    return _rebuilt_record(value, change, depth) if _is_record(kind) else change(value)
+
+
+@lru_cache(maxsize=1024)
+def _is_record(kind: Any) -> bool:
+    """Whether it is a dataclass or a mapping that can be copied with none of its own code."""
+    if kind.__module__.startswith("stepgate.") or hasattr(kind, "__del__"):
+        return False
+    holds = issubclass(kind, UserDict) or hasattr(kind, "__dataclass_fields__")
+    plain = kind.__new__ is object.__new__ and not issubclass(kind, torch.nn.Module)
+    return (holds and plain) or (issubclass(kind, dict) and kind.__new__ is dict.__new__)
+
+
+def _rebuilt_record(record: Any, change: Callable[[Any], Any], depth: int) -> Any:
+    """One in which nothing changes, such as a configuration, stays the same object."""
+    changed = False
+
+    def noting(value: Any) -> Any:
+        nonlocal changed
+        changed |= (new := change(value)) is not value
+        return new
+
+    kind, own = type(record), getattr(record, "__dict__", None)
+    base: Any = next((each for each in (OrderedDict, dict) if isinstance(record, each)), None)
+    fields = {} if own is None or own is record else dict(own)
+    for name in (*getattr(kind, "__dataclass_fields__", ()), "default_factory"):
+        if type(slot := getattr(kind, name, None)) is MemberDescriptorType:
+            with suppress(AttributeError):
+                fields[name] = slot.__get__(record)
+    items = rebuilt(dict(base.items(record)) if base else {}, noting, depth)
+    fields = rebuilt(fields, noting, depth)
+    if not changed:
+        return record
+    copy = kind.__new__(kind)
+    for key, item in items.items():
+        base.__setitem__(copy, key, item)
+    for name, item in ({"__dict__": copy} if own is record else fields).items():
+        if own is not None and own is not record and name in own:
+            vars(copy)[name] = item
+        else:
+            object.__setattr__(copy, name, item)
+    return copy
 
 
 def inner(tensor: Tensor, *, wait: bool = False) -> list[Tensor]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.capture.call_sites import LEARNING_STEPS
 from stepgate.adapters.torch.capture.entries import Pass
-from stepgate.adapters.torch.capture.habits import LEARNING_STEPS
 from stepgate.adapters.torch.checks.non_finite import PLAIN, RUNNING, NonFinite, Update
 from stepgate.adapters.torch.checks.not_updated import IdleWeights
 from stepgate.adapters.torch.checks.silent import SilentFaults
@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # A process that never trains does not import gRPC.
 
 MAX_COPIED_BYTES = 2**29
 """Before a stop at a gate, this much of the weights is copied so that a replay is exact."""
-FAR_FRAMES, SITE_STRIDE = 32, 64
+UPDATE_FRAMES, SITE_STRIDE = 32, 64
 """A trainer calls `step` far below the user's line, so that stack is noted only now and then."""
 PROBED = 4
 
@@ -46,13 +46,15 @@ class Updates:
         self.replicas = Replicas()
         self.loading = Loading()
         self.machine = StepMachine()
-        self.optimizers = Optimizers(lambda key: self.machine.expected.discard(key))
+        self.optimizers = Optimizers(self._optimizer_gone)
         self.stale = StaleGradients()
         self.unused = UnusedLosses()
         self.frame = TorchFrame(self.names, self.optimizers, self.machine, self.replicas)
         self.silent = SilentFaults(self.frame, self.names)
         self.backwards = 0
         """How many backward passes the job has made."""
+        self.weights_unknown = True
+        """Whether an optimizer has been made since the trained weights were last looked for."""
         self._traced: StepWriter | None = None
         self._non_finite = NonFinite(self.frame)
         self._idle = IdleWeights(self.names)
@@ -71,7 +73,26 @@ class Updates:
         self._sizes.clear()  # It may have an old one's id.
         self._followers.clear()
         self._last_owner = 0
-        self.stale = StaleGradients()
+        self.stale, self.weights_unknown = StaleGradients(), True
+        self.names.forget_parameters()
+        if self._held and {id(weight) for weight in weights_of(optimizer)}.isdisjoint(self._held):
+            self.silent.data.forget()  # The next run of a sweep may rightly repeat an order.
+        self._release_replaced_weights()
+
+    def _optimizer_gone(self, key: int) -> None:
+        self.machine.expected.discard(key)
+        self.names.forget_update(key)
+        if self.weights_unknown:
+            self._release_replaced_weights()
+
+    def _release_replaced_weights(self) -> None:
+        """The last model of all is kept, to be checked at the end. An earlier one is not."""
+        if self._held and set(map(id, self.optimizers.weights())).isdisjoint(self._held):
+            self._held, self._smallest, self.frame.trained, self.frame.running = [], [], [], []
+            self.frame.forget_weights()
+            self.replicas.train([])
+            self._sizes.clear()
+            self._idle = IdleWeights(self.names)
 
     def traced(self, agent: Agent) -> StepWriter | None:
         """Return what writes this step, if `stepgate trace` records it."""
@@ -88,6 +109,7 @@ class Updates:
         self._sizes[id(owner)] = len(weights)
         held = self.optimizers.weights() or weights
         if (ids := [id(weight) for weight in held]) != self._held:
+            self.names.forget_parameters()
             self.names.add_weights(held)
             # Ranks must agree on the order, which a set of optimizers does not give.
             wanted, self._held = set(ids), ids
@@ -110,6 +132,8 @@ class Updates:
         self.backwards += 1
 
     def after_backward(self, agent: Agent, done: Pass) -> None:
+        if self.stale.open:
+            self.stale.after_backward()
         if isinstance(done.loss, Reading) or not all_finite([done.loss]):
             gradients = (gradient for each in self._smallest for gradient in each.accumulated())
             done.probe = total(islice(gradients, PROBED))
@@ -148,7 +172,7 @@ class Updates:
         frame.weights_moved = frame.updated or update.applied
         frame.has_gradients, frame.updated, frame.updating = True, update.applied, weights
         if id(owner) != self._last_owner or not agent.step % SITE_STRIDE:
-            self._last_owner, frame.update_site = id(owner), site_of(caller, FAR_FRAMES)
+            self._last_owner, frame.update_site = id(owner), site_of(caller, UPDATE_FRAMES)
             frame.update_kind = type(owner).__name__ if self.optimizers.known else "Manual update"
         self._idle.note_gradients()
         if 0 < agent.steps_done <= LEARNING_STEPS and not update.applied:
@@ -219,7 +243,7 @@ class Updates:
             self._gradients_are_new()
         if self._idle.due(agent.steps_done + 1):
             self._review(agent, agent.steps_done + 1)
-        frame.tape.teach()
+        frame.tape.note_changed_inputs()
         self.silent.report(self.silent.graphs.step_done())
         if agent.trace is not None and (traced := self.traced(agent)):
             traced.finish()
@@ -242,7 +266,7 @@ class Updates:
         """The job has ended well."""
         readings.fetch()
         agent.last_samples(self.frame)
-        self.silent.finish()
+        self.silent.finish(agent)
         if (unnoticed := self._non_finite.left_in_weights(agent)) is not None:
             agent.report(self.frame, unnoticed)
         for found in self._idle.verdicts(agent.steps_done or self.backwards, final=True):

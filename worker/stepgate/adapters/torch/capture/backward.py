@@ -9,16 +9,15 @@ from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture.recorder import dense
-from stepgate.adapters.torch.capture.records import Op
+from stepgate.adapters.torch.capture.records import INHERITED, Op
 from stepgate.adapters.torch.modes import Args
 from stepgate.adapters.torch.tensors import tensors_in
-from stepgate_common.frame import Attribute, Node, Role
+from stepgate_common.frame import Node, Role
 
 if TYPE_CHECKING:
     from stepgate.adapters.torch.capture.trace import Trace
 
 RECOMPUTED = "recomputed/"
-_INHERITED = (Attribute.COMPILED, Attribute.CALL)
 
 
 def follow_op(trace: "Trace", node: Node, made: Sequence[Tensor], first: int) -> None:
@@ -81,8 +80,8 @@ def _end_backward(trace: "Trace", op: Op, forward: Node, kind: str, made: list[T
     node = trace.node_for(op, f"backward/{forward.name.removeprefix(RECOMPUTED)}", kind)
     node.stack, node.fills = forward.stack, False
     node.repeats = f"backward/{forward.repeats}" * bool(forward.repeats)
-    own = {key: text for key, text in node.attributes.items() if key not in _INHERITED}
-    node.attributes = own | {k: text for k, text in forward.attributes.items() if k in _INHERITED}
+    own = {key: text for key, text in node.attributes.items() if key not in INHERITED}
+    node.attributes = own | {k: text for k, text in forward.attributes.items() if k in INHERITED}
     trace.finish(op, node, made)
 
 

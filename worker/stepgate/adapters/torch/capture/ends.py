@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stepgate.adapters.torch.capture.habits import tensor_arguments
+from stepgate.adapters.torch.capture.call_sites import tensor_arguments
 from stepgate.adapters.torch.capture.recorder import dense
 from stepgate.adapters.torch.capture.records import Kernel, Value
 from stepgate.adapters.torch.capture.trace import Trace

@@ -6,13 +6,12 @@ An op's kernels stay hidden in it, unless a NaN or an Inf was born among them.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from stepgate.adapters.torch.capture.records import Kernel, Op, Value
+from stepgate.adapters.torch.capture.records import INHERITED, Kernel, Op, Value
 from stepgate.adapters.torch.tensors import dtype_name
 from stepgate.adapters.unique_names import UniqueNames
 from stepgate_common.frame import Attribute, Node, Output, Role
 
 _REWRITTEN = "the step has written to it since"
-_SHARED = (Attribute.COMPILED, Attribute.CALL)
 
 
 def output_of(name: str, value: Value) -> Output:
@@ -74,12 +73,12 @@ class OpGraph:
         return any(value.summary.is_bad for value in values)
 
     def _is_born_inside(self, op: Op) -> bool:
-        births = [kernel for kernel in op.kernels if _gives_birth(kernel)]
+        origins = [kernel for kernel in op.kernels if _is_origin(kernel)]
         if op.role is Role.BACKWARD:  # People know a backward op only as a whole.
-            births = [k for k in births if k.is_collective or k.kind == "empty"]
+            origins = [k for k in origins if k.is_collective or k.kind == "empty"]
         if len(op.kernels) > 1:
-            return bool(births)
-        return any(v.summary.is_bad and not v.shown_in for kernel in births for v in kernel.made)
+            return bool(origins)
+        return any(v.summary.is_bad and not v.shown_in for kernel in origins for v in kernel.made)
 
     def _add_kernels(self, op: Op, whole: Node) -> None:
         names = UniqueNames()
@@ -87,7 +86,7 @@ class OpGraph:
             node = Node(f"{whole.name}/{names.unique(kernel.kind)}", kernel.kind, op.role)
             node.inputs, node.fills = self.names_of(kernel.reads), kernel.fills
             node.stack = whole.stack if op.role is Role.BACKWARD else kernel.stack or whole.stack
-            shared = {key: text for key, text in whole.attributes.items() if key in _SHARED}
+            shared = {key: text for key, text in whole.attributes.items() if key in INHERITED}
             node.attributes = {**(kernel.settings or {}), **shared, Attribute.PART_OF: whole.name}
             if kernel.is_collective:
                 phase = "backward" if op.role is Role.BACKWARD else "forward"
@@ -152,7 +151,7 @@ class OpGraph:
         return [node.name]
 
 
-def _gives_birth(kernel: Kernel) -> bool:
+def _is_origin(kernel: Kernel) -> bool:
     made, reads = [v.summary for v in kernel.made], [v.summary for v in kernel.reads]
     if any(each.has_nan for each in made):
         return not any(each.has_nan for each in reads)

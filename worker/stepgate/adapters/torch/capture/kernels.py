@@ -36,10 +36,6 @@ class Schema(NamedTuple):
     group: int | None
     """If it is a collective, which argument is its group."""
 
-    @property
-    def leaves_empty(self) -> bool:
-        return "empty" in self.kind
-
 
 @cache
 def schema_of(kernel: Any) -> Schema | None:

@@ -89,10 +89,6 @@ class Memory:
         else:
             look()
 
-    def is_filling(self, tensor: Tensor) -> bool:
-        known = self._storages.get(storage_of(tensor))
-        return known is not None and known.unfinished is not None
-
     def filled(self, tensor: Tensor) -> None:
         """The job is about to use a tensor, so it has waited for any collective that fills it."""
         known = self._storages.get(storage_of(tensor))

@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from stepgate.adapters.torch.capture.habits import RandomState, draws_numbers
+from stepgate.adapters.torch.capture.call_sites import RandomState, draws_numbers
 from stepgate.adapters.torch.capture.scan import ScannedCall, ScanWatcher
 from stepgate.adapters.torch.devices import accelerator
 from stepgate.adapters.torch.modes import Args, Kwargs, relay, written

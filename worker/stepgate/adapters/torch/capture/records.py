@@ -9,8 +9,11 @@ from torch import Tensor
 from stepgate.adapters.torch.capture.summaries import Summary
 from stepgate.adapters.torch.distributed.shards import Weight
 from stepgate.adapters.torch.sites import Stack
-from stepgate_common.frame import Node, Role
+from stepgate_common.frame import Attribute, Node, Role
 from stepgate_protos.v1.tensor_pb2 import Shard
+
+INHERITED = (Attribute.COMPILED, Attribute.CALL)
+"""What an op's kernels and its backward op have of its attributes."""
 
 
 @dataclass(slots=True, eq=False)

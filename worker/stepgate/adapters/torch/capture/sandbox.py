@@ -1,6 +1,6 @@
 """Run the script's code again and leave no mark: not in tensors, modules, generators or output."""
 
-import io
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -15,7 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture import kernels
-from stepgate.adapters.torch.capture.habits import RandomState
+from stepgate.adapters.torch.capture.call_sites import RandomState
+from stepgate.adapters.torch.capture.settings import AUTOCAST_DEVICES
 from stepgate.adapters.torch.capture.state import SavedState
 from stepgate.adapters.torch.devices import accelerator
 from stepgate.adapters.torch.distributed import collectives
@@ -23,8 +24,11 @@ from stepgate.adapters.torch.distributed.peers import Peers, ReplayStopped
 from stepgate.adapters.torch.modes import Args, Kwargs, without_modes
 from stepgate.adapters.torch.patches.wrapping import Function, patched
 from stepgate.adapters.torch.tensors import is_freed, storage_of, tensors_in
+from stepgate.agent.signals import signals
 
 REPLAY_SECONDS = 300.0
+SIGNALLED_SECONDS = 2.0
+"""How long a replay may go on while a signal's handler waits for it to be undone."""
 MAX_UNDO_BYTES = 2**32
 
 
@@ -46,6 +50,8 @@ class Sandbox:
             return self.run(func, args, kwargs)
         if time.monotonic() > self._deadline:
             raise ReplayStopped(f"it takes over {REPLAY_SECONDS:g} s")
+        if signals.waiting and time.monotonic() > signals.waiting_since + SIGNALLED_SECONDS:
+            raise ReplayStopped("a signal came for the script")
         what = None
         if schema.group is not None:
             what = collectives.of_kernel(func, schema.group, args, kwargs)
@@ -122,12 +128,13 @@ class Sandbox:
         """Whatever happens inside, all that `roots` reach is as it was afterwards."""
         self._handles: list[RemovableHandle] = []
         with ExitStack() as stack:
+            stack.enter_context(signals.deferred())  # Or a handler's work would be undone too.
             stack.enter_context(without_modes(kernels=True))
             for setting in (_internals.functions_enabled(), _internals.uncompiled()):
                 stack.enter_context(setting)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stdout(_OtherThreadsOnly(sys.stdout)))
             stack.enter_context(_without_autocast())
             accelerator.synchronize()
             stack.callback(RandomState.now(everything=True).restore)
@@ -163,10 +170,23 @@ class Stopwatch(Sandbox):
         self.seconds[name], self._elapsed = self._elapsed, 0.0
 
 
+class _OtherThreadsOnly:
+    """A stream that drops what the replaying thread prints."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._thread = stream, get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if get_ident() == self._thread else int(self._stream.write(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 @contextmanager
 def _without_autocast() -> Iterator[None]:
     with ExitStack() as stack:
-        for device in ("cpu", "cuda"):
+        for device in AUTOCAST_DEVICES:
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             torch.set_autocast_enabled(device, False)
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())

@@ -25,6 +25,7 @@ from stepgate.adapters.torch.modes import (
     relay,
 )
 from stepgate.adapters.torch.sites import stack_at
+from stepgate.agent.signals import signals
 from stepgate_common.frame import Location
 
 MAX_CALLS = 50_000
@@ -103,6 +104,7 @@ class Scan:
                     getattr(watcher, event)(*args)
                 except Exception as error:
                     self._watchers.remove(watcher)
+                    signals.let_through(error)
                     self._on_fault(error)
 
     @contextmanager

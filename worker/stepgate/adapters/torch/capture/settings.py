@@ -9,7 +9,7 @@ import torch
 
 from stepgate.adapters.torch import _internals
 
-_DEVICES = ("cpu", "cuda", "xpu", "mps")
+AUTOCAST_DEVICES = ("cuda", "cpu", "xpu", "mps")
 
 
 @dataclass(slots=True)
@@ -20,6 +20,7 @@ class CallSettings:
     """Which kernels `sdpa_kernel` allowed."""
     sharding: Any
     """What `loss_parallel` and `implicit_replication` had told DTensor."""
+    default_device: Any
 
     @classmethod
     def now(cls, *, of_model: bool, has_peers: bool) -> "CallSettings":
@@ -28,6 +29,7 @@ class CallSettings:
             _autocast() if _internals.autocast_is_on() else None,
             _internals.attention_kernels() if of_model else None,
             _internals.sharding_rules() if has_peers else None,
+            _internals.default_device() if _internals.function_modes_on() else None,
         )
 
     @contextmanager
@@ -36,6 +38,8 @@ class CallSettings:
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
             for device, dtype in self.autocast or ():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            if self.default_device is not None:
+                stack.enter_context(self.default_device)
             if self.attention is not None:
                 stack.callback(_internals.set_attention_kernels, _internals.attention_kernels())
                 _internals.set_attention_kernels(self.attention)
@@ -46,4 +50,6 @@ class CallSettings:
 
 
 def _autocast() -> list[tuple[str, Any]]:
-    return [(d, torch.get_autocast_dtype(d)) for d in _DEVICES if torch.is_autocast_enabled(d)]
+    return [
+        (d, torch.get_autocast_dtype(d)) for d in AUTOCAST_DEVICES if torch.is_autocast_enabled(d)
+    ]

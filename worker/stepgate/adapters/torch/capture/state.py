@@ -4,6 +4,7 @@ That includes the bookkeeping of FSDP and DeepSpeed, which hangs on the modules'
 thread may be changing meanwhile is left alone, since undoing that would lose its work.
 """
 
+import dis
 import functools
 import random
 import sys
@@ -27,7 +28,8 @@ from stepgate.agent.usercode import is_user_file
 MAX_OBJECTS = 5_000_000
 MAX_ITEMS = 100_000
 """A longer container is put back too, but what it holds is not looked into."""
-MAX_ARRAY_BYTES = 2**24
+MAX_ARRAY_BYTES = 2**26
+"""Of numpy arrays, the smallest are put back, up to this in all. The rest may be a dataset."""
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 _OF_THREADS = ("threading", "queue", "_queue", "concurrent", "multiprocessing", "socket", "asyncio")
@@ -42,6 +44,7 @@ class SavedState:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, Any] = _of_other_threads()
+        self._arrays: list[Any] = []
         pending = list(roots)
         while pending:
             item = pending.pop()
@@ -50,6 +53,11 @@ class SavedState:
                 if len(self._seen) > MAX_OBJECTS:
                     raise ReplayStopped(f"its modules reach over {MAX_OBJECTS:,} objects")
                 pending += self._save(item)
+        room = MAX_ARRAY_BYTES
+        for array in sorted(self._arrays, key=lambda each: each.nbytes):
+            if (room := room - array.nbytes) >= 0:
+                self._later(_refill_array, array, array.copy())
+        self._arrays.clear()
 
     def restore(self) -> None:
         """Each thing is put back, even if another cannot be."""
@@ -103,7 +111,7 @@ class SavedState:
         data = tensor.data if plain and not tensor.is_nested else None
         gradient = tensor.grad if _internals.is_leaf(tensor) else _NOTHING
         self._later(_rebind, tensor, data, gradient, tensor.requires_grad)
-        return [gradient, *self._fields(tensor)]
+        return [gradient, *_internals.gradient_hooks(tensor), *self._fields(tensor)]
 
     def _function(self, function: FunctionType) -> list[Any]:
         held: list[Any] = [function.__defaults__, function.__kwdefaults__]
@@ -113,7 +121,7 @@ class SavedState:
                 held.append(content)
         if is_user_file(function.__code__.co_filename):
             space = function.__globals__
-            for name in _names_in(function.__code__) & space.keys():
+            for name in _globals_in(function.__code__) & space.keys():
                 self._later(space.__setitem__, name, space[name])
                 held.append(space[name])
             held.append(vars(function))
@@ -138,8 +146,8 @@ class SavedState:
             self._later(item.set_state, item.get_state())
         elif issubclass(kind, np.random.Generator):
             self._later(setattr, item.bit_generator, "state", item.bit_generator.state)
-        elif kind is np.ndarray and item.flags.writeable and item.nbytes <= MAX_ARRAY_BYTES:
-            self._later(_refill_array, item, item.copy())
+        elif kind is np.ndarray and item.flags.writeable:
+            self._arrays.append(item)
         else:
             return False
         return True
@@ -188,7 +196,7 @@ def _of_other_threads() -> dict[int, Any]:
         given += map(_content, getattr(target, "__closure__", None) or ())
         given = [each for each in given if not issubclass(type(each), nn.Module | Tensor)]
         for item in (*given, *(value for each in given for value in _own(each).values())):
-            if issubclass(type(item), list | deque | set):
+            if issubclass(type(item), list | deque | set | dict):
                 found[id(item)] = item
     return found
 
@@ -219,9 +227,11 @@ def _content(cell: CellType) -> Any:
         return _NOTHING
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: CodeType) -> set[str]:
+    inner = (_globals_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    return set(own).union(*inner)
 
 
 def _reassign(owner: Any, items: list[tuple[str, Any]]) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.capture.habits import Habits
+from stepgate.adapters.torch.capture.call_sites import CallSites
 from stepgate.adapters.torch.capture.replay import Replay
 from stepgate.adapters.torch.capture.sandbox import Sandbox
 from stepgate.adapters.torch.capture.shown import Shown
@@ -40,7 +40,7 @@ class Step(LiveFrame):
     def __init__(self, names: ModelNames) -> None:
         self.info = RunInfo()
         self.step = 0
-        self.habits = Habits()
+        self.call_sites = CallSites()
         self.replays: JointReplays | None = None
         self.trained: list[Weight] = []
         self.running: list[Weight] = []
@@ -61,7 +61,7 @@ class Step(LiveFrame):
 
     def start_step(self) -> None:
         self.end_trace()
-        self.tape = Tape(self.habits)
+        self.tape = Tape(self.call_sites)
         self.shipped: list[Number] = []
         """A total of each gradient that this rank has sent to another stage of a pipeline."""
         self.earlier: dict[Weight, Tensor] = {}

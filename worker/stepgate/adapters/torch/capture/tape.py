@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.capture.call_sites import CallSites
 from stepgate.adapters.torch.capture.entries import (
     Entry,
     EntryKind,
@@ -24,7 +25,6 @@ from stepgate.adapters.torch.capture.entries import (
     Unreturned,
     gave_only_finite,
 )
-from stepgate.adapters.torch.capture.habits import Habits
 from stepgate.adapters.torch.capture.settings import CallSettings
 from stepgate.adapters.torch.devices import all_finite
 from stepgate.adapters.torch.distributed.collectives import Collective
@@ -39,7 +39,6 @@ MAX_BYTES = 2**30
 FEW_ENTRIES, MAX_ENTRIES = 4096, 200_000
 MAX_PASSES = 4096
 
-_CONTAINERS = (list, tuple, dict)
 _SCALARS = frozenset({int, float, bool, str, type(None), slice})
 
 
@@ -50,7 +49,7 @@ class _NodeMarker:
 class Tape:
     """The calls since the last step."""
 
-    def __init__(self, habits: Habits) -> None:
+    def __init__(self, call_sites: CallSites) -> None:
         self.entries: dict[int, Entry] = {}
         self.passes: list[Pass] = []
         """Those of the present update, or of the last if no backward pass has come since."""
@@ -58,7 +57,7 @@ class Tape:
         self.gaps = False
         """Whether some tensor's history is not on the tape."""
         self.bytes = 0
-        self._habits = habits
+        self._call_sites = call_sites
         self._count = 0
         self._limits = BUDGET_BYTES, FEW_ENTRIES
         self._slots: dict[int, Slot] = {}
@@ -84,14 +83,14 @@ class Tape:
         """Add a call. `state` is the random state before it, if it may draw numbers."""
         self._count += 1
         settings = CallSettings.now(
-            of_model=kind is EntryKind.MODEL, has_peers=self._habits.has_peers
+            of_model=kind is EntryKind.MODEL, has_peers=self._call_sites.has_peers
         )
         entry = Entry(self._count, kind, target, site := site_of(caller), settings, state)
         entry.args = tuple([self._note(arg, entry, wrote) for arg in args])
         if kwargs:
             entry.kwargs = {key: self._note(arg, entry, wrote) for key, arg in kwargs.items()}
         if entry.noted and kind is not EntryKind.RECEIVE:
-            entry.names = self._habits.names(site[0], (args, kwargs), len(entry.noted), caller)
+            entry.names = self._call_sites.names(site[0], (args, kwargs), len(entry.noted), caller)
         self.entries[entry.number] = entry
         self.bytes += entry.size
         if kind is EntryKind.MODEL:
@@ -166,10 +165,8 @@ class Tape:
                 return value
             if type(value) is tuple and len(value) == 1 and type(value[0]) is Tensor:
                 return (self._note(value[0], entry, wrote),)
-            if isinstance(value, _CONTAINERS):
-                return rebuilt(value, lambda item: self._note_item(item, entry, wrote))
             if not isinstance(value, Tensor):
-                return value
+                return rebuilt(value, lambda item: self._note_item(item, entry, wrote))
         entry.noted.append(noted := self._stand_in(value, entry, wrote))
         return noted
 
@@ -196,7 +193,7 @@ class Tape:
             if (source := self._received.get(id(storage))) and source[0]() is storage:
                 kept.received_in = source[1]
                 source[2].append(kept)
-        wanted = self._habits.copies(entry.site[0], self.bytes + entry.size <= BUDGET_BYTES)
+        wanted = self.bytes + entry.size < self._call_sites.copy_limit(entry.site[0])
         if wanted and not tensor.requires_grad and all(map(has_values, inner(tensor))):
             kept.copy = tensor.clone()
         return kept
@@ -373,20 +370,20 @@ class Tape:
         self.bytes = sum(entry.size for entry in self.entries.values())
         self._limits = self.bytes + BUDGET_BYTES, max(FEW_ENTRIES, 2 * len(self.entries))
 
-    def teach(self) -> None:
-        """At the end of a step, tell the habits which calls had an input changed under them."""
+    def note_changed_inputs(self) -> None:
+        """At the end of a step, record which calls had an input changed under them."""
         for entry in self.entries.values():
             for noted in entry.noted:
                 changed = type(noted) is Kept and noted.has_changed
                 if (
                     changed
                     and not noted.tensor.requires_grad
-                    and self._habits.is_news(entry.site[0])
+                    and self._call_sites.is_news(entry.site[0])
                 ):
                     self._resolve()
                     needed = any(entry in (found.needs or ()) for found in self.passes)
-                    self._habits.input_changed(entry.site[0], needed=needed)
-        self._habits.step_done()
+                    self._call_sites.input_changed(entry.site[0], needed=needed)
+        self._call_sites.step_done()
 
 
 def _go_together(one: Pass, other: Pass) -> bool:

@@ -21,6 +21,7 @@ from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.capture import backward, kernels
 from stepgate.adapters.torch.capture.recorder import OpRecorder, dense
 from stepgate.adapters.torch.capture.records import Kernel, Op, Value
+from stepgate.adapters.torch.capture.settings import AUTOCAST_DEVICES
 from stepgate.adapters.torch.capture.summaries import Summary
 from stepgate.adapters.torch.capture.values import Values
 from stepgate.adapters.torch.context import context
@@ -65,7 +66,7 @@ def is_opaque(module: nn.Module) -> bool:
 
 
 def _autocast_type() -> Any:
-    devices = filter(torch.is_autocast_enabled, ("cuda", "cpu", "xpu", "mps"))
+    devices = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
     return next(map(torch.get_autocast_dtype, devices), None)
 
 

@@ -58,9 +58,8 @@ class CollectiveCalls:
         lowest = min(_internals.members_of(what.group), default=0)
         name = f"{what.group.group_name}:{type(backend).__name__}:{lowest}"
         if what.kind in POINT_TO_POINT:
-            self._sends[name] += isinstance(
-                backend, dist.ProcessGroupGloo
-            )  # NCCL counts them apart.
+            # NCCL counts them apart.
+            self._sends[name] += isinstance(backend, dist.ProcessGroupGloo)
             return
         place, site = self._logged[name], site_of(caller, MAX_FRAMES)
         self._logged[name] += 1

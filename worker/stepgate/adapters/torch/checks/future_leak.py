@@ -59,7 +59,10 @@ class NextTokens(ScanWatcher):
             self._read.append(call.args[0])
         elif self._read and self.tokens is None and (targets := _targets(call)):
             found = (TokenInput(n, axis) for n in range(len(self._read)) for axis in (1, 0))
-            self.tokens = next((each for each in found if self._fits(each, *targets)), None)
+            fitting = [each for each in found if self._fits(each, *targets)]
+            # An autoencoder embeds the tokens twice, and its encoder rightly sees them all.
+            if len({each.embedding for each in fitting}) == 1:
+                self.tokens = fitting[0]
 
     def _fits(self, tokens: TokenInput, target: Tensor, counts: Tensor) -> bool:
         read, axis = self._read[tokens.embedding], tokens.time_axis

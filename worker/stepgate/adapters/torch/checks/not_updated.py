@@ -38,6 +38,10 @@ _UNREACHED = (
     "Look for a detach(), a no_grad() or an unused layer between it and the loss, and for a "
     "zero_grad() between backward() and step().",
 )
+_BEFORE_SHARDING = (
+    "sharded after the optimizer was made, so it holds the old parameters in place of",
+    "Make the optimizer after fully_shard() or parallelize_module(), from model.parameters().",
+)
 _NO_RATE = (
     "gradients, but a learning rate of 0 holds",
     "Check the learning rate and its schedule.",
@@ -80,6 +84,8 @@ class IdleWeights:
         self._settled: set[int] = set()
         self._moved: set[str] = set()
         self._has_orphans = False
+        self._replacements: list[str] = []
+        """The sharded weights that no optimizer holds, while one holds weights of no module."""
         self._names_seen = -1
         self._awaited: list[tuple[list[_Suspect], Reading, bool]] = []
         self._circumstances: tuple[dict[int, bool], bool] | None = None
@@ -163,6 +169,8 @@ class IdleWeights:
         self._has_orphans |= _ORPHANED in found
         if self._has_orphans:  # The optimizer holds what those replaced.
             found.pop(_UNREACHED, None)
+        if self._replacements and found.pop(_UNREACHED, None):
+            found[_BEFORE_SHARDING] = self._replacements
         for cause, names in found.items():
             yield _observation(names, *cause)
 
@@ -173,6 +181,13 @@ class IdleWeights:
         stuck = not any(key in self._settled for key in rates) if rates else not self._moved
         held = (p for m in modules.values() for p in _internals.parameters_of(m).values())
         trains_model = any(id(weight) in rates for weight in held)
+        variables = self._names.variables()
+        holds_old = any(each.owner is None and id(each.tensor) in rates for each in variables)
+        self._replacements = [
+            name
+            for name, weight in weights.items()
+            if holds_old and weight.requires_grad and not (is_whole(weight) or id(weight) in rates)
+        ]
         spare: dict[str, bool] = {}
         for key, each in self._suspects.items():
             owners, head = _owners(each.name, modules), each.name.partition(".")[0]

@@ -67,6 +67,9 @@ class RepeatedData:
         self._pages: WeakKeyDictionary[Any, mmap] = WeakKeyDictionary()
         self._reported = False
 
+    def forget(self) -> None:
+        self._loaders.clear()
+
     def starting_workers(self, iterator: Any) -> None:
         self.page = self._pages[iterator] = new_page()
 
@@ -174,7 +177,7 @@ def _streamed_twice(use: _LoaderUse, workers: int) -> tuple[str, str] | None:
 
 def _same_draws(use: _LoaderUse, last: _LoaderUse | None) -> tuple[str, str] | None:
     for name, draws in draws_of(use.page).items() if use.page is not None else ():
-        states = use.draws[name] = {each.states for each in draws}
+        states = use.draws[name] = set(draws)
         if len(states) < len(draws):
             whom = f"{len(draws)} loader workers draw"
         elif last is not None and not states.isdisjoint(last.draws.get(name, ())):

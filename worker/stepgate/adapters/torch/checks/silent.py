@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.checks.clipped_before_unscale import ClipOrder
 from stepgate.adapters.torch.checks.early_passes import EarlyPasses
+from stepgate.adapters.torch.checks.evaluation import EvaluationOutputs
 from stepgate.adapters.torch.checks.lost_updates import LostUpdates
 from stepgate.adapters.torch.checks.memory_growth import KeptGraphs
 from stepgate.adapters.torch.checks.repeated_data import RepeatedData
@@ -30,6 +31,7 @@ class SilentFaults:
         self.data = RepeatedData(self.report)
         self.clip = ClipOrder()
         self.graphs = KeptGraphs()
+        self.outputs = EvaluationOutputs()
         self._lost = LostUpdates()
         self._frame, self._names = frame, names
         self._told: set[tuple[str, str]] = set()
@@ -61,6 +63,8 @@ class SilentFaults:
         self.modes.before_update(agent.step, is_updated)
         if self.early.awaited:
             self.early.collect()
+        if self.outputs.waiting:
+            self.outputs.collect(agent)
         if self.clip.suspect is not None:
             scale, norm = float(frame.numbers.get("loss_scale", 1.0)), frame.gradients.total()
             scaled = None if norm is None else norm * frame.gradients.scale
@@ -81,7 +85,8 @@ class SilentFaults:
             with _internals.unobserved():
                 self._lost.after_update()
 
-    def finish(self) -> None:
+    def finish(self, agent: Agent) -> None:
         """The job has ended, perhaps with an evaluation."""
         self.early.collect()
+        self.outputs.collect(agent)
         self.modes.judge_evaluation()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.devices import Reading
-from stepgate.adapters.torch.tensors import local, storage_of
+from stepgate.adapters.torch.tensors import inner, local, storage_of
 
 EARLY_UPDATES = 16
 STRIDE = 5
@@ -22,10 +22,11 @@ REPEATS = 3
 @dataclass(slots=True)
 class _Probe:
     weight: Tensor
-    gradient: int
-    """Its id, which with its storage tells it from a later gradient."""
-    storage: Any
+    memory: Any
+    """A weak reference to the gradient's storage, or its id if it has none."""
     version: int
+    """As the update left it, and then as each backward pass began."""
+    added_to: bool = False
     held_any: list[Reading] = field(default_factory=list)
     """Whether it was not all zeros, as each backward pass began."""
 
@@ -59,7 +60,7 @@ class StaleGradients:
             chosen = weights[record.updates // STRIDE % spacing :: spacing]
             record.backwards = 0
             record.probes = [
-                _Probe(weight, id(gradient), _weak(gradient), _internals.version_of(gradient))
+                _Probe(weight, _memory(gradient), _version(gradient))
                 for weight in chosen
                 if (gradient := weight.grad) is not None
             ]
@@ -71,12 +72,21 @@ class StaleGradients:
             first = not record.backwards
             record.probes = [probe for probe in record.probes if _survives(probe, first)]
             for probe in record.probes:
+                probe.version = _version(probe.weight.grad)
                 if (values := local(probe.weight.grad)) is not None:
                     probe.held_any.append(Reading(values.any()))
             record.probes = [probe for probe in record.probes if _holds_any(probe)]
             record.backwards += 1
         if self.open:
             self.open = [record for record in self.open if record.probes]
+
+    def after_backward(self) -> None:
+        """A write outside a pass, as into the gradient of a float32 master weight, is no sum."""
+        for record in self.open:
+            for probe in record.probes if record.backwards else ():
+                if _survives(probe, first=False):
+                    unseen = _internals.is_of_fsdp1(probe.weight)  # It adds through `.data`.
+                    probe.added_to |= unseen or _version(probe.weight.grad) != probe.version
 
     def before_update(self, owner: Any) -> Tensor | None:
         """Return a weight whose gradient is stale, on the one update that confirms it.
@@ -88,25 +98,28 @@ class StaleGradients:
             return None
         probes, record.probes = record.probes, []
         for probe in probes:
-            kept = _survives(probe, first=False) and _holds_any(probe)
-            if kept and _internals.version_of(probe.weight.grad) != probe.version:
+            if probe.added_to and _survives(probe, first=False) and _holds_any(probe):
                 record.times += 1
                 return probe.weight if record.times == REPEATS else None
         return None
 
 
-def _weak(gradient: Tensor) -> Any:
-    return None if (storage := storage_of(gradient)) is None else ref(storage)
+def _memory(gradient: Tensor) -> Any:
+    storage = storage_of(next(iter(inner(gradient)), gradient))
+    return id(gradient) if storage is None else ref(storage)
+
+
+def _version(gradient: Tensor) -> int:
+    """FSDP adds to the tensor inside a DTensor, whose own count does not move."""
+    return sum(map(_internals.version_of, (gradient, *inner(gradient))))
 
 
 def _survives(probe: _Probe, first: bool) -> bool:
     gradient = probe.weight.grad
-    if gradient is None or id(gradient) != probe.gradient:
-        return False
-    if (probe.storage and probe.storage()) is not storage_of(gradient):
+    if gradient is None or _memory(gradient) != probe.memory:
         return False
     # A change before the first backward pass zeroed it in place, or decayed it on purpose.
-    return not first or _internals.version_of(gradient) == probe.version
+    return not first or _version(gradient) == probe.version
 
 
 def _holds_any(probe: _Probe) -> bool:

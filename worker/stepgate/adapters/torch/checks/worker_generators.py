@@ -10,24 +10,15 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 MAX_WORKERS, MAX_GENERATORS = 8, 8
-_RECORD = struct.Struct("QI48s")
+_RECORD = struct.Struct("Q48s")
 _DEPTH, _MAX_FIELDS = 4, 64
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-
-
-class Draws(NamedTuple):
-    """What one generator did in one worker's first batch."""
-
-    name: str
-    states: int
-    """A hash of its state before that batch, and after."""
-    worker: int
 
 
 def _generators(dataset: Any) -> dict[str, Any]:
@@ -88,16 +79,16 @@ class FirstBatch:
         with suppress(Exception):
             for place, (name, (generator, before)) in enumerate(self._before.items()):
                 if (after := _state(generator)) != before:
-                    record = before << 32 | after, self._worker, name.encode()[-48:]
+                    record = before << 32 | after, name.encode()[-48:]
                     start = (self._worker * MAX_GENERATORS + place) * _RECORD.size
                     _RECORD.pack_into(self._page, start, *record)
 
 
-def draws_of(page: mmap.mmap) -> dict[str, list[Draws]]:
-    """In the parent: what those workers have noted, by generator."""
+def draws_of(page: mmap.mmap) -> dict[str, list[int]]:
+    """In the parent: by generator, a hash for each worker of its states around the first batch."""
     found = defaultdict(list)
-    for states, worker, name in _RECORD.iter_unpack(page[:]):
+    for states, name in _RECORD.iter_unpack(page[:]):
         if states:
             words = name.rstrip(b"\0").decode(errors="replace")
-            found[words].append(Draws(words, states, worker))
+            found[words].append(states)
     return found

@@ -21,6 +21,7 @@ from stepgate.adapters.torch.distributed.collectives import (
 from stepgate.adapters.torch.distributed.groups import world_size
 from stepgate.adapters.torch.distributed.shards import is_whole
 from stepgate.adapters.torch.modes import Args, Kwargs
+from stepgate.adapters.torch.sites import is_sharding_code
 from stepgate.adapters.torch.steps.machine import Event, Phase
 from stepgate.adapters.torch.tensors import storage_of
 from stepgate.agent.containment import contained
@@ -119,6 +120,7 @@ class Exchanges:
         )
         if large and (phase is Phase.FORWARD or what.kind in POINT_TO_POINT):
             replicas.splits_model = True
+            replicas.splits_batch = replicas.splits_batch or not is_sharding_code(caller)
         replicas.routes_tokens |= what.kind == "all_to_all"
         gradient_time = phase in (Phase.BACKWARD, Phase.GRADIENTS)
         for tensor in floats if what.kind == "all_reduce" else ():

@@ -33,7 +33,7 @@ class ReplayStopped(BaseException):
 
 
 class Peers:
-    """The company of one joint replay. `gather` asks the server who that is."""
+    """The ranks of one joint replay. `gather` asks the server which they are."""
 
     def __init__(self, gather: Callable[[], ReplayRoster | None]) -> None:
         self.used = False

@@ -27,6 +27,8 @@ class Replicas:
         """Whether ranks exchange tensors during the forward pass."""
         self.routes_tokens = False
         """Whether there is an all-to-all, and so perhaps experts, which rightly differ."""
+        self.splits_batch = False
+        """Whether the script's own forward pass exchanges tensors, as ring attention does."""
         self.in_graph: set[int] = set()
         """The ids of the weights that a backward pass has been seen to reach."""
         self.tensor_parallel: tuple[list[int], list[str]] | None = None
@@ -41,12 +43,15 @@ class Replicas:
         self._storages: set[int] = set()
         self._shapes: set[Any] = set()
         self._size = 0
+        self._sharded_over: Sequence[int] = ()
 
     def train(self, trained: Sequence[Weight]) -> None:
         """Say which weights are trained."""
         weights = list({id(each.tensor): each.tensor for each in trained}.values())
         self.tensor_parallel = tensor_parallel_replicas(trained)
         self._weights = weights
+        parts = (part for each in trained if each.is_gathered and (part := each.value()))
+        self._sharded_over = next((part.shard.ranks[:] for part in parts if part.shard), ())
         self._whole, self._holder = all(map(is_whole, weights)), (-1, None)
         self._storages = {id(storage_of(weight)) for weight in weights} - {id(None)}
         self._shapes = {weight.shape for weight in weights}
@@ -94,6 +99,13 @@ class Replicas:
                 return ""
             ranks = ranks_of(wrapper.process_group)
         return f"{len(ranks)} ranks from {ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ""
+
+    def sharing_shards(self) -> str:
+        """Name the ranks of FSDP or ZeRO-3, unless there is a sign that they share a batch too."""
+        ranks = self._sharded_over
+        if len(ranks) < 2 or self.tensor_parallel or self.routes_tokens or self.splits_batch:
+            return ""
+        return f"{len(ranks)} sharded ranks from {ranks[0]} to {ranks[-1]}"
 
     def shared(self, trained: Sequence[Weight]) -> list[str]:
         """Return the names of those weights that replicas should agree on.

@@ -36,7 +36,7 @@ def part_of(tensor: Tensor | None) -> Part | None:
 def is_whole(tensor: Tensor) -> bool:
     """Whether a weight is all on this rank, and stays there."""
     if type(tensor) is nn.Parameter or type(tensor) is Tensor:
-        return "ds_id" not in vars(tensor) and not _internals.is_flattened(tensor)
+        return not (_internals.is_partitioned(tensor) or _internals.is_flattened(tensor))
     return not _internals.is_sharded(tensor)
 
 
@@ -194,7 +194,7 @@ def variables_of(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Weight]:
         prefix, own, owner = f"{path}." * bool(path), taken.get(id(module), {}), ref(module)
         for name, tensor in _internals.parameters_of(module).items():
             if name not in own and name != _internals.FLAT_PARAMETER and _is_made(tensor):
-                kind = _Zero3 if "ds_id" in vars(tensor) else Weight
+                kind = _Zero3 if _internals.is_partitioned(tensor) else Weight
                 if not _internals.is_flattened(tensor):
                     yield kind(prefix + name, tensor, owner, name)
         for name, variable in own.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
@@ -74,8 +75,11 @@ class RecordedStep(Step):
     def inputs(self, max_bytes: int) -> Mapping[str, Array]:
         self.tape.micro_batches()
         found: dict[int, tuple[str, Tensor]] = {}
-        entries = [entry for each in self.tape.passes for entry in each.needs or ()]
-        for entry in sorted(entries, key=lambda each: each.kind is not EntryKind.MODEL):
+        passes = sorted(self.tape.passes, key=lambda p: p.micro_batch != self.info.micro_batch)
+        entries = (
+            sorted(p.needs or (), key=lambda e: e.kind is not EntryKind.MODEL) for p in passes
+        )
+        for entry in chain.from_iterable(entries):
             keys = {id(value): key for key, value in entry.kwargs.items()}
             for noted, name in zip(entry.noted, entry.names, strict=False):
                 kept = self._source(noted)

@@ -49,7 +49,7 @@ class TorchState:
         schedulers: Iterable[Any],
         scalers: Iterable[Any],
     ) -> None:
-        if any("ds_id" in vars(each.tensor) for each in variables):
+        if any(_internals.is_partitioned(each.tensor) for each in variables):
             raise UnsupportedError("ZeRO-3 keeps gathered copies that cannot be put back.")
         self._variables = variables
         self._states: list[_Fields] = []

@@ -88,7 +88,7 @@ def _taped(original: Function, *, of_module: bool) -> Function:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (context.compiled and context.replay is None):
             return original(self, *args, **kwargs)  # The compiler would take up any call of ours.
-        if not of_module and self.__name__ == "_DDPSink" and is_replaying():
+        if not of_module and self.__name__ == _internals.DDP_SINK and is_replaying():
             return args[1:]  # Its backward op would start DDP's reducer.
         followed = False
         try:

@@ -17,7 +17,7 @@ from stepgate.adapters.torch._internals import (
     jit_is_tracing,
     transforms_are_on,
 )
-from stepgate.adapters.torch.capture.habits import RandomState, draws_numbers
+from stepgate.adapters.torch.capture.call_sites import RandomState, draws_numbers
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import accelerator
 from stepgate.adapters.torch.modes import (

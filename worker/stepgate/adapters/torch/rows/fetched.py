@@ -6,6 +6,7 @@ storage of its tensors, and of those that the script makes from them.
 
 from array import array
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -131,8 +132,8 @@ class FetchedRows:
 
     def only_one(self) -> BatchRows | None:
         """Return the one batch that has been fetched and not used, if there is just one."""
-        waiting = [batch for known in self._fresh for batch in known.waiting]
-        self._fresh = {}
+        fresh, self._fresh = self._fresh, {}
+        waiting = [batch for known in list(fresh) for batch in known.waiting.copy()]
         if len(waiting) != 1:
             return None
         return self._use(BatchRows(waiting[0].rows, waiting[0].loader.in_order, (waiting[0], 0)))
@@ -141,8 +142,9 @@ class FetchedRows:
         """Batches from before this one were skipped."""
         if not (fetched := found.source[0]).used:
             waiting = fetched.loader.waiting
-            while waiting and not fetched.used:
-                waiting.popleft().used = True
+            with suppress(IndexError):  # Another thread may begin the next pass, and empty it.
+                while not fetched.used:
+                    waiting.popleft().used = True
             fetched.used, self._fresh, self.is_ahead = True, {}, bool(waiting)
         return found
 

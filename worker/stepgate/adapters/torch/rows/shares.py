@@ -7,7 +7,6 @@ inputs, and the gradient that reaches it says what weight each element has in th
 import math
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,8 @@ from stepgate.adapters.torch import _internals
 from stepgate.adapters.torch.checks.loss_graph import kind_of_node
 from stepgate.adapters.torch.devices import Reading
 from stepgate.adapters.torch.tensors import widened
+from stepgate.agent.containment import Containment
+from stepgate.agent.signals import signals
 
 MAX_NODES = 48
 """How many autograd nodes from the root are searched for terms."""
@@ -26,6 +27,7 @@ MAX_ROUTINE_ELEMENTS = 2**22
 """A term with more elements is worked out only if the loss is known to be unusual."""
 _MAX_RESHAPES = 8
 _MEAN = 1
+_UNKNOWN_IF_IT_FAILS = Containment(signals.let_through)
 
 Saved = Callable[[str], Any]
 
@@ -103,8 +105,7 @@ class RowShares:
                 weights.numel() > MAX_ROUTINE_ELEMENTS and not self._unusual
             ):
                 return
-            # A term that cannot be worked out only leaves the shares unknown.
-            with suppress(Exception), _internals.unobserved(), torch.no_grad():
+            with _UNKNOWN_IF_IT_FAILS, _internals.unobserved(), torch.no_grad():
                 term = widened(_TERMS[kind_of_node(node)](partial(_saved, node, self._unusual)))
                 parts = torch.where(weights == 0, 0, term * weights)
                 by_row = parts.reshape(*lead, -1).movedim(axis, 0).reshape(self._rows, -1)

@@ -1,4 +1,4 @@
-"""What a script's first steps teach the tape, so that later steps pay only for what they need."""
+"""What a script's first steps show of its calls, so that later ones pay only for what they need."""
 
 import random
 from types import FrameType
@@ -12,6 +12,7 @@ from stepgate.adapters.torch.sites import script_names
 from stepgate.adapters.torch.tensors import rebuilt
 
 LEARNING_STEPS = 2
+LEARNING_BYTES, MAX_COPIED_BYTES = 2**24, 2**28
 MAX_SITES = 50_000
 
 _RANDOM_WORDS = (
@@ -49,7 +50,7 @@ def draws_numbers(func: Any) -> bool:
     return found
 
 
-class Habits:
+class CallSites:
     """Call sites go by their code and the offset in it."""
 
     def __init__(self) -> None:
@@ -74,11 +75,11 @@ class Habits:
                 repr(before.numpy),
             )
 
-    def copies(self, site: Any, small: bool) -> bool:
-        """Whether to copy a call's inputs, since the script may change them in place."""
+    def copy_limit(self, site: Any) -> int:
+        """A call's input is copied while the tape is this small, lest the script change it."""
         if self._changed and self._changed.get(site):
-            return True
-        return small and bool(self.learning)
+            return MAX_COPIED_BYTES
+        return LEARNING_BYTES if self.learning else 0
 
     def is_news(self, site: Any) -> bool:
         return site not in self._changed and len(self._changed) < MAX_SITES
