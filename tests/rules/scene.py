@@ -23,14 +23,14 @@ TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out w
 class Port:
     def __init__(self):
         self.refusals = {}
-        self.line, self.calling = 1, ""
+        self.line, self.calling, self.long_task = 1, "", ""
 
     def direct(self, directive):
         pass
 
     async def ask(self, query):
         at = Location(file="/src/train.py", line=self.line, function="main")
-        return Answer(stacks=Stacks(training=[at], calling=self.calling))
+        return Answer(stacks=Stacks(training=[at], calling=self.calling, long_task=self.long_task))
 
 
 class Scene:

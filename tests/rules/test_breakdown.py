@@ -1,5 +1,7 @@
 """Hangs, errors and lost ranks, and which of them is the cause of the others."""
 
+from itertools import permutations
+
 import pytest
 
 from stepgate_protos.v1 import worker_pb2 as pb
@@ -253,3 +255,92 @@ def test_ranks_that_leave_unneeded_or_together_are_no_finding(three):
     three.enter([0])
     three.leave([0, 2], done=False)
     assert three.verdict() == []
+
+
+@pytest.mark.parametrize("names", [("all_reduce", "broadcast"), ("broadcast", "all_reduce")])
+@pytest.mark.parametrize("times_out", [False, True])
+def test_of_two_ranks_with_equal_claims_neither_is_blamed(scene, names, times_out):
+    job = scene(2)
+    job.train(3)
+    for rank, name in enumerate(names):
+        job.enter([rank], name, line=30 + rank, calling=f"torch.distributed.{name}")
+    job.wait(HANG_SECONDS - times_out)
+    for rank in range(2 * times_out):
+        job.fail(rank, TIMED_OUT)
+    assert job.verdict() == [("hang", None, 3)]
+    [finding] = job.findings()
+    places = f"rank 0 in {names[0]} (train.py:30); rank 1 in {names[1]} (train.py:31)."
+    assert finding.message.endswith(places)
+    assert [stack.ranks for stack in finding.stacks] == [[0], [1]]
+
+
+def die(job, signals, order):
+    for rank in order:
+        job.leave([rank], done=False)
+        job.workers[rank].status.death.signal = signals[rank]
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.parametrize(
+    ("own", "peers"),
+    [("SIGKILL", "SIGTERM"), ("SIGABRT", "SIGTERM"), ("SIGSEGV", "SIGTERM"), ("SIGBUS", "SIGKILL")],
+)
+def test_the_signal_names_the_dead_rank_whichever_link_closes_first(three, own, peers, order):
+    die(three, [peers, own, peers], order)
+    assert three.verdict() == [("lost_worker", 1, 5)]
+
+
+@pytest.mark.parametrize("why", ["late", "handled", "not alone"])
+def test_a_sigkill_that_a_launcher_may_have_sent_is_no_finding(three, why):
+    signals = ["SIGTERM", "SIGKILL", "SIGKILL" if why == "not alone" else "SIGTERM"]
+    three.workers[1].status.signals = int(why == "handled")
+    die(three, signals, [0, 2])
+    three.wait(3 * (why == "late"))
+    die(three, signals, [1])
+    assert three.verdict() == []
+
+
+def test_a_crash_is_named_long_after_another_rank_left_unneeded(three):
+    three.leave([0], done=False)
+    three.wait(3)
+    die(three, {1: "SIGSEGV"}, [1])
+    assert three.verdict() == [("lost_worker", 1, 5)]
+
+
+@pytest.mark.parametrize(("error", "kind"), [(CLOSED, "lost_worker"), (TIMED_OUT, "hang")])
+def test_a_rank_killed_just_after_its_peer_fails_is_lost_only_if_it_closed_a_connection(
+    scene, error, kind
+):
+    job = scene(2)
+    job.train(3)
+    job.enter([0])
+    job.fail(0, error)
+    die(job, {1: "SIGKILL"}, [1])
+    assert job.verdict() == [(kind, 1, 3)]
+
+
+@pytest.mark.parametrize(("signalled", "found"), [("before", 0), ("during", 1)])
+def test_a_stuck_process_that_exits_was_ended_only_if_a_signal_came_meanwhile(
+    scene, signalled, found
+):
+    job = scene(1)
+    job.train(3)
+    job.workers[0].status.signals = int(signalled == "before")
+    job.wait(4 * HANG_SECONDS)
+    assert job.verdict() == [("hang", 0, 3)]
+    job.workers[0].status.signals = 1
+    job.leave([0])
+    assert len(job.verdict()) == found
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_warning_of_slow_work_goes_at_a_clean_exit(scene, size):
+    job = scene(size)
+    job.train(3)
+    job.workers[0].port.long_task = "saving a checkpoint"
+    job.enter(range(1, size), "barrier")
+    job.wait(4 * HANG_SECONDS)
+    assert [each.kind for each in job.job.warnings] == ["hang"]
+    job.workers[0].status.signals = 1
+    job.leave(range(size))
+    assert job.verdict() == [] and job.job.warnings == []

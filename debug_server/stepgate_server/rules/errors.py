@@ -16,6 +16,7 @@ _BROKEN = re.compile(
     r"|remote (process|error)|aborted|was likely closed|failed to (recv|send|pass)",
     re.IGNORECASE,
 )
+_TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Errors:
     @property
     def ranks(self) -> set[int]:
         return {report.rank for report in (*self.own, *self.of_peers)}
+
+    @property
+    def has_timeout(self) -> bool:
+        """Whether some rank gave up waiting, as against finding its connection closed."""
+        return any(_TIMED_OUT.search(report.message) for report in self.of_peers)
 
 
 def uncaught_errors(job: Job) -> Errors:

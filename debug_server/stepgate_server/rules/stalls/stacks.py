@@ -9,7 +9,7 @@ from stepgate_protos.v1.finding_pb2 import RankStack
 from stepgate_protos.v1.inspect_pb2 import Stacks
 from stepgate_server.core.worker import Worker
 
-LOOK_SECONDS = 1.0
+SAMPLE_SECONDS = 1.0
 """How long a job stands still before its stacks are asked for, and how often they then are."""
 MAX_KEPT_STACKS, MAX_KEPT_FRAMES = 8, 12
 _BUSY_CORES, _WRITTEN_BYTES_A_SECOND = 0.2, 2**16
@@ -33,7 +33,7 @@ class StackSamples:
         return rank in self._unanswered and rank not in self._answered_at
 
     def computes(self, rank: int, seconds: float) -> bool:
-        """Whether it used the processor within that long of our last look at it."""
+        """Whether it used the processor within that long of its last answer."""
         return self._answered_at.get(rank, 0) - self._computed_at[rank] < seconds
 
     def writes(self, rank: int, seconds: float) -> bool:
@@ -79,7 +79,7 @@ class StackSamples:
         if old is None or _place(new) != _place(old):
             self.changed_at[rank] = at
         if old is not None:
-            seconds = max(at - self._answered_at[rank], LOOK_SECONDS / 2)
+            seconds = max(at - self._answered_at[rank], SAMPLE_SECONDS / 2)
             if new.cpu_seconds - old.cpu_seconds > _BUSY_CORES * seconds:
                 self._computed_at[rank] = at
             if new.written_bytes - old.written_bytes > _WRITTEN_BYTES_A_SECOND * seconds:

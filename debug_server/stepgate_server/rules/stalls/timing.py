@@ -80,7 +80,7 @@ def _is_overdue(
         expected = all(_is_expected_to_move(each, seen) for each in suspects)
         return expected and stall.seconds >= STILL_WORKING * hang_seconds
     if not stall.absent:
-        return stall.seconds >= STILL_WORKING * hang_seconds
+        return bool(stall.apart) or stall.seconds >= STILL_WORKING * hang_seconds
     if worker.status.collective.inside and rank not in stall.silent:
         return True
     settled = time.monotonic() - seen.changed_at[rank] >= hang_seconds and worker.steps_done

@@ -6,17 +6,17 @@ The evidence is gathered early and kept: a timeout or a launcher may end the ran
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from stepgate_protos.v1.inspect_pb2 import Stacks
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
-from stepgate_server.rules.stalls.stacks import LOOK_SECONDS, StackSamples
+from stepgate_server.rules.stalls.stacks import SAMPLE_SECONDS, StackSamples
 
 MAX_ASKED, MAX_SURVEYED = 8, 256
 """How many ranks are asked for their stacks again and again, and how many once."""
-_LOOKS_PER_HANG_TIME = 10
+_SAMPLES_PER_HANG_TIME = 10
 _SILENT_SECONDS, _WORKERS_PER_SILENT_SECOND = 2.0, 200
 _ALL_SILENT_SECONDS = 10.0
 _NEAR_TIMEOUT = 0.8
@@ -37,6 +37,8 @@ class Stall:
     """If it has lasted that long and is no hang yet, what the absent rank may be doing."""
     silent: Collection[int] = ()
     """The ranks that are alive and say nothing. Their last status is out of date."""
+    apart: Sequence[list[int]] = ()
+    """The ranks at each place, if they wait in several and nothing tells which is wrong."""
 
 
 class Stalls:
@@ -45,6 +47,8 @@ class Stalls:
         self.seen = StackSamples()
         self._progress = 0
         self._held_at = -math.inf
+        self._earlier_signals = 0
+        """How many signals the ranks had handled when the stall was first noticed."""
 
     def follow(self, job: Job, hang_seconds: float) -> bool:
         """Bring `stall` up to date, and return whether it is going on now."""
@@ -62,20 +66,25 @@ class Stalls:
         idle = (w.status.idle_seconds + silent.get(w.rank, 0) for w in live)
         seconds = min(time.monotonic() - self._held_at, *idle)
         waiting = [w for w in live if w.status.collective.inside and w.rank not in silent]
-        if seconds < (min(LOOK_SECONDS, hang_seconds / 2) if waiting else hang_seconds / 2):
+        if seconds < (min(SAMPLE_SECONDS, hang_seconds / 2) if waiting else hang_seconds / 2):
             return False
         absent = _awaited(job, waiting) if waiting else sorted(worker.rank for worker in live)
+        apart: list[list[int]] = []
         if not absent:
-            waiting, absent = self._in_another(waiting, look_closer=seconds >= hang_seconds / 2)
+            groups = self._by_place(waiting, by_line=seconds >= hang_seconds / 2)
+            waiting, absent, apart = self._split(groups)
         waiting.sort(key=lambda w: (not any(_needs(w, rank) for rank in absent[:1]), w.rank))
         suspects = [job.workers[rank] for rank in absent[:MAX_ASKED] if rank in job.workers]
-        every = max(LOOK_SECONDS, min(seconds, hang_seconds) / _LOOKS_PER_HANG_TIME)
+        every = max(SAMPLE_SECONDS, min(seconds, hang_seconds) / _SAMPLES_PER_HANG_TIME)
         self.seen.look_at([*suspects, *waiting[:1]], every=every)
         if seconds >= hang_seconds / 2:
             self.seen.look_at(live[:MAX_SURVEYED])
         ranks = [worker.rank for worker in waiting]
         declared = bool(self.stall and self.stall.declared and self.stall.waiting == ranks)
-        self.stall = Stall(ranks, absent, seconds, time.monotonic(), declared, silent=silent)
+        if self.stall is None:
+            self._earlier_signals = _signals(job)
+        now = time.monotonic()
+        self.stall = Stall(ranks, absent, seconds, now, declared, silent=silent, apart=apart)
         return True
 
     def _is_settled(self, job: Job, stall: Stall) -> bool:
@@ -87,10 +96,18 @@ class Stalls:
             status = worker.status
             if worker.lost and worker in waiting and status.timeout_seconds:  # NCCL aborts it.
                 stall.declared |= stall.seconds >= _NEAR_TIMEOUT * status.timeout_seconds
-            elif status.done and not (waiting or _was_ended(worker) or job.aborted):
-                self.stall = None  # It was only slow.
+            elif self._was_only_slow(job, stall, worker):
+                self.stall = None
                 return False
         return stall.declared and bool(left)
+
+    def _was_only_slow(self, job: Job, stall: Stall, worker: Worker) -> bool:
+        """Whether a rank that has left did so in good order, and so ended the stall."""
+        if not worker.status.done or worker.status.interrupted or job.aborted:
+            return False
+        if not stall.declared:
+            return not stall.waiting or worker.rank in stall.waiting
+        return not stall.waiting and _signals(job) <= self._earlier_signals
 
     def _silent(self, job: Job, live: list[Worker]) -> dict[int, float]:
         """A frozen process, or one that holds Python's lock, leaves only an outdated status."""
@@ -100,29 +117,37 @@ class Stalls:
         allowed = max(_SILENT_SECONDS, job.world_size / _WORKERS_PER_SILENT_SECOND)
         return {w.rank: newest - w.heard_at for w in live if newest - w.heard_at > allowed}
 
-    def _in_another(
-        self, inside: list[Worker], *, look_closer: bool
-    ) -> tuple[list[Worker], list[int]]:
-        """Split ranks that all wait into the main body, and the ranks that wait elsewhere."""
+    def _by_place(self, inside: list[Worker], *, by_line: bool) -> list[list[Worker]]:
+        """Group ranks that all wait by their collective, or if that is one, by their line."""
         groups = _grouped(inside, _collective_of)
-        if len(groups) == 1 and look_closer:
+        if len(groups) == 1 and by_line:
             self.seen.look_at(inside)
             if all(worker.rank in self.seen.stacks for worker in inside):
                 groups = _grouped(inside, lambda w: str(self.seen.stacks[w.rank].training[:1]))
         if len(groups) > 1:
             self.seen.look_at(ranks_alike[0] for ranks_alike in groups[:MAX_ASKED])
-        main, *others = sorted(groups, key=self._claim_to_be_right, reverse=True)
-        absent = [worker.rank for ranks_alike in reversed(others) for worker in ranks_alike]
-        return main, [rank for rank in absent if _needs(main[0], rank)]
+        return groups
 
-    def _claim_to_be_right(self, ranks_alike: list[Worker]) -> tuple[int, bool, bool, int]:
-        """The majority; on a tie, those who go on training, and not those who have left off."""
+    def _split(self, groups: list[list[Worker]]) -> tuple[list[Worker], list[int], list[list[int]]]:
+        """Return a stall's `waiting`, `absent` and `apart`."""
+        inside = [worker for ranks_alike in groups for worker in ranks_alike]
+        claims = {each[0].rank: self._claim_to_be_right(each, len(inside)) for each in groups}
+        main, *others = sorted(groups, key=lambda each: claims[each[0].rank], reverse=True)
+        absent = [w.rank for each in reversed(others) for w in each if _needs(main[0], w.rank)]
+        rivals = (each for each in others if claims[each[0].rank] == claims[main[0].rank])
+        if any(_needs(main[0], worker.rank) for each in rivals for worker in each):
+            return inside, [], [[worker.rank for worker in each] for each in groups]
+        return main, absent, []
+
+    def _claim_to_be_right(self, ranks_alike: list[Worker], waiting: int) -> tuple[int, ...]:
+        """The majority; then those who go on training; then those who wait for more ranks."""
         status, stacks = ranks_alike[0].status, self.seen.stacks.get(ranks_alike[0].rank, Stacks())
         return (
             len(ranks_alike),
             "backward" in stacks.calling,
             "barrier" not in status.collective.name.lower(),
             status.position.step,
+            min(len(status.collective.ranks) or waiting, waiting),
         )
 
 
@@ -131,8 +156,8 @@ def _progress(worker: Worker) -> int:
     return 1 + status.moves + status.position.step + status.position.run + status.collective.count
 
 
-def _was_ended(worker: Worker) -> bool:
-    return worker.status.interrupted or bool(worker.status.signals)
+def _signals(job: Job) -> int:
+    return sum(worker.status.signals for worker in job.workers.values())
 
 
 def _needs(worker: Worker, rank: int) -> bool:

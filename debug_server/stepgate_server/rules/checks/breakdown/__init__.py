@@ -47,8 +47,8 @@ class Breakdown:
         if hung is None and self._broken_at is not None:
             if not job.ended and time.monotonic() - self._broken_at < CAUSE_SECONDS:
                 return []
-            has_culprit = stall is not None and stall.waiting and stall.absent
-            hung = stall if has_culprit else hang.behind_errors(job, errors)
+            explains = stall is not None and stall.waiting and (stall.absent or stall.apart)
+            hung = stall if explains else hang.behind_errors(job, errors)
         if gone := lost.find(job, errors, stall):
             return gone
         if hung := hung or (stall if stall and stall.excuse and not errors.of_peers else None):

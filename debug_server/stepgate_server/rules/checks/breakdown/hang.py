@@ -9,7 +9,7 @@ from stepgate_protos.v1.inspect_pb2 import Stacks
 from stepgate_server.core.job import Job
 from stepgate_server.rules.errors import Errors
 from stepgate_server.rules.registry import Kind, Severity
-from stepgate_server.rules.stalls.stacks import StackSamples
+from stepgate_server.rules.stalls.stacks import MAX_KEPT_STACKS, StackSamples
 from stepgate_server.rules.stalls.tracking import Stall
 
 KIND = Kind(
@@ -98,6 +98,19 @@ def _describe_wait(
         names[job.workers[rank].status.collective.name or "a collective"].append(rank)
     into.subject = collective = next(iter(names))
     place = _place(seen, stall.waiting[0])
+    if stall.apart:
+        places = [
+            f"{name_ranks(ranks)} in {job.workers[ranks[0]].status.collective.name or 'one'}"
+            + _place(seen, ranks[0])
+            for ranks in stall.apart[:MAX_KEPT_STACKS]
+        ]
+        places += ["..."] * (len(stall.apart) > MAX_KEPT_STACKS)
+        into.fix = _SAME_COLLECTIVES
+        into.message = (
+            "The ranks wait in different collectives, and nothing tells which is wrong: "
+            f"{'; '.join(places)}."
+        )
+        return
     if not stall.absent:
         into.fix = _NO_CULPRIT
         into.message = f"Every rank has entered {collective}{place}, and it does not complete."

@@ -24,6 +24,8 @@ KIND = Kind(
 )
 WAITING_SECONDS = 5.0
 """How long its peers must wait for it. A worker that only lost its link is back before that."""
+TOGETHER_SECONDS = 2.0
+"""Links that close within this time of each other may do so in any order."""
 _NATIVE = (
     "Native code failed at that line. Check the shapes, indices and versions that it is given."
 )
@@ -40,6 +42,8 @@ _FIXES = {
     **dict.fromkeys(("SIGSEGV", "SIGFPE", "SIGILL", "SIGTRAP", "SIGSYS"), _NATIVE),
 }
 """The signals by which a process fails, as against those that ask it to end."""
+_CRASHES = _FIXES.keys() - {"SIGKILL", "SIGABRT"}
+"""No peer's end brings these on. A launcher may send SIGKILL then, and a library may abort."""
 _FIX = (
     "Read the end of that rank's output and the system log of {host}: look for the out-of-memory "
     "killer, a crash in native code, a pre-emption or a network fault."
@@ -56,14 +60,58 @@ def find(job: Job, errors: Errors, stall: Stall | None) -> list[Finding]:
     gone = [worker for worker in lost_workers(job) if worker.rank not in errors.ranks]
     if not gone:
         return []
-    first = gone[0]
+    first = _first_to_fail(gone)
     if errors.of_peers:
-        # A launcher ends the other ranks once one has failed, which is then not their doing.
-        failed = [job.workers[rank] for rank in errors.ranks]
-        exited = min((w.heard_at for w in failed if not w.live), default=math.inf)
-        return [_describe(job, first)] if first.left_at < exited else []
-    hung_before = stall is not None and stall.declared and first.left_at > stall.seen_at
-    failed_alone = not hung_before and _has_failed(first, gone[1:])
+        return [_describe(job, first)] * _broke_collectives(job, first, errors, stall)
+    if found := _if_harmful(job, first, gone, stall):
+        return found
+    # An earlier loss that harmed nobody does not explain a crash.
+    crashed = (w for w in gone if w.status.death.signal in _FIXES.keys() - {"SIGKILL"})
+    return [_describe(job, w) for w in crashed if not _hung_before(w, stall)][:1]
+
+
+def _first_to_fail(gone: list[Worker]) -> Worker:
+    """Among those that went together, how each died says more than whose link closed first."""
+    earliest = gone[0]
+    together = [w for w in gone if w.left_at - earliest.left_at <= TOGETHER_SECONDS]
+    failed = [w for w in together if w.status.death.signal in _FIXES]
+    if crashed := [w for w in failed if w.status.death.signal in _CRASHES]:
+        return crashed[0]
+    # A launcher that kills, kills all that are left.
+    if earliest.status.death.signal == "SIGTERM" and len(failed) == 1:
+        return earliest if _was_killed_after_a_signal(failed[0]) else failed[0]
+    return earliest
+
+
+def _was_killed_after_a_signal(worker: Worker) -> bool:
+    """Whether it handled a request to end, after which a launcher's SIGKILL is no fault."""
+    status = worker.status
+    return status.death.signal == "SIGKILL" and bool(status.signals or status.interrupted)
+
+
+def _broke_collectives(job: Job, worker: Worker, errors: Errors, stall: Stall | None) -> bool:
+    """A launcher ends the other ranks once one has failed, which is then not their doing."""
+    failed = [job.workers[rank] for rank in errors.ranks]
+    exited = min((w.heard_at for w in failed if not w.live), default=math.inf)
+    if worker.left_at < exited:
+        return True
+    finished = any(w.status.done and w not in failed for w in job.workers.values())
+    if finished or errors.has_timeout or _hung_before(worker, stall):
+        return False
+    # A connection was closed, so some rank had gone already, though its link outlived the error.
+    suspects = [w for w in lost_workers(job) if w.status.death.signal in _FIXES and w not in failed]
+    is_alone = suspects == [worker] and not _was_killed_after_a_signal(worker)
+    in_time = worker.left_at - exited <= TOGETHER_SECONDS
+    return worker.status.death.signal in _CRASHES or (is_alone and in_time)
+
+
+def _hung_before(worker: Worker, stall: Stall | None) -> bool:
+    return stall is not None and stall.declared and worker.left_at > stall.seen_at
+
+
+def _if_harmful(job: Job, first: Worker, gone: list[Worker], stall: Stall | None) -> list[Finding]:
+    later = [worker for worker in gone if worker is not first]
+    failed_alone = not _hung_before(first, stall) and _has_failed(first, later)
     if stall is None or first.rank not in stall.absent or first.left_at > stall.seen_at:
         return [_describe(job, first)] * failed_alone
     if not (failed_alone or stall.declared or stall.seconds >= WAITING_SECONDS):
