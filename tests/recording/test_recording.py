@@ -1,6 +1,7 @@
 """Recordings, from real servers and workers to `stepgate open` and `DebugDumpDir`."""
 
 import json
+import math
 import shutil
 import sqlite3
 import sys
@@ -12,10 +13,11 @@ import pytest
 from stepgate import tf, tf_debug
 from stepgate_client import CommandError, DebugDumpDir
 from stepgate_common.errors import RecordingError
+from stepgate_common.history.run import RunRecord
 from stepgate_common.recording.reader import RecordingReader
-from stepgate_common.recording.writer import STOPS, RecordingWriter
+from stepgate_common.recording.writer import EVIDENCE, MIN_BYTES, STOPS, RecordingWriter
 from stepgate_protos.v1.inspect_pb2 import Snapshot
-from stepgate_protos.v1.worker_pb2 import Status
+from stepgate_protos.v1.worker_pb2 import Status, Summary
 from stepgate_server.store.write_queue import Task, WriteQueue
 from tests.support.fixtures import FIXTURES, line_of
 from tests.support.processes import ROOT, Console, eventually
@@ -156,6 +158,52 @@ def test_a_version_1_recording_is_upgraded_whole_when_it_is_added_to(tmp_path):
         )
     *old, new = recorded_stops(tmp_path)
     assert old == before and new.attempt == 1
+
+
+def steps_with(losses, first=0):
+    times = [1] * len(losses)
+    steps = range(first, first + len(losses))
+    return Summary(steps=steps, losses=losses, seconds=times, load_seconds=times)
+
+
+def steps_with_a_loss(folder, job):
+    record = RunRecord(2**14, 2**13)
+    with closing(RecordingReader(folder)) as recording:
+        for summary in recording.summaries(job, 0, 0):
+            record.add(summary)
+    return list(record.curve("loss").steps)
+
+
+def test_an_unknown_loss_is_taken_for_a_nan_only_in_what_version_1_wrote(tmp_path):
+    shutil.copy(VERSION_1 / "recording.db", tmp_path)
+    parts = steps_with([math.nan, 1]), steps_with([math.nan], first=2)
+    with closing(sqlite3.connect(tmp_path / "recording.db")) as db, db:
+        db.execute("DELETE FROM summaries")
+        rows = [(len(part.steps), part.SerializeToString()) for part in parts]
+        db.executemany("INSERT INTO summaries VALUES (NULL, 1, 0, ?, ?)", rows)
+    assert steps_with_a_loss(tmp_path, 1) == [1, 2]
+    with closing(RecordingWriter(tmp_path)) as writer:
+        job = writer.add_job("new")
+        writer.add_summaries([(job, 0, 0, part) for part in parts])
+    assert steps_with_a_loss(tmp_path, 1) == [1, 2]
+    assert steps_with_a_loss(tmp_path, job) == [1]
+
+
+def test_a_stop_that_cannot_fit_costs_neither_steps_nor_other_stops(tmp_path):
+    def add_stop(size, *, evidence):
+        snapshot = Snapshot(tensors=[{"stats": {"name": "x"}, "npy": bytes(size)}])
+        return writer.add_stop(job, [(0, Status(), snapshot)], evidence=evidence)
+
+    with closing(RecordingWriter(tmp_path, MIN_BYTES)) as writer:
+        job = writer.add_job("full")
+        writer.add_summaries([(job, 0, 0, steps_with([1] * 2000))])
+        ordinary = add_stop(1000, evidence=False)
+        kept = [stop for _ in range(9) if (stop := add_stop(2**17, evidence=True))]
+        writer.add_summaries([(job, 0, 0, steps_with([1] * 10_000, first=2000))])
+    assert [stop.id for stop in recorded_stops(tmp_path)] == [ordinary, *kept] and len(kept) == 4
+    assert steps_with_a_loss(tmp_path, job) == list(range(12_000))
+    with closing(RecordingReader(tmp_path)) as recording:
+        assert recording.dropped() == {EVIDENCE: 5}
 
 
 @pytest.mark.parametrize("harm", ["newer", "cut", "text", "foreign", "absent"])

@@ -32,7 +32,7 @@ from stepgate_server.store.write_queue import Task, WriteQueue
 FLUSH_SECONDS = 0.5
 WORKERS_SECONDS = 10.0
 MAX_STOP_BYTES = 2**25
-MAX_SUMMARY_BYTES = 2**26
+MAX_UNWRITTEN_SUMMARY_BYTES = 2**26
 """How many bytes of summaries may gather between two flushes."""
 _STOP_SHARE = 8
 
@@ -128,7 +128,7 @@ class Recorder:
         kept = copy_of(summary)
         kept.ClearField("samples")
         kept.ClearField("collectives")
-        if self._summary_bytes + kept.ByteSize() > MAX_SUMMARY_BYTES:
+        if self._summary_bytes + kept.ByteSize() > MAX_UNWRITTEN_SUMMARY_BYTES:
             self._unheard_steps += len(kept.steps)
         else:
             self._summary_bytes += kept.ByteSize()

@@ -31,15 +31,3 @@ def thinned(summaries: Iterable[Summary], allowance: int, marks: Collection[int]
     for summary in summaries:
         record.add(summary)
     return record.as_summary()
-
-
-def with_nan_steps(summaries: Iterable[Summary]) -> Iterable[Summary]:
-    """Format 1 has no curves, and one NaN for "unknown" too. After a known loss, it is a NaN."""
-    known = False
-    for summary in summaries:
-        if not summary.curves and not summary.nan_steps:
-            for step, loss in zip(summary.steps, summary.losses, strict=False):
-                if known and loss != loss:
-                    summary.nan_steps.append(step)
-                known |= loss == loss
-        yield summary

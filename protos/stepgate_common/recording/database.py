@@ -13,6 +13,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from stepgate_common.errors import RecordingError
+from stepgate_common.recording.format_1 import store_nan_steps
 
 FILE_NAME = "recording.db"
 FORMAT_VERSION = 2
@@ -44,12 +45,15 @@ PRAGMA application_id = {_APPLICATION_ID};
 COMMIT;
 """
 """Format 1. A writer brings it up to date by `_UPGRADES`, and a reader takes it as it is."""
-_UPGRADES = {
-    2: [
-        f"ALTER TABLE {table} ADD COLUMN attempt INTEGER NOT NULL DEFAULT 0"
-        for table in ("jobs", "summaries", "stops")
-    ]
-}
+
+
+def _upgrade_to_2(connection: sqlite3.Connection) -> None:
+    for table in ("jobs", "summaries", "stops"):
+        connection.execute(f"ALTER TABLE {table} ADD COLUMN attempt INTEGER NOT NULL DEFAULT 0")
+    store_nan_steps(connection)
+
+
+_UPGRADES = {2: _upgrade_to_2}
 
 
 def file_in(folder: str | os.PathLike[str]) -> Path:
@@ -105,8 +109,7 @@ def upgrade(connection: sqlite3.Connection) -> None:
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         for version in range(max(1, pragma(connection, "user_version")) + 1, FORMAT_VERSION + 1):
-            for statement in _UPGRADES[version]:
-                connection.execute(statement)
+            _UPGRADES[version](connection)
             connection.execute(f"PRAGMA user_version = {version}")
 
 

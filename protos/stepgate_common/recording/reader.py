@@ -11,8 +11,8 @@ from stepgate_common.errors import NoValueError, RecordingError
 from stepgate_common.frame import Array, Frame, Node
 from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.inspection.nodes import NodeIndex
-from stepgate_common.recording.compaction import with_nan_steps
 from stepgate_common.recording.database import connect, explaining, file_in, pragma
+from stepgate_common.recording.format_1 import with_nan_steps
 from stepgate_common.tensors.codec import load_npy
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Snapshot
@@ -45,7 +45,8 @@ class RecordingReader:
         self.file = file_in(folder)
         self._db = connect(self.file, create=False)
         with explaining(self.file):
-            self._attempt = "attempt" if pragma(self._db, "user_version") >= 2 else "0"
+            self._is_format_1 = pragma(self._db, "user_version") < 2
+        self._attempt = "0" if self._is_format_1 else "attempt"
 
     def close(self) -> None:
         self._db.close()
@@ -79,7 +80,8 @@ class RecordingReader:
 
     def summaries(self, job: int, rank: int, attempt: int) -> Iterator[Summary]:
         """Yield a rank's steps in batches, oldest first."""
-        return iter(with_nan_steps(self._summaries(job, rank, attempt)))
+        stored = self._summaries(job, rank, attempt)
+        return with_nan_steps(stored) if self._is_format_1 else stored
 
     def _summaries(self, job: int, rank: int, attempt: int) -> Iterator[Summary]:
         """A few at a time, since an open query would keep a server from writing."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.findings import marked_steps
-from stepgate_common.recording.compaction import joined, thinned, with_nan_steps
+from stepgate_common.recording.compaction import joined, thinned
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import Summary
 
@@ -65,10 +65,13 @@ class SummaryTable:
             steps += self._thin_older(tuple(owner), min(size // 2, _THINNED_AT_ONCE), allowance)
         return steps if self.bytes < before else None
 
-    def drop_oldest(self) -> int | None:
-        """Return how many steps went; None if no row is left."""
+    def drop_oldest(self, floor: int) -> int | None:
+        """Leave at least `floor` bytes. Return how many steps went; None if no row could."""
         oldest = "SELECT id, steps, length(summary) FROM summaries ORDER BY id LIMIT ?"
-        if not (rows := self._db.execute(oldest, [_DROPPED_AT_ONCE]).fetchall()):
+        rows = self._db.execute(oldest, [_DROPPED_AT_ONCE]).fetchall()
+        while rows and self.bytes - sum(size + ROW_BYTES for _, _, size in rows) < floor:
+            rows.pop()
+        if not rows:
             return None
         self._db.execute("DELETE FROM summaries WHERE id <= ?", [rows[-1][0]])
         self.bytes -= sum(size + ROW_BYTES for _, _, size in rows)
@@ -87,7 +90,7 @@ class SummaryTable:
             "SELECT finding FROM findings WHERE job = ? ORDER BY rowid", owner[:1]
         )
         marks = marked_steps(Finding.FromString(data) for (data,) in found)
-        summaries = with_nan_steps(Summary.FromString(data) for _, _, data in rows)
+        summaries = (Summary.FromString(data) for _, _, data in rows)
         try:
             data = thinned(summaries, allowance, marks).SerializeToString()
         except StepgateError:

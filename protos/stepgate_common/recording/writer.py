@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
 
 from stepgate_common.errors import RecordingError
 from stepgate_common.recording.database import connect, explaining, file_in, pragma, upgrade
@@ -17,7 +18,7 @@ from stepgate_protos.v1.worker_pb2 import Hello, Status, Summary
 
 DEFAULT_BYTES = 2**30
 MIN_BYTES = 2**20
-MAX_SUMMARY_BYTES = 2**28
+MAX_STORED_SUMMARY_BYTES = 2**28
 """Whatever the budget, steps are thinned past this, so that a recording opens quickly."""
 THINNED = "steps in full detail"
 STEPS, STOPS, EVIDENCE, JOBS = "step summaries", "stops", "stops at findings", "jobs"
@@ -25,14 +26,36 @@ STEPS, STOPS, EVIDENCE, JOBS = "step summaries", "stops", "stops at findings", "
 # between that and the contents' share is kept for findings.
 _FILE_SHARE, _CONTENT_SHARE, _SUMMARY_SHARE = 0.9, 0.8, 0.25
 _HELLOS_SOUGHT = 16
+_KEPT_BYTES = f"""SELECT
+    (SELECT total(length(snapshot) + (
+        SELECT total(length(name) + length(npy) + {ROW_BYTES}) FROM tensors WHERE run = runs.id))
+     FROM runs WHERE stop IN (SELECT id FROM stops WHERE evidence))
+    + (SELECT total(length(finding)) FROM findings)
+    + (SELECT total(length(hello) + length(status)) FROM workers)"""
+"""The size of what no stop may take the place of, apart from the steps."""
+
+
+class _Priority(IntEnum):
+    """What a write may drop. Each may also drop what those before it may."""
+
+    ORDINARY = 0
+    """Steps above their share, and ordinary stops."""
+    STEPS = 1
+    """Any steps."""
+    FINDINGS = 2
+    """Stops at findings."""
 
 
 class RecordingWriter:
     """Adds to the recording in a folder. It raises RecordingError, and is for one thread at a time.
 
-    To make room it drops the oldest ordinary stops, thins old steps, then drops the latest stops
-    at findings. It never drops a finding, unless it is `rolling`: such a recording is never emptied
-    by its owner, so its oldest stops, and at last its oldest jobs, make way for anything new.
+    Steps have a share of the budget. To make room it thins those above their share, and then drops
+    the oldest ordinary stops. Only for newer steps or a finding do steps go below their share, and
+    only for a finding do the latest stops at findings go. A stop that would not fit beside that
+    share and what must stay is refused before anything is dropped.
+
+    It never drops a finding, unless it is `rolling`: such a recording is never emptied by its
+    owner, so its oldest stops, then its oldest steps and jobs, make way for anything new.
     """
 
     def __init__(
@@ -44,6 +67,8 @@ class RecordingWriter:
     ) -> None:
         self.file = file_in(folder)
         self.max_bytes = max_bytes
+        self._content_bytes = max_bytes * _CONTENT_SHARE
+        self._summary_share = int(max_bytes * _SUMMARY_SHARE)
         self._rolling = rolling
         self._own_jobs: set[int] = set()
         if max_bytes < MIN_BYTES:
@@ -64,7 +89,7 @@ class RecordingWriter:
             self._db.execute(f"PRAGMA max_page_count = {pages}")
             # Or the journal holds all that is dropped.
             self._db.execute("PRAGMA secure_delete = OFF")
-            self._summaries = SummaryTable(self._db, int(max_bytes * _SUMMARY_SHARE))
+            self._summaries = SummaryTable(self._db, self._summary_share)
 
     def close(self) -> None:
         self._db.close()
@@ -110,7 +135,7 @@ class RecordingWriter:
 
     def set_findings(self, job: int, findings: Sequence[Finding]) -> None:
         rows = [(job, finding.SerializeToString()) for finding in findings]
-        with self._writing(sum(len(data) for _, data in rows), precious=True):
+        with self._writing(sum(len(data) for _, data in rows), _Priority.FINDINGS):
             self._db.execute("DELETE FROM findings WHERE job = ?", [job])
             self._db.executemany("INSERT INTO findings VALUES (?, ?)", rows)
 
@@ -119,15 +144,16 @@ class RecordingWriter:
         rows = [
             ((job, n, rank), len(s.steps), s.SerializeToString()) for job, n, rank, s in summaries
         ]
-        with self._writing(sum(len(data) + ROW_BYTES for _, _, data in rows)) as room:
+        size = sum(len(data) + ROW_BYTES for _, _, data in rows)
+        with self._writing(size, _Priority.STEPS) as room:
             if room:
                 self._summaries.add(rows)
             else:
                 self._count(STEPS, sum(steps for _, steps, _ in rows))
         with self._writing(0):
             self._summaries.join_small_rows()
-            if self._summaries.bytes > MAX_SUMMARY_BYTES:
-                self._drop_summaries()
+            if self._summaries.bytes > MAX_STORED_SUMMARY_BYTES:
+                self._drop_summaries(floor=0)
 
     def add_stop(
         self,
@@ -139,11 +165,16 @@ class RecordingWriter:
     ) -> int | None:
         """Add a stop's (rank, status, snapshot) runs. Return its id, or None if too large."""
         packed = [(rank, status, *_split(snapshot)) for rank, status, snapshot in runs]
-        sizes = (
+        size = sum(
             len(rest) + sum(len(name) + len(npy) + ROW_BYTES for name, npy in values)
             for _, _, rest, values in packed
         )
-        with self._writing(sum(sizes)) as room:
+        with explaining(self.file):
+            fits = self._rolling or self._stop_can_fit(size)
+        if not fits:
+            self.note_dropped(EVIDENCE if evidence else STOPS, 1)
+            return None
+        with self._writing(size) as room:
             if not room:
                 self._count(EVIDENCE if evidence else STOPS, 1)
                 return None
@@ -165,36 +196,43 @@ class RecordingWriter:
         with explaining(self.file):
             return self._number("SELECT min(id) FROM stops WHERE NOT evidence")
 
+    def _stop_can_fit(self, size: int) -> bool:
+        """The steps' share is set aside even while they are fewer, since more are to come."""
+        left = self._content_bytes - size - min(self._summary_share, MAX_STORED_SUMMARY_BYTES)
+        return self._used() <= left or self._number(_KEPT_BYTES) <= left
+
     @contextmanager
-    def _writing(self, size: int, *, precious: bool = False) -> Iterator[bool]:
+    def _writing(self, size: int, priority: _Priority = _Priority.ORDINARY) -> Iterator[bool]:
         """Make room, then yield in a transaction whether `size` more bytes fit."""
         with explaining(self.file):
-            limit = self.max_bytes * _CONTENT_SHARE
+            limit = self._content_bytes
             room = size <= limit
             while room and self._used() + size > limit:
                 with self._db:  # Pages that one transaction frees are cheap only for the next.
-                    room = self._drop_something(precious)
+                    room = self._drop_something(priority)
             with self._db:
                 yield room
 
     def _used(self) -> int:
         return (pragma(self._db, "page_count") - pragma(self._db, "freelist_count")) * self._page
 
-    def _drop_something(self, precious: bool) -> bool:
-        crowding = self._summaries.bytes > self.max_bytes * _SUMMARY_SHARE
+    def _drop_something(self, priority: _Priority) -> bool:
+        if self._summaries.bytes > self._summary_share:
+            floor = self._summary_share if priority is _Priority.ORDINARY else 0
+            if self._drop_summaries(floor=floor):
+                return True
         if self._rolling:
-            return (crowding and self._drop_summaries()) or self._drop_oldest()
+            return self._drop_oldest()
         return (
-            (crowding and self._drop_summaries())
-            or self._drop_stop("min", evidence=False)
-            or self._drop_summaries()
-            or (precious and self._drop_stop("max", evidence=True))
+            self._drop_stop("min", evidence=False)
+            or (priority >= _Priority.STEPS and self._drop_summaries(floor=0))
+            or (priority >= _Priority.FINDINGS and self._drop_stop("max", evidence=True))
         )
 
     def _drop_oldest(self) -> bool:
         if self._drop_stop("min", evidence=False) or self._drop_stop("min", evidence=True):
             return True
-        if self._drop_summaries():
+        if self._drop_summaries(floor=0):
             return True
         # The job's own row stays, or its number could pass to another.
         oldest = "SELECT min(job) FROM workers WHERE job < (SELECT max(id) FROM jobs)"
@@ -210,13 +248,13 @@ class RecordingWriter:
         self._count(EVIDENCE if evidence else STOPS, gone)
         return gone > 0
 
-    def _drop_summaries(self) -> bool:
-        """Thin them if that makes room, and otherwise drop the oldest."""
-        for what, shrink in ((THINNED, self._summaries.thin), (STEPS, self._summaries.drop_oldest)):
-            if (steps := shrink()) is not None:
-                self._count(what, steps)
-                return True
-        return False
+    def _drop_summaries(self, *, floor: int) -> bool:
+        """Thin them if that makes room, and otherwise drop the oldest, down to `floor` bytes."""
+        what, steps = THINNED, self._summaries.thin()
+        if steps is None:
+            what, steps = STEPS, self._summaries.drop_oldest(floor)
+        self._count(what, steps or 0)
+        return steps is not None
 
     def _count(self, what: str, count: int) -> None:
         if count:
