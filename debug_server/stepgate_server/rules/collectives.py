@@ -13,6 +13,7 @@ MAX_PLACES = 2**16
 MAX_CALLS = 8192
 MAX_GROUPS = 4096
 _FEWEST_PLACES, _CONFIRMED_RUNS = 256, 64
+_Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
 
 
@@ -23,7 +24,7 @@ class Side(NamedTuple):
     step: int
     call: CollectiveCall
     is_usual: bool
-    """Whether the group has agreed on this call before, just after the same one."""
+    """Whether the group agreed on this call at an earlier place, just after the same one."""
 
 
 @dataclass
@@ -32,8 +33,10 @@ class _GroupLog:
     """By place: the id, the count of unseen ones, the rank and the step of the first to report."""
     confirmed: dict[int, list[int]] = field(default_factory=dict)
     """Whole runs that two ranks agree on, by their first place. Most ranks send the very same."""
-    agreed: set[tuple[int, int]] = field(default_factory=set)
-    """The calls that ranks have agreed on, each with the one before it."""
+    agreed: dict[tuple[int, int], int] = field(default_factory=dict)
+    """Where ranks first agreed on each call, by the one before it and itself."""
+    seconded: dict[int, None] = field(default_factory=dict)
+    """The places at which another rank has made the same call as the first to report."""
 
 
 class Pairs:
@@ -54,7 +57,11 @@ class Pairs:
         for rank, run in sorted(runs, key=lambda each: each[1].first):
             if run.group in self._groups or len(self._groups) < MAX_GROUPS:
                 yield from self._compare(self._groups.setdefault(run.group, _GroupLog()), rank, run)
-        self._calls = _latest(self._calls, MAX_CALLS)
+        self._calls = latest(self._calls, MAX_CALLS)
+
+    def is_seconded(self, where: tuple[int, int]) -> bool:
+        """Whether the first rank to report at a group's place is not alone with its call."""
+        return where[1] in self._groups[where[0]].seconded
 
     def _compare(
         self, log: _GroupLog, rank: int, run: CollectiveRun
@@ -72,19 +79,23 @@ class Pairs:
             before = log.first.get(place - 1, (0,))[0]
             if other == call:
                 matched += 1
+                log.seconded[place] = None
                 if len(log.agreed) < MAX_CALLS:
-                    log.agreed.add((before, call))
+                    log.agreed.setdefault((before, call), place)
             elif call in self._calls and other in self._calls:
                 sides = (other_rank, other_step, other), (rank, step, call)
                 one, two = (
-                    Side(r, s, self._calls[c], (before, c) in log.agreed) for r, s, c in sides
+                    Side(r, s, self._calls[c], log.agreed.get((before, c), place) < place)
+                    for r, s, c in sides
                 )
                 yield (run.group, place), one, two
         if matched == len(calls):
             log.confirmed[run.first] = calls
-            log.confirmed = _latest(log.confirmed, _CONFIRMED_RUNS)
-        log.first = _latest(log.first, max(_FEWEST_PLACES, MAX_PLACES // len(self._groups)))
+            log.confirmed = latest(log.confirmed, _CONFIRMED_RUNS)
+        places = max(_FEWEST_PLACES, MAX_PLACES // len(self._groups))
+        log.first, log.seconded = latest(log.first, places), latest(log.seconded, places)
 
 
-def _latest(items: dict[int, _Item], count: int) -> dict[int, _Item]:
+def latest(items: dict[_Key, _Item], count: int) -> dict[_Key, _Item]:
+    """Return the items, or if they are over `count`, the latest half of that."""
     return dict(list(items.items())[-count // 2 :]) if len(items) > count else items

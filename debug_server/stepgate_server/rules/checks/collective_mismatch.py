@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from stepgate_common.wording import name_ranks
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import CollectiveCall
-from stepgate_server.rules.collectives import Pairs, Side
+from stepgate_server.rules.collectives import MAX_CALLS, Pairs, Side, latest
 from stepgate_server.rules.facts import Facts
 from stepgate_server.rules.registry import Kind, Severity, rule
 
@@ -40,17 +40,21 @@ class _Mismatch:
     first: Side
     others: dict[int, Side]
     is_certain: bool
+    is_seconded: bool = False
+    """Whether another rank sides with `first`."""
 
 
 @rule(KIND)
 class Mismatches:
-    """Only a group's first counts: all later pairs may be out of step."""
+    """A job gets one, the earliest of the first group to have any: later pairs are out of step."""
 
     def __init__(self) -> None:
         self._pairs = Pairs()
         self._found: dict[bool, _Mismatch] = {}
         self._parted: dict[int, int] = {}
         """By group, the place at which its ranks began collectives of two kinds."""
+        self._other_lines: dict[tuple[int, int], bool] = {}
+        """Where a call differs from the first one only in its path, and whether harmlessly so."""
 
     def __call__(self, facts: Facts) -> list[Finding]:
         for where, first, other in self._pairs.differing(facts.job):
@@ -60,12 +64,29 @@ class Mismatches:
             certain = a.payload != b.payload or bool(a.layer and b.layer and a.layer != b.layer)
             if a.kind != b.kind:
                 self._parted[where[0]] = where[1]
-            elif certain or _are_unlike(a, b):
-                known = self._found.setdefault(certain, _Mismatch(where, first, {}, certain))
-                if known.where == where:
-                    known.others[other.rank] = other
-        earliest = sorted(self._found.values(), key=lambda each: not each.is_certain)[:1]
-        return [_describe(each, facts) for each in earliest]
+                continue
+            harmless = not certain and not _are_unlike(a, b)
+            if not certain:
+                self._other_lines[where] = harmless or self._other_lines.get(where, False)
+            if not harmless:
+                self._note(_Mismatch(where, first, {other.rank: other}, certain))
+        for each in self._found.values():
+            each.is_seconded |= self._is_seconded(each)
+        self._other_lines = latest(self._other_lines, MAX_CALLS)
+        shown = self._found.get(True) or self._found.get(False)
+        return [_describe(shown)] if shown else []
+
+    def _note(self, new: _Mismatch) -> None:
+        known = self._found.setdefault(new.is_certain, new)
+        if known.where == new.where:
+            known.others.update(new.others)
+        elif known.where[0] == new.where[0] and new.where < known.where:
+            self._found[new.is_certain] = new
+
+    def _is_seconded(self, mismatch: _Mismatch) -> bool:
+        harmless = self._other_lines.get(mismatch.where)
+        alike = harmless is not None and (harmless or mismatch.is_certain)
+        return alike or self._pairs.is_seconded(mismatch.where)
 
 
 def _are_unlike(one: CollectiveCall, other: CollectiveCall) -> bool:
@@ -85,20 +106,29 @@ def _are_unlike(one: CollectiveCall, other: CollectiveCall) -> bool:
     return False
 
 
-def _describe(mismatch: _Mismatch, facts: Facts) -> Finding:
-    first, others = mismatch.first, list(mismatch.others.values())
-    odd: Side | None = None
-    if first.is_usual != others[0].is_usual:
-        odd = others[0] if first.is_usual else first
-    elif facts.job.world_size > 2 and len(others) == facts.job.world_size - 1:
-        odd = first if len({each.call.id for each in others}) == 1 else None
-    shown = odd or min(first, others[0], key=lambda side: side.rank)
+def _odd_one(mismatch: _Mismatch) -> Side | None:
+    """Return the rank that is alone against all others, or of two, the one that left its habit."""
+    first, (other, *rest) = mismatch.first, mismatch.others.values()
+    if mismatch.is_seconded:
+        return None if rest else other
+    if rest:
+        calls = (each.call for each in (other, *rest))
+        forms = {(call.payload, call.layer) if mismatch.is_certain else call.id for call in calls}
+        return first if len(forms) == 1 else None
+    if first.is_usual == other.is_usual:
+        return None
+    return other if first.is_usual else first
+
+
+def _describe(mismatch: _Mismatch) -> Finding:
+    first, others, odd = mismatch.first, list(mismatch.others.values()), _odd_one(mismatch)
+    shown = odd or min(first, others[0], key=lambda side: (side.is_usual, side.rank))
     peer = first if shown is not first else others[0]
     finding = Finding(kind=KIND.name, step=min(first.step, others[0].step), subject=first.call.kind)
     finding.message = (
         f"Rank {shown.rank}'s {_words(shown.call)} meets rank {peer.rank}'s {_words(peer.call)}."
     )
-    if odd is not None and (odd is first or len(others) == 1):
+    if odd is not None:
         finding.rank = odd.rank
     if len(others) > 1:
         finding.consequences.append(f"{name_ranks(mismatch.others)} differ from rank {first.rank}")
