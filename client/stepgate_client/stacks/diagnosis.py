@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from stepgate_client.api.report import Examined, Report
-from stepgate_client.stacks.processes import LOADER, OutsideJob, python_processes, sort_out
+from stepgate_client.stacks.processes import LOADER, OutsideJob, identify_ranks, python_processes
 from stepgate_client.stacks.sampling import Sampled, sample
 from stepgate_common.errors import StepgateError
 from stepgate_common.inspection.display import finding_row, stack_row
@@ -42,11 +42,11 @@ class StackReport(Report):
 
 def diagnose(pid: int, seconds: float) -> StackReport:
     """Watch the job of a process for that long. Raises StepgateError if it cannot be read."""
-    job = sort_out(sample(python_processes(pid), seconds))
+    job = identify_ranks(sample(python_processes(pid), seconds))
     if not job.ranks:
         raise StepgateError(" ".join([f"No rank was found under process {pid}.", *job.notes]))
     finding = _hang(job, seconds)
-    moved = not all(_is_still(job, rank) for rank in job.ranks)
+    moved = any(_has_moved(job, rank) for rank in job.ranks)
     if not moved and finding is None:
         job.notes.append(
             "No rank left its line, but each may be computing. Watch for longer with --seconds, "
@@ -57,7 +57,7 @@ def diagnose(pid: int, seconds: float) -> StackReport:
     first = [finding.rank] if finding and finding.HasField("rank") else []
     groups: dict[bytes, RankStack] = {}
     for rank in dict.fromkeys([*first, *sorted(job.ranks)]):
-        for stack in [*map(_loader_stack, _owing(job, rank)), _stack(job.ranks[rank])]:
+        for stack in [*map(_loader_stack, _stuck_loaders(job, rank)), _stack(job.ranks[rank])]:
             groups.setdefault(stack.SerializeToString(), stack).ranks.append(rank)
     stacks = list(groups.values())
     if finding is not None:
@@ -93,7 +93,7 @@ def _loader_stack(sampled: Sampled) -> RankStack:
     return stack
 
 
-def _owing(job: OutsideJob, rank: int) -> list[Sampled]:
+def _stuck_loaders(job: OutsideJob, rank: int) -> list[Sampled]:
     """Return the loader workers that stand in the dataset's code, if the rank waits for a batch."""
     waits = job.ranks[rank].has("torch/utils/data/dataloader.py")
     fetching = (each for each in job.loaders[rank] if each.has("_utils/fetch.py"))
@@ -114,12 +114,19 @@ def _waits_in(sampled: Sampled) -> tuple[int, str]:
     return (1, f"{call[1]}()") if call else (0, "")
 
 
+def _has_moved(job: OutsideJob, rank: int) -> bool:
+    """Using the processor is no sign of progress: an endless loop does that too."""
+    waits = job.ranks[rank].has("torch/utils/data/dataloader.py")
+    watched = [job.ranks[rank], *job.loaders[rank] * waits]
+    return any(len(set(each.stacks)) > 1 for each in watched) and not _stuck_loaders(job, rank)
+
+
 def _is_still(job: OutsideJob, rank: int) -> bool:
     sampled = job.ranks[rank]
-    if len(set(sampled.stacks)) > 1 and not _owing(job, rank):
+    if len(set(sampled.stacks)) > 1 and not _stuck_loaders(job, rank):
         return False
     if sampled.has("torch/utils/data/dataloader.py") and job.loaders[rank]:
-        return sampled.busy < IDLE and bool(_owing(job, rank))
+        return sampled.busy < IDLE and bool(_stuck_loaders(job, rank))
     return sampled.busy < IDLE or (sampled.busy > SPINNING and bool(_waits_in(sampled)[0]))
 
 
@@ -132,14 +139,14 @@ def _hang(job: OutsideJob, seconds: float) -> Finding | None:
     still = [rank for rank in sorted(job.ranks) if _is_still(job, rank)]
     waits = {rank: _waits_in(job.ranks[rank]) for rank in still}
     waiting = [rank for rank in still if waits[rank][0]]
-    idle = [rank for rank in still if _owing(job, rank) or _is_idle(job.ranks[rank])]
+    idle = [rank for rank in still if _stuck_loaders(job, rank) or _is_idle(job.ranks[rank])]
     # Backward on a processor looks like a wait that spins, so that needs a rank that stands idle.
     evident = idle or any(waits[rank][0] == 2 for rank in still)
     if not evident or (not waiting and len(idle) < len(job.ranks)):
         return None
     finding = Finding(kind="hang", evidence="observed")
     absent = [rank for rank in (*still, *sorted(job.ranks)) if rank not in waiting]
-    absent = sorted(dict.fromkeys(absent), key=lambda rank: not _owing(job, rank))
+    absent = sorted(dict.fromkeys(absent), key=lambda rank: not _stuck_loaders(job, rank))
     if not absent:
         absent = _odd_ones(job, waiting)
         waiting = [rank for rank in waiting if rank not in absent]
@@ -149,7 +156,7 @@ def _hang(job: OutsideJob, seconds: float) -> Finding | None:
     finding.consequences.extend(f"{agree(r, 'waits', 'wait')} in {n}" for n, r in names.items())
     finding.subject = next(iter(names), "")
     shown = (absent or waiting)[0]
-    stack = [*map(_loader_stack, _owing(job, shown)), _stack(job.ranks[shown])][0]
+    stack = [*map(_loader_stack, _stuck_loaders(job, shown)), _stack(job.ranks[shown])][0]
     for at in stack.frames[:1]:
         finding.location.CopyFrom(at)
     if not absent:

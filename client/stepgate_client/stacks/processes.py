@@ -99,7 +99,7 @@ def python_processes(pid: int) -> list[psutil.Process]:
     return found
 
 
-def sort_out(sampled: Sequence[Sampled]) -> OutsideJob:
+def identify_ranks(sampled: Sequence[Sampled]) -> OutsideJob:
     job, parents = OutsideJob(), {}
     for each in sampled:
         with suppress(psutil.Error):
