@@ -5,6 +5,7 @@ import errno
 import socket
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from dataclasses import dataclass
 import grpc
 from typing_extensions import Self
 
+from stepgate_common.control.gate import HANG_SECONDS
 from stepgate_common.errors import StepgateError
+from stepgate_common.language.ignores import Ignore
 from stepgate_common.transport.access import Credentials, Tls
 from stepgate_common.transport.address import DEFAULT_PORT, Address
 from stepgate_common.transport.channels import server_options
@@ -24,7 +27,7 @@ from stepgate_server.core.hub import Hub
 from stepgate_server.logs import log_job_event
 from stepgate_server.operations.background import BackgroundSettings, running_background
 from stepgate_server.operations.metrics import serving_metrics
-from stepgate_server.rules.diagnosis import HANG_SECONDS, Diagnoser
+from stepgate_server.rules.diagnosis import Diagnoser
 from stepgate_server.security.interceptor import FOR_WORKERS, TokenInterceptor
 from stepgate_server.security.offers import offering
 from stepgate_server.security.policy import Audience, add_port
@@ -51,6 +54,8 @@ class ServerSettings:
     every_op: bool = False
     orders: StandingOrders | None = None
     """What every job's workers do by themselves."""
+    ignores: Sequence[Ignore] = ()
+    """Findings that this server's one user leaves out, so that they must hide no others."""
     background: BackgroundSettings = BackgroundSettings()  # noqa: RUF009
     credentials: Credentials = Credentials()  # noqa: RUF009
     """The console token that callers need, and the server's side of TLS."""
@@ -95,7 +100,7 @@ class DebugServer:
             self._started.set_exception(error)
 
     async def _serve(self) -> None:
-        diagnoser = Diagnoser(self._settings.hang_seconds)
+        diagnoser = Diagnoser(self._settings.hang_seconds, self._settings.ignores)
         settings = self._settings
         hub = Hub(
             diagnoser, settings.unattended, every_op=settings.every_op, orders=settings.orders

@@ -120,7 +120,7 @@ def test_the_demo_finds_the_bug_and_leaves_no_process(tmp_path):
 def test_the_demo_ends_when_its_job_never_joins():
     code = (
         "import importlib, sys; demo = importlib.import_module('stepgate_client.cli.demo');"
-        "vars(demo._DEMOS['graph'])['launch'] = lambda _: ([sys.executable, '-c', 'pass'], None);"
+        "vars(demo._DEMOS['graph'])['launch'] = lambda _: ([sys.executable, '-c', 'pass'], {});"
         "import stepgate_client.__main__"
     )
     done = run(sys.executable, "-c", code, "demo")

@@ -125,6 +125,14 @@ def test_an_ignored_nan_lets_the_job_go_on_and_is_counted(lab, report):
     assert findings(report) == [] and json.loads(report.read_text())["ignored"] == 1
 
 
+def test_an_ignored_nan_does_not_hide_the_error_that_follows_it(lab, report):
+    script = "import runpy; runpy.run_path(__import__('sys').argv.pop(1)); raise KeyError"
+    command = [sys.executable, "-c", script, JOB[1], "brief-nan"]
+    flags = ["--report", report, "--ignore", "non_finite"]
+    assert lab.start(STEPGATE, "check", *flags, "--", *command).wait() == 1
+    assert [each["kind"] for each in findings(report)] == ["exception"]
+
+
 def test_a_warning_fails_a_strict_check(lab, report):
     script = (
         "import torch\n"
@@ -165,3 +173,13 @@ def test_bad_arguments(lab, arguments, words):
     process = lab.start(STEPGATE, "check", *arguments)
     assert process.wait() == 2
     assert words in process.stderr and "Traceback" not in process.stderr and not process.stdout
+
+
+@pytest.mark.parametrize("flags", [["--break", "exploding"], ["--hang-after", "soon"], []])
+def test_a_failure_at_the_start_leaves_no_older_report(lab, report, tmp_path, flags):
+    (tmp_path / "pyproject.toml").write_text("" if flags else "[tool")
+    report.write_text('{"outcome": "exited with status 0"}')
+    assert (
+        lab.start(STEPGATE, "check", *flags, "--report", report, "true", cwd=tmp_path).wait() == 2
+    )
+    assert json.loads(report.read_text())["outcome"] == "could not be started"

@@ -5,13 +5,16 @@ import re
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from stepgate_client.launch import process_facts
+from stepgate_client.launch import monitor, process_facts
+from stepgate_client.launch.process import JobProcess, job_environment
+from stepgate_protos.v1.jobs_pb2 import JOB_STATE_HUNG, JobInfo, KindInfo
 from tests.client.programs import Terminal, survivors
-from tests.support.processes import STEPGATE, eventually
+from tests.support.processes import DEADLINE, STEPGATE, eventually
 
 SAVER = [sys.executable, str(Path(__file__).parent / "saver.py")]
 JOB = [sys.executable, str(Path(__file__).parent / "job.py")]
@@ -132,6 +135,38 @@ def test_a_rank_whose_launcher_is_killed_is_ended(lab, own):
     worker.parent().kill()
     assert process.wait() == -signal.SIGKILL
     assert survivors([worker]) == [] and "whose launcher has gone" in process.stderr
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_rank_that_outlives_its_command_is_ended_only_after_a_failure(own, status):
+    ranks = {}
+    command = bash(f"sleep 600 & echo $!; exit {status}")
+    options = {"keeps_input": False, "captures_output": True}
+    job = JobProcess(command, job_environment("unused"), lambda: ranks, **options)
+    with job.output:
+        rank = own(psutil.Process(int(job.output.readline())))
+    ranks[rank.pid] = 2
+    assert job.exited.wait(DEADLINE)
+    job.end_orphans()
+    assert process_facts.is_running(rank) == (status == 0)
+
+
+@pytest.mark.parametrize(("name", "found"), [("SIGUSR1", 1), ("SIGTERM", 0)])
+def test_requests_for_a_checkpoint_excuse_a_hang_only_for_a_time(monkeypatch, name, found):
+    server = SimpleNamespace(
+        kinds=lambda: [KindInfo(name="hang", breakdown=True)],
+        all=lambda: [JobInfo(name="job", state=JOB_STATE_HUNG, findings=1)],
+        workers=lambda job: [],
+        findings=lambda job: [{"kind": "hang", "warning": False}],
+    )
+    monkeypatch.setattr(monitor, "Connection", lambda address: SimpleNamespace(jobs=server))
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: now))
+    following = monitor.JobMonitor("", [], None)
+    for now in (0, 300, 601):
+        following.excuse(getattr(signal, name))
+        following.refresh()
+        assert len(following.findings) == (found and now > 600)
+    assert following.is_excusing != found
 
 
 def test_no_ruined_weight_is_written_when_a_nan_ends_the_job(lab, own, tmp_path):

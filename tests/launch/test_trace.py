@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import stepgate_client
+from stepgate_common.errors import StepgateError
 from stepgate_protos.v1.trace_pb2 import TracedStep
 from tests.support.fixtures import line_of
 from tests.support.processes import DEADLINE, ROOT, STEPGATE, environment
@@ -135,6 +136,12 @@ def test_an_older_trace_is_replaced_only_when_asked(traced, tmp_path):
     refused = stepgate("trace", *command)
     assert (refused.returncode, len(list(folder.iterdir()))) == (2, 6)
     assert "--overwrite" in refused.stderr
+
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    for failing in ("no-such-program", "false"):
+        with pytest.raises(StepgateError, match=r"Cannot run|No step was traced"):
+            stepgate_client.trace([failing], folder, overwrite=True)
+        assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
 
     assert stepgate("trace", "--overwrite", *command).returncode == 0
     assert sorted(p.name for p in folder.iterdir()) == ["notes.txt", "step-000000.rank-0.trace"]

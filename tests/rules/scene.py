@@ -7,6 +7,7 @@ import asyncio
 
 from stepgate.agent.activity import Activity
 from stepgate.agent.progress import ProgressClock
+from stepgate_common.language.ignores import Ignore
 from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.finding_pb2 import Finding, Location
@@ -28,15 +29,18 @@ class Port:
     def direct(self, directive):
         pass
 
+    def beat(self, attended):
+        pass
+
     async def ask(self, query):
         at = Location(file="/src/train.py", line=self.line, function="main")
         return Answer(stacks=Stacks(training=[at], calling=self.calling, long_task=self.long_task))
 
 
 class Scene:
-    def __init__(self, loop, clock, size, joined=None):
+    def __init__(self, loop, clock, size, joined=None, ignores=()):
         self.step, self._loop, self._clock = 0, loop, clock
-        self._diagnoser = Diagnoser(HANG_SECONDS)
+        self._diagnoser = Diagnoser(HANG_SECONDS, [*map(Ignore.parse, ignores)])
         hellos = [
             pb.Hello(job="job", rank=rank, world_size=size, host=f"node{rank}", pid=100 + rank)
             for rank in (range(size) if joined is None else joined)
@@ -48,6 +52,7 @@ class Scene:
         self.activities = {hello.rank: Activity() for hello in hellos}
         self._progress = {r: ProgressClock(each, size) for r, each in self.activities.items()}
         for hello in hellos:
+            hello.offers.append("stacks")
             self.job.attach(Worker(hello), Port(), pb.Directive())
         self._hear()
 

@@ -48,6 +48,23 @@ def test_a_declaration_gives_the_severity_the_order_and_the_cause(scene):
     assert [warning.kind for warning in job.job.warnings] == ["odd"]
 
 
+@pytest.mark.parametrize(
+    ("ignores", "listed"),
+    [
+        ([], [("a", 2)]),
+        (["stale_gradients"], [("a", 0), ("b", 0), ("w", 0)]),
+        (["stale_gradients:a"], [("a", 0), ("b", 1)]),
+        (["replica_divergence"], [("a", 1), ("w", 0)]),
+    ],
+)
+def test_an_ignored_finding_is_neither_cause_nor_consequence(scene, ignores, listed):
+    job = scene(2, ignores=ignores)
+    for weight in "ab":
+        job.report(0, "stale_gradients", subject=weight)
+    job.train(4, weights=lambda rank, step: {"w": rank})
+    assert [(each.subject, len(each.consequences)) for each in job.findings()] == listed
+
+
 def test_two_rules_cannot_share_a_kind():
     with pytest.raises(ValueError, match="hang"):
         rule(replace(KINDS["hang"]))(lambda facts: [])

@@ -7,16 +7,19 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from stepgate_client import Client
 from stepgate_client.cli.serve import LISTENING
-from stepgate_client.launch.process_tree import end_process_tree
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 STEPGATE = str(BIN / "stepgate")
 DEADLINE = 120
+GRACE_SECONDS = 3.0
 
 # What a server keeps by default must not land in the home folder of the person who runs the tests.
 _STATE = tempfile.TemporaryDirectory(prefix="stepgate-state-", ignore_cleanup_errors=True)
@@ -37,6 +40,23 @@ def eventually(probe, seconds=DEADLINE):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
         pause.wait(0.02)
     return value
+
+
+def end_process_tree(process):
+    """Ends a child and its descendants, which a launcher may have put in sessions of their own."""
+    if process.poll() is not None:
+        return
+    family = []
+    with suppress(psutil.Error):
+        family = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(GRACE_SECONDS)
+    process.kill()
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
+    process.wait()
 
 
 class Process:

@@ -23,6 +23,7 @@ from stepgate_client.cli import (
     stacks,
     web,
 )
+from stepgate_client.cli._report import ReportingCommand
 from stepgate_client.signals import TERMINATING, handling
 from stepgate_common.errors import StepgateError
 
@@ -35,10 +36,10 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command(context_settings=run.TAKES_A_COMMAND)(run.run)
-app.command(context_settings=run.TAKES_A_COMMAND)(check.check)
+app.command(cls=ReportingCommand, context_settings=run.TAKES_A_COMMAND)(check.check)
 app.command(context_settings=run.TAKES_A_COMMAND)(comparing.trace)
-app.command()(comparing.compare)
-app.command()(stacks.stacks)
+app.command(cls=ReportingCommand)(comparing.compare)
+app.command(cls=ReportingCommand)(stacks.stacks)
 app.command()(serve.serve)
 app.command()(attach.attach)
 app.command("token")(serve.make_tokens)

@@ -52,6 +52,7 @@ OnFinding = Annotated[
 
 # How `run`, `check`, `open` and the others start a server of their own. These are not public.
 Playback = Annotated[str | None, typer.Option(hidden=True)]
+Ignored = Annotated[list[str] | None, typer.Option("--ignore", hidden=True)]
 Embedded = Annotated[bool, typer.Option("--embedded", hidden=True)]
 EveryOp = Annotated[
     bool,

@@ -9,6 +9,7 @@ import typer
 from stepgate_client.cli._hang_after import HangAfter
 from stepgate_client.cli._orders import Breaks, KeepSize, KeepWeights, SkipBadSteps, order_flags
 from stepgate_client.cli._quantities import Folder, FolderSize
+from stepgate_client.cli._report import ReportFile
 from stepgate_client.cli._serve_options import EveryOp
 from stepgate_client.cli.run import Ignores, JobCommand, serve_flags
 from stepgate_common.errors import StepgateError
@@ -16,10 +17,7 @@ from stepgate_common.errors import StepgateError
 
 def check(
     command: JobCommand,
-    report: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write the findings here: a page if .html, else JSON."),
-    ] = None,
+    report: ReportFile = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit with 1 for a warning too.")
     ] = False,
@@ -43,12 +41,15 @@ def check(
     """
     from stepgate_client.launch.ignoring import read_ignores
     from stepgate_client.launch.messages import remark
+    from stepgate_client.launch.report_file import NOT_STARTED, failure_reported
     from stepgate_client.launch.unattended import FAILED, CheckSettings, check_job
 
     try:
-        flags = serve_flags(hang_after, folder, dir_size) + ["--every-op"] * every_op
-        flags += order_flags(breaks, skip_bad_steps, keep_weights, keep_size)
-        settings = CheckSettings(report, read_ignores(ignores or ()), strict, allow_unwatched)
+        with failure_reported(report, NOT_STARTED):
+            flags = serve_flags(hang_after, folder, dir_size) + ["--every-op"] * every_op
+            flags += order_flags(breaks, skip_bad_steps, keep_weights, keep_size)
+            ignored = read_ignores(ignores or ())
+        settings = CheckSettings(report, ignored, strict, allow_unwatched, hang_after)
         status = check_job(command, settings, *flags)
     except StepgateError as error:  # The usual status for an error, 1, means findings here.
         remark(str(error))

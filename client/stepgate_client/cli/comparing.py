@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from stepgate_client.cli._report import ReportFile
 from stepgate_client.cli.run import JobCommand
 from stepgate_common.errors import StepgateError
 
@@ -51,10 +52,7 @@ def compare(
     exact: Annotated[
         bool, typer.Option("--exact", help="Ask for the same bits, and allow no rounding.")
     ] = False,
-    report: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write the result here: a page if .html, else JSON."),
-    ] = None,
+    report: ReportFile = None,
 ) -> None:
     """Name the first place where two traced runs part.
 

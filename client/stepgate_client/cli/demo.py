@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import threading
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -23,6 +22,9 @@ from stepgate_client.api.embedded import embedded_server
 from stepgate_client.api.results import Notice
 from stepgate_client.terminals import has_terminal
 from stepgate_common.errors import StepgateError
+
+if TYPE_CHECKING:
+    from stepgate_client.launch.process import JobProcess
 
 _FINISH_SECONDS, _LAST_ANSWER_SECONDS = 60.0, 5.0
 
@@ -122,42 +124,38 @@ def demo(
 @contextmanager
 def _job(
     chosen: _Demo, address: str, on_line: Callable[[str], None], on_end: Callable[[int], None]
-) -> Iterator[subprocess.Popen[str]]:
+) -> Iterator[JobProcess]:
     """Runs the job away from the terminal, which is the console's, and hands on what it prints."""
-    from stepgate_client.launch.process_tree import end_process_tree
+    from stepgate_client.launch.process import JobProcess
 
-    command, environment = chosen.launch(address)
-    job = subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    )
+    job = JobProcess(*chosen.launch(address), keeps_input=False, captures_output=True)
     leaving = threading.Event()
 
     def relay() -> None:
-        assert job.stdout
-        with job.stdout, suppress(OSError):
-            for line in job.stdout:
+        assert job.output
+        with job.output, suppress(OSError):
+            for line in job.output:
                 if not leaving.is_set():
                     on_line(line.rstrip())
-        status = job.wait()
+        job.exited.wait()
         if not leaving.is_set():
-            on_end(status)
+            on_end(job.status)
 
     relaying = threading.Thread(target=relay, daemon=True)
     relaying.start()
     try:
         yield job
-        if job.poll() is not None:
+        if job.exited.is_set():
             relaying.join(_FINISH_SECONDS)
     finally:
         leaving.set()
-        end_process_tree(job)
+        if not job.exited.is_set():
+            job.end()
+
+
+def _raise_if_failed(job: JobProcess) -> None:
+    if job.exited.is_set() and job.status:
+        raise StepgateError(f"The demo's job ended with status {job.status}.")
 
 
 def _run_prompt(chosen: _Demo, address: str) -> None:
@@ -179,8 +177,7 @@ def _run_prompt(chosen: _Demo, address: str) -> None:
             if not console.closed:
                 console.output.say(chosen.hint())
             console.interact()
-            if job.poll():
-                raise StepgateError(f"The demo's job ended with status {job.returncode}.")
+            _raise_if_failed(job)
 
 
 def _play(chosen: _Demo, address: str) -> None:
@@ -200,11 +197,9 @@ def _play(chosen: _Demo, address: str) -> None:
         played = run_commands(connection, ["wait", *chosen.hunt, "detach"], output, echo=True)
         hunted.set()
         if played:
-            with suppress(subprocess.TimeoutExpired):
-                job.wait(_FINISH_SECONDS)
-        if job.poll():
-            raise StepgateError(f"The demo's job ended with status {job.returncode}.")
-        if not played and job.returncode == 0:
+            job.exited.wait(_FINISH_SECONDS)
+        _raise_if_failed(job)
+        if not played and job.exited.is_set():
             raise StepgateError("The demo's job ended before the hunt did. Its output says why.")
-        if not played or job.returncode is None:
+        if not played or not job.exited.is_set():
             raise typer.Exit(1)

@@ -85,7 +85,7 @@ def run(
         from stepgate_client.launch.attended import run_job
         from stepgate_client.launch.ignoring import read_ignores
 
-        status = run_job(command, lines or (), read_ignores(ignores or ()), *flags)
+        status = run_job(command, lines or (), read_ignores(ignores or ()), hang_after, *flags)
     except LaunchError as error:
         remark(str(error))
         status = error.status

@@ -54,6 +54,7 @@ def serve(
     embedded: options.Embedded = False,
     unattended: options.Unattended = False,
     every_op: options.EveryOp = False,
+    ignored: options.Ignored = None,
 ) -> None:
     """Run the debug server. In a terminal, it shows the console too.
 
@@ -62,6 +63,7 @@ def serve(
     """
     address = parse_address(listen, listening=True)
     orders = read_orders(breaks, skip_bad_steps, keep_weights, keep_size)
+    from stepgate_common.language.ignores import Ignore
     from stepgate_server.core.holds import Unattended
     from stepgate_server.logs import log_event, server_log
     from stepgate_server.operations.background import BackgroundSettings
@@ -85,6 +87,7 @@ def serve(
         unattended=Unattended.NAN if unattended else by_default,
         every_op=every_op,
         orders=orders,
+        ignores=[Ignore.parse(text) for text in ignored or ()],
         background=BackgroundSettings(
             folder,
             dir_size,
@@ -122,8 +125,8 @@ def serve(
             use_credentials(server.address, Credentials(token), via=side)
             _run_prompt(str(server.address))
             return
-        lifeline = [0] if embedded else []
-        while not signals and not select.select(lifeline, [], [], _POLL_SECONDS)[0]:
+        parent_pipe = [0] if embedded else []
+        while not signals and not select.select(parent_pipe, [], [], _POLL_SECONDS)[0]:
             pass
 
 

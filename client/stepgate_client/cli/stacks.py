@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from stepgate_client.cli._report import ReportFile
 from stepgate_common.errors import StepgateError
 
 HANGS, FAILED = 1, 2
@@ -19,10 +20,7 @@ def stacks(
     seconds: Annotated[
         int, typer.Option(min=1, max=3600, metavar="N", help="Watch it for this long.")
     ] = 3,
-    report: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write the result here: a page if .html, else JSON."),
-    ] = None,
+    report: ReportFile = None,
 ) -> None:
     """Name the rank and the line that a hung job waits for. It needs nothing of the job.
 

@@ -16,13 +16,14 @@ from contextlib import AbstractContextManager, closing, suppress
 
 from stepgate_client.api.embedded import embedded_server
 from stepgate_client.api.errors import CommandError, ServerError
-from stepgate_client.launch.ignoring import Ignore
+from stepgate_client.launch.ignoring import ignore_flags
 from stepgate_client.launch.messages import print_findings, remark
 from stepgate_client.launch.monitor import POLL_SECONDS, JobMonitor
-from stepgate_client.launch.process import JobProcess, breakpoint_variables
+from stepgate_client.launch.process import JobProcess, breakpoint_variables, job_environment
 from stepgate_client.signals import ENDING, PASSED_ON, handling_each
 from stepgate_client.terminals import has_terminal
 from stepgate_common.findings import identity
+from stepgate_common.language.ignores import Ignore
 from stepgate_common.transport.access import ALLOW_PYTHON, WHILE_OWN
 
 FROM_INPUT = "-"
@@ -31,7 +32,11 @@ _GATHER_SECONDS = 2.0
 
 
 def run_job(
-    command: Sequence[str], lines: Sequence[str], ignores: Sequence[Ignore], *serve_arguments: str
+    command: Sequence[str],
+    lines: Sequence[str],
+    ignores: Sequence[Ignore],
+    hang_seconds: float | None,
+    *serve_arguments: str,
 ) -> int:
     """Returns the command's exit status, or minus the signal that ended it.
 
@@ -44,15 +49,13 @@ def run_job(
     is_free = _is_at_keyboard() or not os.isatty(0)
     keeps_input = is_free and not prompts and FROM_INPUT not in lines
     with (
-        embedded_server(*serve_arguments) as address,
-        closing(JobMonitor(address, ignores)) as monitor,
+        embedded_server(*serve_arguments, *ignore_flags(ignores)) as address,
+        closing(JobMonitor(address, ignores, hang_seconds)) as monitor,
     ):
         # A worker may report to other servers too, and runs Python for this one alone.
         allowed = os.environ.get(ALLOW_PYTHON, WHILE_OWN + address)
-        python = {ALLOW_PYTHON: allowed, **breakpoint_variables()}
-        job = JobProcess(
-            command, address, monitor.local_workers, keeps_input=keeps_input, variables=python
-        )
+        environment = {**job_environment(address), ALLOW_PYTHON: allowed, **breakpoint_variables()}
+        job = JobProcess(command, environment, monitor.local_workers, keeps_input=keeps_input)
         run = _AttendedJob(address, job, monitor)
         with run.passing_signals():
             try:
@@ -62,7 +65,7 @@ def run_job(
                     run.commands(lines)
             except (CommandError, ServerError) as error:
                 remark(str(error))
-            run.see_out()
+            run.follow_to_the_end()
             job.end_orphans()
         if keeps_input and not lines and _has_unread_input():
             remark("the job left input unread. If that was console commands, give `-c -`.")
@@ -142,7 +145,7 @@ class _AttendedJob:
                     self._shown_by_console = output.shown_findings
                     run_commands(connection, expanded(), output, echo=True)
 
-    def see_out(self) -> None:
+    def follow_to_the_end(self) -> None:
         """Lets every job run, and prints each new finding once its consequences have had time."""
         job, monitor = self._job, self._monitor
         first_seen: dict[Hashable, float] = {}

@@ -3,54 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import tomli
 
 from stepgate_common.errors import StepgateError, quoted
+from stepgate_common.language.ignores import Ignore
 from stepgate_common.language.patterns import near_names
 
 MAX_SETTINGS_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Ignore:
-    """One `KIND[:GLOB]`."""
-
-    kind: str
-    glob: str
-    source: str
-    """Where it was given."""
-
-    def matches(self, finding: Mapping[str, Any]) -> bool:
-        """The glob is for the subject, the op, or the end of FILE or FILE:LINE."""
-        if finding["kind"] != self.kind:
-            return False
-        file = finding.get("file")
-        names = [finding.get("subject"), finding.get("op")]
-        places = [file, f"{file}:{finding.get('line')}"] if file else []
-        return (
-            not self.glob
-            or any(name == self.glob or fnmatchcase(name, self.glob) for name in names if name)
-            or any(fnmatchcase(at, glob) for at in places for glob in (self.glob, f"*/{self.glob}"))
-        )
+MAX_IGNORES_LENGTH = 30_000
 
 
 def read_ignores(flags: Iterable[str]) -> list[Ignore]:
     """Those given as flags, and those of the nearest pyproject.toml."""
-    ignores = [_parse(text, "--ignore") for text in flags]
+    ignores = [Ignore.parse(text, "--ignore") for text in flags]
     if file := _nearest_settings():
-        ignores += [_parse(text, f"`ignore` in {file}") for text in _listed_in(file)]
+        ignores += [Ignore.parse(text, f"`ignore` in {file}") for text in _listed_in(file)]
+    size = 0
+    for ignore in ignores:
+        size += len(str(ignore))
+        if size > MAX_IGNORES_LENGTH or "\0" in str(ignore):
+            raise StepgateError(
+                f"Cannot take {quoted(str(ignore))} from {ignore.source}. What is ignored may have "
+                f"{MAX_IGNORES_LENGTH:,} characters in all, and no NUL. A glob can name many."
+            )
     return ignores
 
 
-def _parse(text: str, source: str) -> Ignore:
-    kind, _, glob = (part.strip() for part in text.partition(":"))
-    return Ignore(kind, glob, source)
+def ignore_flags(ignores: Iterable[Ignore]) -> list[str]:
+    """For the command's own server, which then lists nothing under an ignored finding."""
+    return [f"--ignore={ignore}" for ignore in ignores]
 
 
 def check_kinds(ignores: Iterable[Ignore], kinds: list[str]) -> None:

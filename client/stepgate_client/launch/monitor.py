@@ -13,18 +13,27 @@ from typing import Any
 
 from stepgate_client.api.connection import Connection
 from stepgate_client.api.errors import CommandError, ServerError
-from stepgate_client.launch.ignoring import Ignore, check_kinds
+from stepgate_client.launch.ignoring import check_kinds
 from stepgate_client.launch.messages import remark
 from stepgate_client.signals import ENDING
-from stepgate_common.control.gate import DEATH_SECONDS
+from stepgate_common.control.gate import DEATH_SECONDS, HANG_SECONDS
 from stepgate_common.findings import identity
-from stepgate_protos.v1.jobs_pb2 import JOB_STATE_ENDED, JOB_STATE_RUNNING, JobInfo, WorkerInfo
+from stepgate_common.language.ignores import Ignore
+from stepgate_protos.v1.jobs_pb2 import (
+    JOB_STATE_ENDED,
+    JOB_STATE_HUNG,
+    JOB_STATE_RUNNING,
+    JobInfo,
+    WorkerInfo,
+)
 
 Row = dict[str, Any]
 POLL_SECONDS = 0.2
 ENDINGS_SECONDS = DEATH_SECONDS + 2
 RECOVERY_SECONDS = 5.0
 """A job that completes a step this long after SIGUSR1 or SIGUSR2 has not been ended by it."""
+EXCUSED_HANG_TIMES = 10
+"""For this many times `--hang-after`, a job that hangs after one of those may be acting on it."""
 NO_WORKER = (
     "No worker attached. A worker attaches at its first run of a model; "
     "its Python needs Stepgate installed, and none of the flags -E, -I and -S."
@@ -35,6 +44,8 @@ NO_WORKER = (
 class _Signalled:
     number: signal.Signals
     at: float
+    first_at: float
+    """When the first came of those since which the job has not been seen to train."""
     known: frozenset[Hashable]
     """The findings that came before it."""
 
@@ -42,7 +53,7 @@ class _Signalled:
 class JobMonitor:
     """One command may start several jobs, in turn or at once. A lost server harms none of them."""
 
-    def __init__(self, address: str, ignores: Sequence[Ignore]) -> None:
+    def __init__(self, address: str, ignores: Sequence[Ignore], hang_seconds: float | None) -> None:
         self.jobs: dict[str, JobInfo] = {}
         self.broken = False
         """Whether the server has gone, so that what is known may be incomplete."""
@@ -52,6 +63,7 @@ class JobMonitor:
         check_kinds(ignores, [kind.name for kind in kinds])
         self._breakdowns = {kind.name for kind in kinds if kind.breakdown}
         self._ignores = ignores
+        self._excused_seconds = EXCUSED_HANG_TIMES * (hang_seconds or HANG_SECONDS)
         self._findings: dict[str, list[Row]] = {}
         self._warnings: dict[str, list[Row]] = {}
         self._pids: dict[str, dict[int, int]] = {}
@@ -116,7 +128,8 @@ class JobMonitor:
         before = self._signalled
         if before is None or before.number not in ENDING:
             known = before.known if before else frozenset(map(identity, _joined(self._findings)))
-            self._signalled = _Signalled(number, time.monotonic(), known)
+            now = time.monotonic()
+            self._signalled = _Signalled(number, now, before.first_at if before else now, known)
 
     def refresh(self) -> None:
         with self._asking():
@@ -135,8 +148,8 @@ class JobMonitor:
         found = self._server.findings(name) if job.findings or job.warnings else []
         self._findings[name] = [each for each in found if not each["warning"]]
         self._warnings[name] = [each for each in found if each["warning"]]
-        if before and job.steps > before.steps and job.state == JOB_STATE_RUNNING:
-            self._stop_excusing()
+        trains = bool(before and job.steps > before.steps and job.state == JOB_STATE_RUNNING)
+        self._stop_excusing(trains=trains, hangs=job.state == JOB_STATE_HUNG)
 
     @contextmanager
     def refreshing(self) -> Iterator[None]:
@@ -197,9 +210,12 @@ class JobMonitor:
             return False
         return identity(finding) not in signalled.known
 
-    def _stop_excusing(self) -> None:
-        last = self._signalled
-        if last and last.number not in ENDING and time.monotonic() - last.at > RECOVERY_SECONDS:
+    def _stop_excusing(self, *, trains: bool, hangs: bool) -> None:
+        last, now = self._signalled, time.monotonic()
+        if last is None or last.number in ENDING:
+            return
+        recovered = trains and now - last.at > RECOVERY_SECONDS
+        if recovered or (hangs and now - last.first_at > self._excused_seconds):
             self._signalled = None
 
     @contextmanager

@@ -31,7 +31,7 @@ GRACE_SECONDS = 10.0
 ORPHAN_SECONDS = 60.0
 """The same for ranks whose launcher has died. They are healthy, and may write a checkpoint."""
 _LAUNCHER_SECONDS = 2.0
-_CENSUS_SECONDS = 1.0
+_DESCENDANTS_SECONDS = 1.0
 _ECHO_SECONDS = 0.1
 """`timeout` signals its child and then its whole group, which is one request and not two."""
 _MAX_NAMED = 4
@@ -99,28 +99,34 @@ class JobProcess:
     def __init__(
         self,
         command: Sequence[str],
-        address: str,
-        workers: Callable[[], Mapping[int, int]],
+        environment: Mapping[str, str],
+        workers: Callable[[], Mapping[int, int]] = dict,
         *,
         keeps_input: bool,
-        variables: Mapping[str, str] | None = None,
+        captures_output: bool = False,
     ) -> None:
         try:
             self._popen = subprocess.Popen(
                 command,
-                env={**job_environment(address), **(variables or {})},
+                env=environment,
                 stdin=None if keeps_input else subprocess.DEVNULL,
+                stdout=subprocess.PIPE if captures_output else None,
+                stderr=subprocess.STDOUT if captures_output else None,
+                text=True,
+                errors="replace",
                 close_fds=False,  # Those that we inherited are the job's, as with <(command).
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
             raise LaunchError(command, error) from None
+        self.output = self._popen.stdout
+        """Both of its streams, if they are captured."""
         self.exited = threading.Event()
         """Set when the command has exited, and after a signal, the rest of the job too."""
         self.insisted = False
         """Whether Ctrl-C has followed a signal to end."""
         self._command = Process(self._popen.pid)
-        self._address, self._world_sizes = address, workers
+        self._address, self._world_sizes = environment.get("STEPGATE_ADDRESS", ""), workers
         self._family = {self._command}
         self._signals: SimpleQueue[int] = SimpleQueue()
         self._signalled_at: dict[int, float] = {}
@@ -150,16 +156,16 @@ class JobProcess:
         self._signals.put(number)
 
     def end_orphans(self) -> None:
-        """After the command has exited, ends the ranks that have lost their launcher."""
-        self._take_census()
-        tops, sizes = self._tops(), self._world_sizes()
-        orphans = [
-            worker
-            for worker in self._workers()
-            if worker in tops and not self._is_left_on_purpose(worker)
-            if self.status or sizes.get(worker.pid, 1) > 1
-        ]
-        if orphans:
+        """After the command has failed, ends the ranks that have lost their launcher.
+
+        After a success they are left alone: one may be writing the last checkpoint.
+        """
+        self._note_descendants()
+        tops = self._tops()
+        orphans = [w for w in self._workers() if w in tops and not self._is_left_on_purpose(w)]
+        if orphans and not self.status:
+            remark(f"the command has exited, and left {_name(orphans)} running, undebugged.")
+        elif orphans:
             remark(
                 f"ending {_name(orphans)}, whose launcher has gone: "
                 f"SIGTERM now, and SIGKILL in {ORPHAN_SECONDS:g} s."
@@ -168,7 +174,7 @@ class JobProcess:
 
     def end(self) -> None:
         """Ends the command and what it started, apart from tasks that it left on purpose."""
-        self._take_census()
+        self._note_descendants()
         self._end(self._tops(), GRACE_SECONDS)
 
     def end_after(self, abort: Callable[[], object], pids: Collection[int]) -> None:
@@ -176,14 +182,13 @@ class JobProcess:
 
         `abort` asks them to exit.
         """
-        self._take_census()
+        self._note_descendants()
         ranks = [worker for worker in self._workers() if worker.pid in pids]
         if process_facts.is_shell(self._command) and not process_facts.handles(
             self._command, signal.SIGTERM
         ):
-            process_facts.send(
-                [self._command], signal.SIGTERM
-            )  # Or it would go on to its next command.
+            # Or it would go on to its next command.
+            process_facts.send([self._command], signal.SIGTERM)
         abort()
         self._wait_for(ranks, GRACE_SECONDS)
         forked = [each for rank in ranks for each in process_facts.children(rank, recursive=True)]
@@ -222,17 +227,17 @@ class JobProcess:
 
     def _follow(self) -> None:
         relay, broadcasts = Relay(self._command), BroadcastDetector()
-        census_due = 0.0
+        descendants_due = 0.0
 
         def attend() -> None:
-            nonlocal census_due
-            if time.monotonic() >= census_due:
-                self._take_census()
-                census_due = time.monotonic() + _CENSUS_SECONDS
+            nonlocal descendants_due
+            if time.monotonic() >= descendants_due:
+                self._note_descendants()
+                descendants_due = time.monotonic() + _DESCENDANTS_SECONDS
             broadcasts.poll()
             with suppress(Empty):
                 number = self._signals.get(timeout=process_facts.TICK_SECONDS)
-                self._take_census()
+                self._note_descendants()
                 has_it = broadcasts.reached_all(number)
                 relay.send(number, self._tops(), self._workers(), has_it=has_it)
             relay.follow_up()
@@ -261,7 +266,7 @@ class JobProcess:
         ranks = (worker for worker in workers if not self._is_left_on_purpose(worker))
         return list(filter(process_facts.is_running, {*told, *ranks}))
 
-    def _take_census(self) -> None:
+    def _note_descendants(self) -> None:
         """Notes descendants while their parents live: a launcher that is killed orphans them."""
         self._family = {*filter(process_facts.is_running, self._family), *self._workers()}
         born = [

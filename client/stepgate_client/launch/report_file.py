@@ -14,6 +14,8 @@ from stepgate_client.api.report import Examined, Report
 from stepgate_client.render.findings_page import comparison_page, findings_page
 from stepgate_common.errors import StepgateError
 
+NOT_STARTED = "could not be started"
+
 
 def write_report(path: str, report: Report | Comparison) -> None:
     """Writes the report whole, or leaves the file as it was. Its name chooses HTML or JSON."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 import threading
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from stepgate_client.compare.runs import TracedRun, TraceError
 from stepgate_client.launch.monitor import POLL_SECONDS
-from stepgate_client.launch.process import JobProcess, describe_status
+from stepgate_client.launch.process import JobProcess, describe_status, job_environment
 from stepgate_client.signals import PASSED_ON, handling_each
 from stepgate_common.traces.files import (
     FOLDER_VARIABLE,
@@ -42,12 +44,10 @@ def trace(
         raise TypeError('Give the command as a list of words, such as ["python", "train.py"].')
     wanted = parse_steps(steps)
     path, old = _prepared(os.fspath(folder), overwrite)
-    for file in old:
-        file.unlink(missing_ok=True)
-    status = _run(
-        [os.fspath(word) for word in command], {FOLDER_VARIABLE: str(path), STEPS_VARIABLE: steps}
-    )
-    done = list(files_in(path))
+    variables = {FOLDER_VARIABLE: str(path), STEPS_VARIABLE: steps}
+    with _set_aside(path, old):
+        status = _run([os.fspath(word) for word in command], variables)
+        done = list(files_in(path))
     if status and not _is_whole(path, wanted):
         kept = f"Steps {done[0]} to {done[-1]} are in {folder}." if done else "No step was traced."
         raise TraceError(f"The command {describe_status(status)}. {kept}")
@@ -75,8 +75,32 @@ def _prepared(folder: str, overwrite: bool) -> tuple[Path, list[Path]]:
     return path, old
 
 
+@contextmanager
+def _set_aside(path: Path, old: list[Path]) -> Iterator[None]:
+    """Keep an older trace out of the way, and put it back unless a new step takes its place."""
+    if not old:
+        yield
+        return
+    try:
+        aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=path))
+        for file in old:
+            with suppress(FileNotFoundError):  # Another machine's `trace` may share the folder.
+                file.rename(aside / file.name)
+    except OSError as error:
+        raise TraceError(
+            f"Cannot replace the trace in {path}: {error.strerror}. Choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        if not files_in(path):
+            for file in aside.iterdir():
+                file.rename(path / file.name)
+        shutil.rmtree(aside, ignore_errors=True)
+
+
 def _run(command: Sequence[str], variables: dict[str, str]) -> int:
-    job = JobProcess(command, "", dict, keeps_input=True, variables=variables)
+    job = JobProcess(command, job_environment("") | variables, keeps_input=True)
     hears = threading.current_thread() is threading.main_thread()
     try:
         with handling_each(PASSED_ON, job.pass_on) if hears else nullcontext():

@@ -13,15 +13,16 @@ from dataclasses import dataclass, replace
 from stepgate_client.api.embedded import embedded_server
 from stepgate_client.api.errors import CommandError
 from stepgate_client.api.report import Examined, Report
-from stepgate_client.launch.ignoring import Ignore
+from stepgate_client.launch.ignoring import ignore_flags
 from stepgate_client.launch.messages import print_findings, remark
 from stepgate_client.launch.monitor import POLL_SECONDS, JobMonitor
-from stepgate_client.launch.process import JobProcess, describe_status
+from stepgate_client.launch.process import JobProcess, describe_status, job_environment
 from stepgate_client.launch.redaction import Secrets
-from stepgate_client.launch.report_file import can_be_rewritten, refuse_unwritable, write_report
+from stepgate_client.launch.report_file import NOT_STARTED, can_be_rewritten, write_report
 from stepgate_client.signals import ENDING, PASSED_ON, handling_each
 from stepgate_common.errors import StepgateError
 from stepgate_common.findings import identity
+from stepgate_common.language.ignores import Ignore
 from stepgate_protos.v1.jobs_pb2 import JOB_STATE_HELD, JOB_STATE_HUNG
 
 CLEAN, FOUND, FAILED = 0, 1, 2
@@ -36,23 +37,23 @@ class CheckSettings:
     ignores: Sequence[Ignore]
     strict: bool
     allow_unwatched: bool
+    hang_seconds: float | None
 
 
 def check_job(command: Sequence[str], settings: CheckSettings, *serve_arguments: str) -> int:
     """Returns the status to exit with. The report is written however the job ends."""
-    if settings.report is not None:
-        refuse_unwritable(settings.report)
     check = _CheckRun(settings, Secrets(command, os.environ))
+    flags = *serve_arguments, *ignore_flags(settings.ignores)
     with handling_each(PASSED_ON, check.hear):
         try:
             with (
-                embedded_server("--unattended", *serve_arguments) as address,
-                closing(JobMonitor(address, settings.ignores)) as monitor,
+                embedded_server("--unattended", *flags) as address,
+                closing(JobMonitor(address, settings.ignores, settings.hang_seconds)) as monitor,
             ):
                 return check.run(command, address, monitor)
         except StepgateError:
             if not check.started:  # Or an earlier run's report would pass for this one's.
-                check.write(Report("could not be started", Examined()))
+                check.write(Report(NOT_STARTED, Examined()))
             raise
 
 
@@ -87,7 +88,7 @@ class _CheckRun:
     def run(self, command: Sequence[str], address: str, monitor: JobMonitor) -> int:
         if self._interruption:
             return self._finish(Report("was not started", Examined()), FAILED)
-        job = JobProcess(command, address, monitor.local_workers, keeps_input=True)
+        job = JobProcess(command, job_environment(address), monitor.local_workers, keeps_input=True)
         self._running = job, monitor
         reason = self._follow(job, monitor)
         self._partial = bool(monitor.unfinished()) or any(j.unseen for j in monitor.jobs.values())
@@ -100,7 +101,7 @@ class _CheckRun:
         if self._ruined_at:
             names = list(self._ruined_at)
             job.end_after(lambda: list(map(monitor.abort, names)), monitor.local_workers(names))
-        elif reason:
+        elif reason or any(_hangs(monitor, name) for name in monitor.unfinished()):
             job.end()
         if not reason:
             monitor.release()
@@ -168,8 +169,7 @@ class _CheckRun:
             "non_finite" in ignored and not job.saving
         ):
             monitor.detach(name)
-        hangs = job.state == JOB_STATE_HUNG and (kinds or ignored) and "hang" not in ignored
-        return "for a hang" if hangs and not monitor.is_excusing else None
+        return "for a hang" if _hangs(monitor, name) else None
 
     def _verdict(self, report: Report, failed: bool) -> int:
         if report.findings or (report.warnings and self._settings.strict):
@@ -194,6 +194,14 @@ class _CheckRun:
             remark("with --strict, a warning fails the check.")
         self.write(report)
         return 128 + self._interruption if self._interruption else status
+
+
+def _hangs(monitor: JobMonitor, name: str) -> bool:
+    """Whether a job hangs, and neither `--ignore` nor a signal excuses that."""
+    ignored = {finding["kind"] for finding in monitor.findings_of(name, ignored=True)}
+    is_diagnosed = bool(monitor.findings_of(name) or ignored)
+    is_excused = "hang" in ignored or monitor.is_excusing
+    return monitor.jobs[name].state == JOB_STATE_HUNG and is_diagnosed and not is_excused
 
 
 def _report(monitor: JobMonitor, outcome: str, left: Sequence[str] = ()) -> Report:

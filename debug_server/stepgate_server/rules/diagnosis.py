@@ -1,8 +1,11 @@
 """Gather the facts about a job, run every rule on them, and put what they find in order."""
 
 import logging
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
+from stepgate_common.control.gate import HANG_SECONDS
+from stepgate_common.language.ignores import Ignore
 from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_server.core.job import Job
@@ -16,7 +19,6 @@ from stepgate_server.rules.samples import Rounds
 from stepgate_server.rules.stalls.timing import is_hung
 from stepgate_server.rules.stalls.tracking import Stalls
 
-HANG_SECONDS = 60.0
 MAX_UNDECLARED_KINDS = 20
 _log = logging.getLogger("stepgate.server")
 
@@ -24,14 +26,14 @@ _log = logging.getLogger("stepgate.server")
 class Diagnoser:
     """Called a few times a second for each job."""
 
-    def __init__(self, hang_seconds: float = HANG_SECONDS) -> None:
-        self._hang_seconds = hang_seconds
+    def __init__(self, hang_seconds: float = HANG_SECONDS, ignores: Sequence[Ignore] = ()) -> None:
+        self._hang_seconds, self._ignores = hang_seconds, ignores
         self._attempts: WeakKeyDictionary[Job, _Attempt] = WeakKeyDictionary()
 
     def __call__(self, job: Job) -> JobVerdict:
         if (attempt := self._attempts.get(job)) is None or attempt.number != job.attempt:
             attempt = self._attempts[job] = _Attempt(job.attempt)
-        return attempt.diagnose(job, self._hang_seconds)
+        return attempt.diagnose(job, self._hang_seconds, self._ignores)
 
 
 class _Attempt:
@@ -45,7 +47,7 @@ class _Attempt:
         self._rounds = Rounds()
         self._stalls = Stalls()
 
-    def diagnose(self, job: Job, hang_seconds: float) -> JobVerdict:
+    def diagnose(self, job: Job, hang_seconds: float, ignores: Sequence[Ignore]) -> JobVerdict:
         rounds, errors, stalls = list(self._rounds.take(job)), uncaught_errors(job), self._stalls
         stalls.seen.take_answers()
         hung = is_hung(job, stalls, errors, hang_seconds)
@@ -56,7 +58,7 @@ class _Attempt:
             finding.warning |= kind_of(finding).severity is Severity.WARNING
             finding.evidence = finding.evidence or "observed"
         return JobVerdict(
-            causes.arrange(job, found), hung, stalls.seen.take_requests(), self._failed
+            causes.arrange(job, found, ignores), hung, stalls.seen.take_requests(), self._failed
         )
 
     def _run(self, kinds: tuple[str, ...], rule: Rule, facts: Facts) -> list[Finding]:

@@ -18,6 +18,8 @@ from stepgate_protos.v1.worker_pb2 import (
 
 CUT_OFF_SECONDS = 1800.0
 """How long a hold outlasts the link to one of its ranks, which waits for its peers meanwhile."""
+HANG_SECONDS = 60.0
+"""The default of `--hang-after`."""
 DEATH_SECONDS = 4.0
 """How long word of a lost worker's death may take to come from its monitor."""
 USABLE_SHARE = 0.75

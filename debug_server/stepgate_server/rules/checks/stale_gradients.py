@@ -10,15 +10,12 @@ KIND = Kind(
     Severity.HARMFUL,
     "gradients that were applied are added to, not cleared",
     order=50,
-    explains=lambda job, cause, effect: effect.kind == "replica_divergence",
+    # A worker names one weight for each optimizer, and one missing call may spoil them all.
+    explains=lambda job, cause, effect: effect.kind in ("replica_divergence", "stale_gradients"),
     as_effect="the gradient of {subject} was not cleared",
 )
 
 
 @rule(KIND)
 def find(facts: Facts) -> list[Finding]:
-    """A worker names one weight for each optimizer, and one missing call may spoil them all."""
-    found = merged(facts.job, KIND.name)
-    for later in found[1:]:
-        found[0].consequences.append(f"the gradient of {later.subject} is stale too")
-    return found[:1]
+    return merged(facts.job, KIND.name)

@@ -1,0 +1,32 @@
+"""The `--report` option, which `check`, `compare` and `stacks` share."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from stepgate_common.errors import StepgateError
+
+ReportFile = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", is_eager=True, help="Write the result here: a page if .html, else JSON."
+    ),
+]
+
+
+class ReportingCommand(TyperCommand):
+    """Writes the report for a bad argument too, or an earlier one would pass for this one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.BadParameter:
+            if (path := ctx.params.get("report")) is not None:
+                from stepgate_client.api.report import Examined, Report
+                from stepgate_client.launch.report_file import NOT_STARTED, write_report
+
+                with suppress(StepgateError):
+                    write_report(path, Report(NOT_STARTED, Examined()))
+            raise
