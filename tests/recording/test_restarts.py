@@ -10,7 +10,7 @@ import pytest
 from stepgate_common.recording.reader import RecordingReader
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import LinkRequest, Summary
-from stepgate_server.store.rejoining import Past
+from stepgate_server.store.rejoining import StoredJob
 from tests.recording.test_recording import MLP, recorded_stops
 from tests.support.processes import Console, eventually
 from tests.support.raw_worker import RawWorker, hello
@@ -91,9 +91,9 @@ def test_what_only_the_earlier_server_saw_is_kept_and_what_both_saw_is_kept_once
     infected = Finding(kind="non_finite", id=1, step=4, time=1.1, secondary=True)
     still_apart = Finding(kind="replica_divergence", rank=1, step=90)
     lost_again = Finding(kind="lost_worker", rank=0, step=95)
-    merged = Past(1, [nan, apart, lost]).merged([infected, still_apart, lost_again])
+    merged = StoredJob(1, [nan, apart, lost]).merged([infected, still_apart, lost_again])
     assert merged == [nan, apart, lost, lost_again]
-    assert Past(1, [infected]).merged([nan]) == [nan]
+    assert StoredJob(1, [infected]).merged([nan]) == [nan]
 
 
 def test_open_shows_the_newest_job_and_says_that_there_are_others(lab, tmp_path):

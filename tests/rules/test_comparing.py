@@ -1,6 +1,7 @@
 """`diff` and `stacks`, and a hang as a console meets it."""
 
 import asyncio
+import json
 import threading
 
 import numpy as np
@@ -16,7 +17,7 @@ from stepgate_protos.v1.inspect_pb2 import Answer, StatsList
 from stepgate_server.commands import execute
 from stepgate_server.core.hub import Hub
 from stepgate_server.rules.diagnosis import Diagnoser
-from tests.rules.scene import Port
+from tests.rules.scene import HANG_SECONDS, Port
 from tests.support.processes import DEADLINE, eventually
 from tests.support.toy import ToyJob
 
@@ -87,13 +88,26 @@ def test_stacks_of_a_running_job(lab, address, console):
     assert sorted(rank for row in rows for rank in row.get("ranks", ())) == [0, 1]
 
 
+def test_stacks_marks_no_rank_in_a_hang_that_blames_none(scene):
+    job = scene(2)
+    job.train(3)
+    job.enter([0, 1])
+    job.wait(4 * HANG_SECONDS)
+    assert job.verdict() == [("hang", None, 3)]
+
+    async def ask():
+        hub = Hub(Diagnoser())
+        hub.jobs["job"] = job.job
+        return await execute(hub, ExecuteRequest(line="stacks"))
+
+    rows = json.loads(asyncio.run(ask()).blocks[0].json)
+    assert rows[0]["ranks"] == [0, 1] and not rows[0]["bad"]
+
+
 class HeldPort(Port):
     def __init__(self, value):
         super().__init__()
         self.value = np.array([value], float)
-
-    def beat(self, attended):
-        pass
 
     async def ask(self, query):
         if query.HasField("graph"):
@@ -117,7 +131,7 @@ def test_a_thousand_ranks_fit_a_screen(line, value, words, most_rows):
         hub = Hub(Diagnoser())
         for rank in range(1000):
             hello = pb.Hello(incarnation=str(rank), job="job", rank=rank, world_size=1000)
-            hello.starting = True
+            hello.starting, hello.offers[:] = True, ["stacks"]
             job, worker = hub.join(pb.LinkRequest(hello=hello), HeldPort(value(rank)))
             stop = pb.Stop(number=1, place=pb.PLACE_GATE, reason=pb.REASON_GATE)
             worker.receive(pb.LinkRequest(status=pb.Status(seq=10**6, stop=stop)))

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import json
 import secrets
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_protos.v1 import worker_pb2 as pb
 from stepgate_protos.v1.console_pb2 import Context, ExecuteRequest
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -25,6 +27,7 @@ class Rank:
 
     def __init__(self, hub, rank=0, size=1, **hello):
         self.hub, self.refusals, self.beats = hub, {}, 0
+        hello.setdefault("offers", [each.value for each in Capability])
         hello = pb.Hello(
             incarnation=secrets.token_hex(8), job="job", rank=rank, world_size=size, **hello
         )
@@ -181,3 +184,30 @@ async def test_a_detached_job_that_outlives_a_signal_stays_detached():
     assert not rank.directive.stop_on_fault
     rank.job.add_breakpoint(pb.Breakpoint(step=9))
     assert rank.directive.stop_on_fault and rank.directive.hold_at == 9
+
+
+async def blocks_of(hub, line):
+    return {block.key: block for block in (await execute(hub, ExecuteRequest(line=line))).blocks}
+
+
+@on_a_loop
+async def test_no_findings_says_what_was_examined_and_what_was_not():
+    hub = Hub(Diagnoser())
+    rank = Rank(hub, size=2)
+    assert "no training step was seen" in (await blocks_of(hub, "findings"))["findings"].title
+    rank.say(step=8)
+    listed, why = await blocks_of(hub, "findings"), await blocks_of(hub, "why")
+    assert listed["findings"].title == "No findings in 8 steps on 1 rank."
+    assert listed["findings"].title in why["message"].json
+    for blocks in (listed, why):
+        assert "Rank 1 did not attach" in blocks["note"].json
+        assert json.loads(blocks["examined"].json)["steps"] == 8
+
+
+@on_a_loop
+async def test_a_spike_does_not_hide_a_finding_of_its_step():
+    hub = Hub(Diagnoser())
+    kinds = "loss_spike", "stale_gradients"
+    Rank(hub).say(8, [Finding(id=n, kind=kind, step=5) for n, kind in enumerate(kinds, 1)])
+    blocks = await blocks_of(hub, "why step 5")
+    assert "stale_gradients" in blocks["findings"].json and "loss_spike" in blocks["warnings"].json

@@ -5,6 +5,7 @@ import secrets
 
 import grpc
 
+from stepgate_common.control.capabilities import Capability
 from stepgate_common.transport.address import parse_address
 from stepgate_common.transport.channels import open_channel
 from stepgate_protos.v1 import worker_pb2 as pb
@@ -15,6 +16,7 @@ _SERVICE = "/stepgate.v1.WorkerService"
 
 def hello(**fields):
     usual = {"incarnation": secrets.token_hex(8), "job": "raw", "world_size": 1, "host": "here"}
+    usual["offers"] = [each.value for each in Capability]
     return pb.LinkRequest(hello=pb.Hello(**usual | fields))
 
 

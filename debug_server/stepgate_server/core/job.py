@@ -92,7 +92,7 @@ class Job:
         """Why the job was paused, for when no rank's own stop says so."""
         self.started_at = time.monotonic()
         self.ended_at: float | None = None
-        self._seq = self._hold_seq = self._move_seq = 1
+        self._seq = self._hold_seq = self._release_seq = 1
         self._commanded = False
         self._adopted_seq = 0
         if unattended is Unattended.START_AND_FAULTS and hello.starting:
@@ -136,7 +136,7 @@ class Job:
 
     @property
     def target(self) -> int | None:
-        """The gate that the present move asks for; 0 for the nearest, as in a pause."""
+        """The gate that the last command asked for; 0 for the nearest, as in a pause."""
         return self._plan.target
 
     @property
@@ -149,7 +149,7 @@ class Job:
 
     @property
     def change(self) -> asyncio.Task[Any] | None:
-        """The latest `set`, `skip`, `rewind` or `py`. No move may overtake it on its way."""
+        """The latest `set`, `skip`, `rewind` or `py`. The job may not resume until it is over."""
         return self._change
 
     @change.setter
@@ -174,7 +174,7 @@ class Job:
     @property
     def stop_number(self) -> int:
         """Names the present stop; 0 while the job runs."""
-        return self._move_seq if self.stopped else 0
+        return self._release_seq if self.stopped else 0
 
     @property
     def step(self) -> int:
@@ -184,9 +184,14 @@ class Job:
         return min(worker.status.position.step for worker in begun)
 
     @property
+    def latest_workers(self) -> Mapping[int, Worker]:
+        """The workers as they were last heard of, though a recording may show an earlier stop."""
+        return self.workers
+
+    @property
     def steps_seen(self) -> int:
         """How many updates were made under the debugger, in all attempts."""
-        done = (worker.steps_done for worker in self.workers.values())
+        done = (worker.steps_done for worker in self.latest_workers.values())
         return self._earlier_steps + max(done, default=0)
 
     def live(self) -> list[Worker]:
@@ -318,7 +323,7 @@ class Job:
         self._holds.enter(mode)
         self._commanded, self.note = True, note
         self._publish(release=True)
-        self._move_seq = self._seq
+        self._release_seq = self._seq
 
     def _publish(self, *, release: bool = False) -> bool:
         """Send the workers a new directive if anything has changed, and return whether it had."""
@@ -424,7 +429,8 @@ class Job:
         stop = worker.own_stop
         at_fault = stop is not None and stop.reason == pb.REASON_FAULT
         report = worker.reports.get(stop.finding) if stop else None
-        blamed = any(f.rank == worker.rank and f.id == report.id for f in self.findings if report)
+        own = (f for f in self.findings if f.HasField("rank") and f.rank == worker.rank)
+        blamed = report is not None and any(f.id == report.id for f in own)
         return (
             worker.state is State.HELD,
             stop.reason if stop else 0,

@@ -49,7 +49,7 @@ def _unseen(job: Job) -> list[str]:
     """Say what of a job could not be examined, a sentence each."""
     ranks: dict[str, list[int]] = defaultdict(list)
     for rank in range(job.world_size):
-        if (worker := job.workers.get(rank)) is None:
+        if (worker := job.latest_workers.get(rank)) is None:
             ranks[_NOT_ATTACHED].append(rank)
         elif reason := worker.status.switched_off:
             step = worker.status.position.step

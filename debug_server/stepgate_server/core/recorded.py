@@ -9,6 +9,7 @@ from stepgate_common.inspection.inspector import Inspector
 from stepgate_common.recording.reader import RecordedRun, RecordedStop, RecordingReader
 from stepgate_common.tensors.codec import encode
 from stepgate_protos.v1 import worker_pb2 as pb
+from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Answer, Query
 from stepgate_protos.v1.tensor_pb2 import TensorChunk
 from stepgate_server.core.history import RECORDED, History
@@ -57,9 +58,8 @@ class RecordedJob(Job):
     """It opens at the stop of its first finding, or else at its last stop."""
 
     def __init__(self, name: str, recording: RecordingReader, job: int) -> None:
-        self._last = {hello.rank: (hello, status) for hello, status in recording.workers(job)}
-        first = next(iter(self._last.values()))[0]
-        super().__init__(name, first)
+        self._last = {hello.rank: _as_it_ended(hello, at) for hello, at in recording.workers(job)}
+        super().__init__(name, next(iter(self._last.values())).hello)
         self.recording = recording
         self._set_findings(recording.findings(job))
         self._commanded = True
@@ -69,11 +69,7 @@ class RecordedJob(Job):
         self._number, self._id = 0, job
         self.attempt = recording.last_attempt(job)
         self._shown_attempt: int | None = None
-        for rank, (hello, status) in self._last.items():
-            hello.world_size = max(hello.world_size, 1)
-            worker = self.workers[rank] = Worker(hello)
-            worker.status, worker.heard_at = status, math.inf
-            worker.state = State.DONE if status.done else State.LOST
+        self.workers = {rank: _as_it_ended(w.hello, w.status) for rank, w in self._last.items()}
         if self.stops:
             evidence = sorted(
                 (stop for stop in self.stops if stop.evidence), key=self._is_of_warning
@@ -86,6 +82,10 @@ class RecordedJob(Job):
     @property
     def stop_number(self) -> int:
         return self._number
+
+    @property
+    def latest_workers(self) -> Mapping[int, Worker]:
+        return self._last
 
     def require(self, capability: Capability) -> None:
         """It offers only the stacks that its findings kept."""
@@ -107,17 +107,21 @@ class RecordedJob(Job):
                 run.status.stop.number = stop.id
                 worker.status, worker.state = run.status, State.HELD
                 worker.port = RecordedPort(self.recording, run)
-                worker.reports = {
-                    f.id: f
-                    for f in (*self.findings, *self.warnings)
-                    if f.id and (f.rank, f.attempt) == (rank, stop.attempt)
-                }
+                worker.reports = self._reports_of(rank, stop.attempt)
             else:
-                worker.status, worker.state, worker.port = self._last[rank][1], State.DONE, None
+                worker.status, worker.state, worker.port = self._last[rank].status, State.DONE, None
+
+    def _reports_of(self, rank: int, attempt: int) -> dict[int, Finding]:
+        """One that blames no rank may have come from any, so a rank's own takes its place."""
+        found = [f for f in (*self.findings, *self.warnings) if f.id and f.attempt == attempt]
+        own = {f.id: f for f in found if f.HasField("rank") and f.rank == rank}
+        return {f.id: f for f in found if not f.HasField("rank")} | own
 
     def _is_of_warning(self, stop: RecordedStop) -> bool:
-        runs = {(rank, run.status.stop.finding, stop.attempt) for rank, run in stop.runs.items()}
-        return any((each.rank, each.id, each.attempt) in runs for each in self.warnings if each.id)
+        return any(
+            self._reports_of(rank, stop.attempt).get(run.status.stop.finding, Finding()).warning
+            for rank, run in stop.runs.items()
+        )
 
     def _load_histories(self, attempt: int) -> None:
         if attempt == self._shown_attempt:
@@ -130,3 +134,11 @@ class RecordedJob(Job):
             for each in sorted(attempts, key=lambda each: (each == attempt, each)):
                 for summary in self.recording.summaries(self._id, rank, each):
                     history.add(summary)
+
+
+def _as_it_ended(hello: pb.Hello, status: pb.Status) -> Worker:
+    hello.world_size = max(hello.world_size, 1)
+    worker = Worker(hello)
+    worker.status, worker.heard_at = status, math.inf
+    worker.state = State.DONE if status.done else State.LOST
+    return worker

@@ -21,7 +21,6 @@ from stepgate_server.core.history import History
 
 MAX_REPORTS = 100
 STACKS_SECONDS = 5.0
-_IF_UNSAID = ("move", "break", "health_checks", "epochs", "stacks", "set", "skip", "save", "abort")
 
 
 class State(Word):
@@ -72,9 +71,7 @@ class Worker:
         bare.DiscardUnknownFields()
         self.hello = copy_of(bare)
         self.rank = hello.rank
-        self.offers = frozenset(
-            each for each in Capability if each.value in (hello.offers or _IF_UNSAID)
-        )
+        self.offers = frozenset(each for each in Capability if each.value in hello.offers)
         self.port: Port | None = None
         self.status = pb.Status()
         self.state = State.RUNNING

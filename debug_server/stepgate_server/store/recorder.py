@@ -18,7 +18,7 @@ from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
 from stepgate_server.logs import log_warning
-from stepgate_server.store.rejoining import Past
+from stepgate_server.store.rejoining import StoredJob
 from stepgate_server.store.snapshots import (
     KeptRuns,
     ReportKey,
@@ -52,17 +52,17 @@ class _JobInRecording:
     kept: set[ReportKey] = field(default_factory=set)
     """The findings whose runs were asked for."""
     has_stop: bool = False
-    _past: Past | None = None
+    _stored: StoredJob | None = None
 
-    def past_in(self, writer: RecordingWriter) -> Past:
-        self._past = self._past or Past.find(writer, self.name, self.hellos)
-        return self._past
+    def stored_in(self, writer: RecordingWriter) -> StoredJob:
+        self._stored = self._stored or StoredJob.find(writer, self.name, self.hellos)
+        return self._stored
 
     def id_in(self, writer: RecordingWriter) -> int:
-        return self.past_in(writer).job
+        return self.stored_in(writer).job
 
     def attempt_in(self, writer: RecordingWriter, attempt: int) -> int:
-        return self.past_in(writer).first_attempt + attempt
+        return self.stored_in(writer).first_attempt + attempt
 
 
 class Recorder:
@@ -186,7 +186,7 @@ class Recorder:
         if again or packed != entry.findings:
             entry.findings, verdict = packed, [Finding.FromString(data) for data in packed]
             self._writes.submit(
-                Task(lambda w: w.set_findings(entry.id_in(w), entry.past_in(w).merged(verdict)))
+                Task(lambda w: w.set_findings(entry.id_in(w), entry.stored_in(w).merged(verdict)))
             )
             for finding in verdict:
                 if finding.kept and report_key(finding) not in entry.kept:
@@ -227,17 +227,17 @@ class Recorder:
         entry, what = self._entry(job), EVIDENCE if evidence else STOPS
 
         def write(writer: RecordingWriter) -> bool:
-            past = entry.past_in(writer)
+            stored = entry.stored_in(writer)
             # A worker that rejoins is still at its stop, and sends its findings again.
-            if finding is None or past.has_finding(finding):
-                known = [past.has_run(attempt, rank, status) for rank, status, _ in runs]
+            if finding is None or stored.has_finding(finding):
+                known = [stored.has_run(attempt, rank, status) for rank, status, _ in runs]
                 if all(known) and (runs or finding):
                     return True
             if not runs:
                 writer.note_dropped(what, 1)
                 return False
             number = entry.attempt_in(writer, attempt)
-            return writer.add_stop(past.job, runs, evidence=evidence, attempt=number) is not None
+            return writer.add_stop(stored.job, runs, evidence=evidence, attempt=number) is not None
 
         task = Task(write, what, 1, sum(run[2].ByteSize() for run in runs))
         entry.has_stop |= bool(await asyncio.wrap_future(self._writes.submit(task)))

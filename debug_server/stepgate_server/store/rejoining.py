@@ -10,12 +10,12 @@ from stepgate_common.transport.messages import copy_of
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.worker_pb2 import Hello, Status
 
-_EVENTS = ("hang", "lost_worker")
+_KINDS_AT_A_STEP = ("hang", "lost_worker")
 """The server's own findings that happen at a step. Its others last, and are found again later."""
 
 
 @dataclass
-class Past:
+class StoredJob:
     """A job's row in a recording, and what earlier servers put there. For the writer's thread."""
 
     job: int
@@ -25,7 +25,7 @@ class Past:
     _runs: set[tuple[int, ...]] = field(default_factory=set)
 
     @classmethod
-    def find(cls, writer: RecordingWriter, name: str, hellos: Sequence[Hello]) -> "Past":
+    def find(cls, writer: RecordingWriter, name: str, hellos: Sequence[Hello]) -> "StoredJob":
         """Return that of the job which these workers were in, or else begin a job."""
         if (resumed := writer.resume_job(hellos)) is None:
             return cls(writer.add_job(name))
@@ -75,8 +75,8 @@ def _are_one(old: Finding, new: Finding) -> bool:
         is_nan = old.kind == "non_finite"
         same_report = (old.rank, old.id, old.time) == (new.rank, new.id, new.time)
         return same_report or (is_nan and old.step == new.step and not both_blame)
-    same_place = old.step == new.step or old.kind not in _EVENTS
-    return same_place and old.rank == new.rank
+    same_place = old.step == new.step or old.kind not in _KINDS_AT_A_STEP
+    return same_place and (old.rank == new.rank or not both_blame)
 
 
 def _is_as_full(new: Finding, old: Finding) -> bool:

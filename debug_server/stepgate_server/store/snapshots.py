@@ -68,15 +68,24 @@ class KeptRuns:
         """Return the fetching of a finding's run, which gives None if the worker has it no more."""
         key = report_key(finding)
         fetching = self._errors.pop((job, key), None)
-        return fetching or asyncio.create_task(_kept_run(job.workers.get(finding.rank), finding))
+        return fetching or asyncio.create_task(_kept_run(_reporter(job, finding), finding))
 
     def forget(self, job: Job) -> None:
         self._errors = {key: run for key, run in self._errors.items() if key[0] is not job}
 
 
+def _reporter(job: Job, finding: Finding) -> Worker | None:
+    """A finding that blames no rank still began as some worker's report."""
+    for worker in job.workers.values():
+        report = worker.reports.get(finding.id)
+        may_be = not finding.HasField("rank") or finding.rank == worker.rank
+        if may_be and report is not None and report.time == finding.time:
+            return worker
+    return None
+
+
 async def _kept_run(worker: Worker | None, finding: Finding) -> Run | None:
-    report = worker.reports.get(finding.id) if worker else None
-    if worker is None or report is None or report.time != finding.time:
+    if worker is None:
         return None
     query = SnapshotQuery(finding=finding.id)
     try:

@@ -193,7 +193,8 @@ def _stack_rows(job: Job, ranks: list[int], stack: Stacks, depth: int | None) ->
         facts.append(f"{where} {collective.name} (number {collective.count:,})")
     if stack.calling:
         facts.append(f"calling {stack.calling}")
-    blamed = job.hung and any(f.kind == "hang" and f.rank in ranks for f in job.findings)
+    hangs = (f for f in job.findings if f.kind == "hang" and f.attempt == job.attempt)
+    blamed = job.hung and any(f.HasField("rank") and f.rank in ranks for f in hangs)
     head = {"depth": 0, "name": name_ranks(ranks), "detail": " · ".join(facts), "bad": blamed}
     rows: list[Row] = [
         {**head, "ranks": ranks, "collective": collective.name or None, "inside": collective.inside}

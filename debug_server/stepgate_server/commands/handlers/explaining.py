@@ -20,6 +20,8 @@ from stepgate_server.commands.handlers.steps import batch_rows, batch_table, lay
 from stepgate_server.commands.parsing import step_among
 from stepgate_server.commands.table import ALL, PAGE, RANK, command
 from stepgate_server.core.job import Job
+from stepgate_server.core.overview import job_info
+from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State
 
 PATH_ROWS = 8
@@ -74,9 +76,27 @@ async def _why_stopped(call: Call) -> list[Block]:
     if spikes := [each for each in job.warnings if each.kind == "loss_spike"]:
         return _spike(job, min(spikes, key=lambda each: abs(each.step - job.step) * job.stopped))
     if job.warnings:
-        return [views.findings_block([]), views.findings_block(job.warnings[:1], key="warnings")]
-    advice = "No fault so far. `why loss` shows what feeds the loss."
-    return [views.stop_block(job, worker), views.findings_block([]), text(advice)]
+        warning = views.findings_block(job.warnings[:1], key="warnings")
+        return [views.findings_block([]), warning, *_examined(job)]
+    advice = f"{_no_findings(job)}. `why loss` shows what feeds the loss."
+    return [views.stop_block(job, worker), views.findings_block([]), text(advice), *_examined(job)]
+
+
+def _no_findings(job: Job) -> str:
+    """Say so only of what was seen. A recording does not count the steps of earlier attempts."""
+    if not job.steps_seen:
+        return "No findings, and no training step was seen"
+    last = " of the last attempt" * (isinstance(job, RecordedJob) and job.attempt > 0)
+    scope = f"{plural(job.steps_seen, 'step')}{last} on {plural(len(job.workers), 'rank')}"
+    return f"No findings in {scope}"
+
+
+def _examined(job: Job) -> list[Block]:
+    """Say what could not be seen, in the words of `stepgate check`."""
+    info = job_info(job)
+    data = {"ranks": info.workers, "steps": info.steps, "unseen": list(info.unseen)}
+    note = [text("\n".join(info.unseen), "note")] * bool(info.unseen)
+    return [record("examined", data, hidden=list(data)), *note]
 
 
 def _why_at(job: Job, step: int) -> list[Block]:
@@ -89,18 +109,23 @@ def _why_at(job: Job, step: int) -> list[Block]:
         raise StepgateError(
             f"Nothing was found at step {step}. Try `batch step {step}` or `layers step {step}`."
         )
-    if spike := next((each for each in found if each.kind == "loss_spike"), None):
-        return _spike(job, spike)
+    spike = next((each for each in found if each.kind == "loss_spike"), None)
     warnings = [each for each in found if each.warning]
     return [
         views.findings_block([each for each in found if not each.warning]),
         views.findings_block(warnings, key="warnings"),
+        *(_spike_details(job, spike) if spike else ()),
     ]
 
 
 def _spike(job: Job, spike: Finding) -> list[Block]:
-    """Show the warning, the loss around it, its worst rows, and the layers that moved most."""
-    blocks = [views.findings_block([]), views.findings_block([spike], key="warnings")]
+    warning = views.findings_block([spike], key="warnings")
+    return [views.findings_block([]), warning, *_spike_details(job, spike)]
+
+
+def _spike_details(job: Job, spike: Finding) -> list[Block]:
+    """Show the loss around it, its worst rows, and the layers that moved most."""
+    blocks: list[Block] = []
     if (worker := job.workers.get(spike.rank)) is None:
         return blocks
     around = Steps(spike.step - _STEPS_AROUND, spike.step + _STEPS_AROUND)
@@ -124,7 +149,7 @@ def _fault_of_cause(call: Call) -> Finding | None:
 async def _fault(call: Call, finding: Finding) -> list[Block]:
     """Show a finding under the path that it took, with values while its rank still has them."""
     blocks = [views.findings_block([finding])]
-    culprit = call.job().workers.get(finding.rank)
+    culprit = call.job().workers.get(finding.rank) if finding.HasField("rank") else None
     if not finding.path or culprit is None or culprit.state is not State.HELD:
         return blocks
     if culprit.status.position.step != finding.step + (finding.phase == "update"):
@@ -185,13 +210,17 @@ async def _what_feeds(call: Call, index: NodeIndex, root: Node) -> list[Block]:
 
 @command("findings", "explain", options=[PAGE, ALL], examples=["findings"], attends=False)
 async def findings(call: Call) -> list[Block]:
-    """List what has gone wrong in the job, root cause first, and then any warnings."""
+    """List what has gone wrong in the job, root cause first, and then any warnings.
+
+    It also says what could not be examined, such as a rank that never attached.
+    """
     job = call.job()
     shown, more = call.page(job.findings, _FINDING_LINES)
-    none = "No findings, but there are warnings." if job.warnings else "No findings."
+    none = _no_findings(job) + (", but there are warnings." if job.warnings else ".")
     return [
         views.findings_block(shown, "" if job.findings else none),
         views.findings_block(job.warnings, key="warnings"),
         *more,
+        *_examined(job),
         *views.saved_note(job),
     ]

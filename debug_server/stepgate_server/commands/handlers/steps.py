@@ -75,7 +75,11 @@ async def batch(call: Call) -> list[Block]:
 
 
 def batch_rows(job: Job, workers: Collection[Worker], step: int) -> list[Row]:
-    found = (each for each in (*job.findings, *job.warnings) if each.step == step)
+    found = (
+        each
+        for each in (*job.findings, *job.warnings)
+        if each.HasField("step") and each.step == step
+    )
     blamed = {row for each in found if not each.whole_batch for row in ids_of(each.rows)}
     rows = []
     for worker in sorted(workers, key=lambda each: each.rank):
