@@ -126,9 +126,8 @@ class Connection:
         return min(response.replace, len(line)), list(response.candidates)
 
     def read(self, query: ReadQuery, rank: int | None = None) -> NDArray[Any]:
-        from stepgate_common.tensors.codec import (
-            decode,
-        )  # Only commands that fetch values pay for numpy.
+        # Only commands that fetch values pay for numpy.
+        from stepgate_common.tensors.codec import decode
 
         request = console_pb2.ReadTensorRequest(read=query, context=self.context)
         if rank is not None:

@@ -67,9 +67,9 @@ class Result(_Blocks):
 class Notice(_Blocks):
     """Something that happened to a job.
 
-    `event` is "joined", "stopped", "resumed", "finding", "warning", "lost" or "ended".
-    `stop` numbers the job's present stop, and is 0 while it runs. `dropped` counts notices missed
-    before this one.
+    `event` is "joined", "stopped", "resumed", "finding", "warning", "lost", "restarted" or
+    "ended". `stop` numbers the job's present stop, and is 0 while it runs. `dropped` counts
+    notices missed before this one.
     """
 
     def __init__(

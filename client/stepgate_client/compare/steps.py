@@ -26,7 +26,7 @@ from stepgate_client.compare.runs import (
     TraceError,
 )
 from stepgate_client.compare.variables import Variables
-from stepgate_client.compare.wording import Telling, layer_of
+from stepgate_client.compare.wording import DisagreementText, layer_of
 
 DRIFTED = 0.1
 """Once rounding has grown to this in the gradients, a step can show only a gross fault."""
@@ -82,8 +82,10 @@ def compare_traces(
             strict = OpWalk(pairing, exact=exact, rescaled=False)
             found, walk = strict.first_fault() or found, strict
         if (found := found or variables.update(walk)) is not None:
-            telling = Telling(found, walk, [r.name for r in runs], swapped=swapped, exact=exact)
-            findings.append(telling.finding(at_start=step == steps[0]))
+            described = DisagreementText(
+                found, walk, [r.name for r in runs], swapped=swapped, exact=exact
+            )
+            findings.append(described.finding(at_start=step == steps[0]))
     remarks = [
         f"Step {steps[0]} of {runs[0].name} is compared with step {steps[0] + shift} of "
         f"{runs[1].name}, which begins with the same weights."

@@ -52,7 +52,7 @@ def layer_of(item: Item) -> str:
     return item.facts.module
 
 
-class Telling:
+class DisagreementText:
     """A is the first run that was named, and B the second. Either may be the guide."""
 
     def __init__(

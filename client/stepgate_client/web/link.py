@@ -17,7 +17,7 @@ from stepgate_protos.v1.console_pb2 import Context
 if TYPE_CHECKING:
     from stepgate_client.api.connection import PendingCommand
 
-LOOK_SECONDS = 120.0
+ANSWER_SECONDS = 120.0
 MAX_DOWNLOAD_BYTES = 64 << 20
 _PAGE_ROWS = 1000
 
@@ -31,7 +31,7 @@ class PageConnection(Connection):
 
     def ask(self, line: str) -> PendingCommand:
         """Sends one of the page's own commands, which is meant for the job wherever it is."""
-        return self.start(line, rows=_PAGE_ROWS, timeout=LOOK_SECONDS, any_stop=True)
+        return self.start(line, rows=_PAGE_ROWS, timeout=ANSWER_SECONDS, any_stop=True)
 
     def answer(self, pending: PendingCommand) -> Result:
         """Waits for what was asked, and raises if it failed. The focus stays as it is."""

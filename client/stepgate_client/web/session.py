@@ -113,7 +113,7 @@ class PageState:
             return True
 
     async def _settled(self, pending: PendingCommand) -> PendingCommand:
-        """Waits without holding one of the few threads: a move may take hours."""
+        """Waits without holding one of the few threads: `continue` may take hours."""
         done = asyncio.Event()
         pending.add_done_callback(lambda _: self._from_thread(done.set))
         try:

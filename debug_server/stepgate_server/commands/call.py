@@ -11,7 +11,9 @@ from stepgate_protos.v1.console_pb2 import Context
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, text
+from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.sharded import Shards
+from stepgate_server.commands.table import positive
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.job import Job
 from stepgate_server.core.recorded import RecordedJob
@@ -35,7 +37,7 @@ def refuse_if_changing(job: Job) -> None:
 
 
 async def indivisibly(job: Job, change: Callable[[], Awaitable[_Result]]) -> _Result:
-    """Make a change that neither a move nor the console's going away can cut short."""
+    """Make a change that neither resuming the job nor the console's going away can cut short."""
     refuse_if_changing(job)
     job.change = task = asyncio.ensure_future(change())
     return await asyncio.shield(task)
@@ -51,6 +53,10 @@ class Call:
     options: dict[str, Any] = field(default_factory=dict)
     rows: int = 40
     columns: int = 80
+
+    def count(self) -> int:
+        """Return the N of a command such as `step [N]`, which is 1 if it is left out."""
+        return read_word(f"`{self.name}`", self.words[0], positive) if self.words else 1
 
     def find_job(self) -> Job | None:
         """Return the job in focus, moving the focus to a new job where the old one has ended."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from stepgate_common.findings import identity
 from stepgate_protos.v1.finding_pb2 import Finding
@@ -9,14 +10,16 @@ from stepgate_server.core.job import Job
 from stepgate_server.core.worker import Worker
 
 _MAX_WITHDRAWN_FINDINGS = 1000
+EventKind = Literal[
+    "joined", "stopped", "resumed", "finding", "warning", "lost", "restarted", "ended"
+]
 
 
 @dataclass(frozen=True)
 class JobEvent:
     """Something that happened to a job."""
 
-    kind: str
-    """"joined", "stopped", "resumed", "finding", "warning", "lost", "restarted", "ended"."""
+    kind: EventKind
     job: Job
     worker: Worker | None = None
     finding: Finding | None = None

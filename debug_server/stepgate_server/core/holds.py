@@ -13,7 +13,7 @@ class Mode(Enum):
     PAUSING = auto()
     """The same, and its ranks are being brought to one gate, or are there."""
     DETACHED = auto()
-    """Nothing holds it until the next move, pause or breakpoint."""
+    """Nothing holds it until a console steps, continues or pauses it, or sets a breakpoint."""
     SUSPENDED = auto()
     """The same for a job that has been told to end. It keeps its breakpoints for a restart."""
     ABORTED = auto()

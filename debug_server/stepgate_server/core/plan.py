@@ -14,7 +14,7 @@ class Plan:
         self.watches: dict[int, str] = {}
         """Watches share the breakpoints' numbers, so that one `delete` serves both."""
         self.target: int | None = None
-        """The gate that the present move, or a pause, asks for."""
+        """The gate that the last command, such as `step` or `pause`, asked for."""
         self.floor = 0
         """The furthest gate that any rank was found to be heading for. No hold is before it."""
         self.goal: pb.Goal | None = None

@@ -4,19 +4,18 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, get_args
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.transport.address import Address
 from stepgate_server.commands.views import job_state
-from stepgate_server.core.events import JobEvent
+from stepgate_server.core.events import EventKind, JobEvent
 from stepgate_server.core.hub import Hub
 from stepgate_server.core.worker import State
 from stepgate_server.logs import log_event
 
 SCRAPE_SECONDS = 5.0
 _JOB_STATES = ("running", "held", "hung", "ended")
-_EVENTS = ("joined", "stopped", "resumed", "finding", "warning", "lost", "restarted", "ended")
 
 
 @asynccontextmanager
@@ -54,7 +53,7 @@ class _HubCollector:
     def __init__(self, hub: Hub, refused: Counter[str]) -> None:
         self._hub, self._refused = hub, refused
         self._loop = asyncio.get_running_loop()
-        self._events = Counter(dict.fromkeys(_EVENTS, 0))
+        self._events = Counter(dict.fromkeys(get_args(EventKind), 0))
         hub.listeners.append(self._count)
 
     def _count(self, event: JobEvent) -> None:

@@ -94,7 +94,7 @@ class StopDecider:
         return _ending(self.progress, detail)
 
     def blind(self, nodes: Sequence[Node]) -> pb.Stop | None:
-        """Stop once for a breakpoint or a move that only these compiled ops could end."""
+        """Stop once for a breakpoint or a goal that only these compiled ops could meet."""
         self.unchecked, progress = False, self.progress
         if (number := self.triggers.blind(nodes)) is not None:
             detail = f"it can never fire. What it matches {CANNOT_STOP}"

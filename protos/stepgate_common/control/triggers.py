@@ -49,7 +49,7 @@ class Progress:
         self.matched: tuple[Node, str] | None = None
         """The first op of this run whose tensor passed the filter, and that in words."""
         patterns = (goal.name_pattern, goal.exclude_pattern, goal.type_pattern, goal.dtype_pattern)
-        # The usual hunt needs no look at each op: the sentinels find it, and a replay explains it.
+        # A NaN needs no test at each op: the sentinels find it, and a replay explains it.
         self.hunting = goal.filter == NON_FINITE and not any(patterns)
         self._filtering = bool(goal.filter) and not self.hunting
         self.wants_ops = bool(goal.ops or goal.until or self._filtering)
@@ -183,11 +183,8 @@ class OpTriggers:
                 yield stats.name + whose, condition.test_summary(stats)
 
     def _interest_in(self, node: Node) -> _Interest:
-        key = (
-            node.name,
-            node.repeats,
-            node.stack,
-        )  # Eager frameworks may make one name on different lines.
+        # Eager frameworks may make one name on different lines.
+        key = node.name, node.repeats, node.stack
         if (interest := self._interest.get(key)) is None:
             if len(self._interest) >= MAX_CACHED_OPS:
                 self._interest.clear()

@@ -10,7 +10,7 @@ from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, plural, record, table, text, tree
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.parsing import read_word
-from stepgate_server.commands.table import RANK, command, positive, whole_number
+from stepgate_server.commands.table import RANK, command, whole_number
 from stepgate_server.core.recorded import RecordedJob
 from stepgate_server.core.worker import State, Worker
 
@@ -101,20 +101,16 @@ async def _go_to(call: Call, number: int, *, clamp: bool) -> list[Block]:
     return [text(f"{place}\n  {at.line} │ {at.text}"), record("frame", row, hidden=list(row))]
 
 
-def _count(call: Call) -> int:
-    return read_word(f"`{call.name}`", call.words[0], positive) if call.words else 1
-
-
 @command("up", "python", "[N]", examples=["up", "up 2"], words=(0, 1))
 async def up(call: Call) -> list[Block]:
     """Choose the frame that called this one, for `locals`, `p`, `py`, `ps`, `next` and `finish`."""
-    return await _go_to(call, call.frame + _count(call), clamp=True)
+    return await _go_to(call, call.frame + call.count(), clamp=True)
 
 
 @command("down", "python", "[N]", examples=["down"], words=(0, 1))
 async def down(call: Call) -> list[Block]:
     """Choose the frame that this one called."""
-    return await _go_to(call, call.frame - _count(call), clamp=True)
+    return await _go_to(call, call.frame - call.count(), clamp=True)
 
 
 @command("frame", "python", "[N]", examples=["frame 2"], words=(0, 1))

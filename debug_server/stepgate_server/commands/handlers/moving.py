@@ -15,7 +15,6 @@ from stepgate_server.commands.blocks import Block, text
 from stepgate_server.commands.call import Call, refuse_if_changing
 from stepgate_server.commands.handlers.breaking import check_glob
 from stepgate_server.commands.handlers.profiling import profile_table
-from stepgate_server.commands.parsing import read_word
 from stepgate_server.commands.table import Option, command, positive
 from stepgate_server.core.job import Job
 from stepgate_server.core.worker import State
@@ -40,10 +39,6 @@ def _seconds(word: str) -> float:
     if not 0 <= seconds <= WAIT_SECONDS:
         raise ValueError(f"seconds, from 0 to {WAIT_SECONDS:,.0f}")
     return seconds
-
-
-def _count(call: Call) -> int:
-    return read_word(f"`{call.name}`", call.words[0], positive) if call.words else 1
 
 
 def report(call: Call, job: Job, known: Collection[tuple[str, int]] = ()) -> list[Block]:
@@ -155,7 +150,7 @@ async def step(call: Call) -> list[Block]:
     From a stop inside a step, finishing that step counts as one. It gives up after 100 runs in a
     row that update nothing.
     """
-    steps = _count(call)
+    steps = call.count()
     return await move(call, await ready(call), steps=steps, goal=pb.Goal(idle_runs=IDLE_RUNS))
 
 
@@ -173,7 +168,7 @@ async def epoch(call: Call) -> list[Block]:
 
     Epochs are known when the input knows its size, or when the script calls `stepgate.set_epoch`.
     """
-    count = _count(call)
+    count = call.count()
     job = await ready(call)
     at = call.worker(job).status.position
     unknown = (
@@ -204,7 +199,7 @@ async def epoch(call: Call) -> list[Block]:
 )
 async def stepi(call: Call) -> list[Block]:
     """Run one op, or N, and show what it made."""
-    goal = pb.Goal(ops=_count(call), idle_runs=IDLE_RUNS)
+    goal = pb.Goal(ops=call.count(), idle_runs=IDLE_RUNS)
     return await _to_op(call, await ready(call), goal)
 
 
