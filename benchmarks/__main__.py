@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"by their first letters: {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=21, help="interleaved rounds per case")
-    parser.add_argument("--turns", type=int, default=300, help="the same, for step times")
+    parser.add_argument("--turns", type=int, default=320, help="the same, for step times")
     args = parser.parse_args()
     chosen = [name for name in CASES if name.startswith(tuple(args.cases) or "")]
     if not chosen or min(args.rounds, args.turns) < 2:

@@ -7,6 +7,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+SETS, _STUDENTS_T = 8, 2.365
+"""How many sets of processes a step time is taken from, and the 95% quantile for that many."""
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -50,6 +53,21 @@ def turn_ratio(
     outside = max(0, math.floor((len(ratios) - 1.96 * math.sqrt(len(ratios))) / 2) - 1)
     return Figure(
         name, statistics.median(ratios), "×", (ratios[outside], ratios[~outside]), **target
+    )
+
+
+def set_ratio(
+    name: str,
+    sets: Sequence[Mapping[str, Sequence[float]]],
+    over: str,
+    under: str,
+    **target: float | None,
+) -> Figure:
+    """The mean of each set's median ratio, with its 95% interval from how the sets differ."""
+    medians = [turn_ratio(name, times[over], times[under]).value for times in sets]
+    mean, error = statistics.mean(medians), statistics.stdev(medians) / math.sqrt(SETS)
+    return Figure(
+        name, mean, "×", (mean - _STUDENTS_T * error, mean + _STUDENTS_T * error), **target
     )
 
 

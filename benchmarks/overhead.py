@@ -1,11 +1,12 @@
 """Step time when armed, over step time alone, beside each peer."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from functools import partial
 
 from benchmarks import tfdbg_server
-from benchmarks.figures import Figure, interleave, turn_ratio
+from benchmarks.figures import SETS, Figure, interleave, set_ratio, turn_ratio
 from benchmarks.trainer import Trainer
 from tests.support.processes import Console, Lab, eventually
 
@@ -64,39 +65,47 @@ def armed_server(lab: Lab) -> tuple[str, Console]:
     return server.address, console
 
 
-def measure(case: str, lab: Lab, turns: int) -> Iterator[Figure]:
+def _one_set(case: str, variants: Iterable[str], turns: int) -> dict[str, list[float]]:
+    """Start a process for each variant, and return its step time in each turn."""
     framework, size = case.split("-")
-    target, others = CASES[case]
-    address, console = armed_server(lab)
-    variants = ["plain", "control", "armed", *(name for row in others for name in row[1:3])]
-    peer = tfdbg_server.start(lab) if framework == "graph" else ""
-    trainers = {
-        variant: Trainer(
-            lab,
-            _MODULES[framework],
-            size,
-            variant,
-            peer if variant.startswith("tfdbg") else address,
-            ranks=2 if case in _TWO_RANKS else 1,
-        )
-        for variant in dict.fromkeys(variants)
-    }
-    for trainer in trainers.values():
-        trainer.train(_WARM_STEPS)
-    contenders = {
-        variant: partial(trainer.train, max(1, round(TURN_SECONDS / trainer.train(5))))
-        for variant, trainer in trainers.items()
-    }
-    times = interleave(contenders, turns)
+    with closing(Lab()) as lab:
+        address, console = armed_server(lab)
+        trainers = {
+            variant: Trainer(
+                lab,
+                _MODULES[framework],
+                size,
+                variant,
+                tfdbg_server.start(lab) if variant.startswith("tfdbg") else address,
+                ranks=2 if case in _TWO_RANKS else 1,
+            )
+            for variant in dict.fromkeys(variants)
+        }
+        for trainer in trainers.values():
+            trainer.train(_WARM_STEPS)
+        contenders = {
+            variant: partial(trainer.train, max(1, round(TURN_SECONDS / trainer.train(5))))
+            for variant, trainer in trainers.items()
+        }
+        times = interleave(contenders, turns)
+        (job,) = console("jobs")["jobs"]
+        eventually(lambda: console("jobs")["jobs"][0]["step"] > _WARM_STEPS)
+        if job["state"] != "running" or console("findings")["findings"]:
+            raise SystemExit(f"The armed job did not simply train:\n{console('findings')}")
+    return times
 
-    (job,) = console("jobs")["jobs"]
-    eventually(lambda: console("jobs")["jobs"][0]["step"] > _WARM_STEPS)
-    if job["state"] != "running" or console("findings")["findings"]:
-        raise SystemExit(f"The armed job did not simply train:\n{console('findings')}")
-    alone = f"{statistics.median(times['plain']) * 1000:.3g} ms alone"
+
+def measure(case: str, lab: Lab, turns: int) -> Iterator[Figure]:
+    """Two processes differ by more than two turns do, so each set of turns has new ones."""
+    target, others = CASES[case]
+    peers = [name for row in others for name in row[1:3]]
+    main, each = ["plain", "control", "armed"], max(2, turns // SETS)
+    sets = [_one_set(case, main + ([] if n else peers), each) for n in range(SETS)]
+    plain, armed = ([t for times in sets for t in times[name]] for name in ("plain", "armed"))
+    alone = f"{statistics.median(plain) * 1000:.3g} ms alone"
     # A median leaves out what is done in few steps, such as a sample of the layers.
-    total = f"{sum(times['armed']) / sum(times['plain']):.2f}× over all turns"
-    yield turn_ratio(f"**{case}** ({alone}; {total})", times["armed"], times["plain"], most=target)
-    yield turn_ratio("control: plain over plain", times["control"], times["plain"])
+    total = f"{sum(armed) / sum(plain):.2f}× over all turns"
+    yield set_ratio(f"**{case}** ({alone}; {total})", sets, "armed", "plain", most=target)
+    yield set_ratio("control: plain over plain", sets, "control", "plain")
     for label, variant, baseline, most in others:
-        yield turn_ratio(label, times[variant], times[baseline], most=most)
+        yield turn_ratio(label, sets[0][variant], sets[0][baseline], most=most)

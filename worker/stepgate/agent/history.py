@@ -81,7 +81,8 @@ class StepHistory:
             with suppress(psutil.Error, OSError):
                 figures["host_memory"] = self._process.memory_info().rss / 2**20
             self._own.update(figures)
-        self._outbox.add_batch(step, batches := frame.batches())
+        if batches := frame.batches():
+            self._outbox.add_batch(step, batches)
         told.rows = None
         self._outbox.add_step(step, *times, sentinels.known_loss, figures)
         spike = None if sentinels.bad else self._spikes.add(sentinels.loss)
@@ -98,8 +99,11 @@ class StepHistory:
 
     def highest_rate(self) -> float | None:
         """Return the step's learning rate. Where we know of none, the script may have logged it."""
-        rates = [value for name, value in self.figures.items() if name.startswith("learning_rate")]
-        return max(rates, default=self._logged_rate)
+        highest = None
+        for name, value in self.figures.items():
+            if name.startswith("learning_rate") and (highest is None or value > highest):
+                highest = value
+        return self._logged_rate if highest is None else highest
 
     def step_so_far(self, frame: LiveFrame, step: int, sentinels: Sentinels) -> None:
         """At a hold inside a step, which may never end, send its figures and its rows."""

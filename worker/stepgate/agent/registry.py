@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from stepgate._uncaught import on_uncaught
-from stepgate.agent.agent import LEASE_SECONDS, Agent
+from stepgate.agent.agent import Agent
+from stepgate.agent.base import LEASE_SECONDS
 from stepgate.agent.identity import Identity, discover
 from stepgate.agent.log import warn
 from stepgate.agent.trace_agent import TracingAgent

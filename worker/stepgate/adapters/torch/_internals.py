@@ -676,6 +676,11 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor") or hasattr(tensor, "_is_flat_param")
 
 
+def shard_in(tensor: Tensor) -> Any:
+    """Return what a DTensor holds on this rank; None for any other tensor."""
+    return getattr(tensor, "_local_tensor", None)
+
+
 def is_of_fsdp1(weight: Tensor) -> bool:
     return is_flattened(weight) or "_is_flat_param" in vars(weight)
 

@@ -5,7 +5,8 @@ host in one copy, just before the update.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from stepgate.adapters.torch.tensors import blocks, local, widened
 
 MAX_QUEUED = 16_384
 """Past this many readings, they are fetched though no update has come."""
-_DOTTED_FROM, _JOINED = 2**15, 64
+_JOINED_BELOW, _JOINED = 2**13, 64
 _NORMED = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -186,21 +187,13 @@ def number(tensor: Tensor) -> Number | None:
 
 def total(tensors: Iterable[Tensor]) -> Number:
     """Return a number that is finite only if all these are; it may overflow when they all are."""
-    on_host, small, elsewhere = 0.0, list[Tensor](), list[Tensor]()
-    for tensor in tensors:
-        if _is_small_and_plain(tensor):
-            small.append(tensor)
-            continue
-        if (values := local(tensor)) is None or not (count := values.numel()):
-            continue
-        if values.dtype not in _NORMED:
-            values = widened(values)
-        if not values.is_cpu:
-            elsewhere.append(values)
-        elif count < _DOTTED_FROM or not _has_finite_norm(values):
-            on_host += abs(values.sum().item())
-    for start in range(0, len(small), _JOINED):  # A call costs more than their arithmetic.
-        on_host += abs(_internals.joined(small[start : start + _JOINED]).sum().item())
+    flat, others = _split(tensors)
+    # BLAS reads a tensor about twice as fast as `sum` does, but the squares overflow sooner.
+    squared = ((each, each.dot(each).item()) for each in flat)
+    on_host = sum([0.0 if math.isfinite(n) else abs(each.sum().item()) for each, n in squared], 0.0)
+    others = [each if each.dtype in _NORMED else widened(each) for each in others]
+    on_host += sum([abs(each.sum().item()) for each in others if each.is_cpu])
+    elsewhere = [each for each in others if not each.is_cpu]
     if not elsewhere or not math.isfinite(on_host):
         return on_host
     return Reading(norms(elsewhere).sum())
@@ -208,20 +201,48 @@ def total(tensors: Iterable[Tensor]) -> Number:
 
 def squares(tensors: Iterable[Tensor]) -> Number:
     """Return the sum of the squares of all their elements. On a device it may overflow."""
-    small, others = list[Tensor](), list[Tensor]()
-    for tensor in tensors:
-        if _is_small_and_plain(tensor):
-            small.append(tensor)
-        elif (values := local(tensor)) is not None and values.numel():
-            others.append(values)
-    on_host = sum(_host_squares(each) for each in others if each.is_cpu)
-    for start in range(0, len(small), _JOINED):
-        on_host += _host_squares(_internals.joined(small[start : start + _JOINED]))
-    if not (elsewhere := [each for each in others if not each.is_cpu]) or not math.isfinite(
-        on_host
-    ):
-        return float(on_host)
+    flat, others = _split(tensors)
+    on_host = 0.0
+    for each in flat:
+        found = each.dot(each).item()
+        on_host += _host_squares(each) if found == math.inf else found
+    if not others:
+        return on_host
+    on_host += sum([_host_squares(each) for each in others if each.is_cpu])
+    elsewhere = [each for each in others if not each.is_cpu]
+    if not elsewhere or not math.isfinite(on_host):
+        return on_host
     return Reading(each_norm(elsewhere).square().sum() + on_host)
+
+
+def _split(tensors: Iterable[Tensor]) -> tuple[Iterator[Tensor], list[Tensor]]:
+    """Return this rank's values: those in float32 on the host as vectors, and all others.
+
+    Small ones are joined, a few at a time, since a call costs more than their arithmetic.
+    """
+    small, large, others = [], [], []
+    for tensor in tensors:
+        plain = tensor if type(tensor) is Tensor else _internals.shard_in(tensor)
+        if type(plain) is Tensor and plain.is_cpu and _is_readable_float32(plain):
+            if plain.numel() < _JOINED_BELOW:
+                small.append(plain)
+                continue
+            if plain.is_contiguous():
+                large.append(plain.view(-1))
+                continue
+        if (values := local(tensor)) is not None and values.numel():
+            others.append(values)
+    groups = [small[start : start + _JOINED] for start in range(0, len(small), _JOINED)]
+    return chain(map(_internals.joined, groups), large), others
+
+
+def _is_readable_float32(plain: Tensor) -> bool:
+    if plain.dtype is not torch.float32 or plain.requires_grad or plain.is_nested:
+        return False
+    try:
+        return bool(plain.untyped_storage().nbytes())
+    except (RuntimeError, NotImplementedError):  # It is sparse, or of a transform.
+        return False
 
 
 def _host_squares(values: Tensor) -> float:
@@ -242,18 +263,6 @@ def each_norm(tensors: Sequence[Tensor]) -> Tensor:
     return norms([each if each.dtype in _NORMED else widened(each) for each in plain])
 
 
-def _is_small_and_plain(tensor: Tensor) -> bool:
-    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32
-    if not (plain and tensor.layout is torch.strided and tensor.numel() < _DOTTED_FROM):
-        return False
-    try:
-        return bool(tensor.untyped_storage().nbytes()) and not (
-            tensor.is_nested or tensor.requires_grad
-        )
-    except (RuntimeError, NotImplementedError):
-        return False
-
-
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """Return the norm of each, in one vector on the first one's device."""
     wide = any(each.dtype is torch.float64 for each in tensors)
@@ -261,16 +270,12 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([norm.to(found[0].device, non_blocking=True) for norm in found])
 
 
-def _has_finite_norm(tensor: Tensor) -> bool:
-    """BLAS reads a large tensor about twice as fast as `sum` does. False proves nothing."""
-    if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
-        return False
-    return math.isfinite((flat := tensor.view(-1)).dot(flat).item())
-
-
 def has_arrived(value: Number | None) -> bool:
     return not isinstance(value, Reading) or value.arrived is not None
 
 
 def all_finite(values: Iterable[Number | None]) -> bool:
-    return all(value is None or math.isfinite(value) for value in values)
+    for value in values:  # noqa: SIM110 (Each step calls this, and a generator is slower.)
+        if value is not None and not math.isfinite(value):
+            return False
+    return True

@@ -1,8 +1,7 @@
 """See torch functions and kernels, and leave the user's modes, warnings and stacks alone."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -85,17 +84,25 @@ def _pop_dispatch_modes() -> list[Any]:
     return [_internals.pop_dispatch_mode() for _ in range(_internals.dispatch_modes_on())][::-1]
 
 
-@contextmanager
-def without_modes(*, kernels: bool = False) -> Iterator[None]:
+class without_modes:
     """Set aside every function mode, for work of ours in the middle of the user's."""
-    modes, others = _pop_all(), _pop_dispatch_modes() if kernels else []
-    try:
-        yield
-    finally:
-        _pop_all()  # Work that was cut short may have left one on.
-        for mode in modes:
+
+    __slots__ = ("_kernels", "_modes", "_others")
+
+    def __init__(self, *, kernels: bool = False) -> None:
+        self._kernels = kernels
+
+    def __enter__(self) -> None:
+        self._modes = _pop_all() if function_modes_on() else ()
+        on_kernels = self._kernels and _internals.dispatch_modes_on()
+        self._others = _pop_dispatch_modes() if on_kernels else ()
+
+    def __exit__(self, *error: object) -> None:
+        if function_modes_on():  # Work that was cut short may have left one on.
+            _pop_all()
+        for mode in self._modes:
             push_function_mode(mode)
-        for mode in others:
+        for mode in self._others:
             _internals.push_dispatch_mode(mode)
 
 

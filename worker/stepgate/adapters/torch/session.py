@@ -531,6 +531,10 @@ class TorchSession(Attachment):
     # Updates.
 
     @contained
+    def norm_taken(self, tensors: list[Tensor], norm: Tensor) -> None:
+        self.frame.gradients.norm_taken(self.frame.trained, tensors, norm)
+
+    @contained
     def before_clip(self, by: str, limit: Any, weights: Any, caller: FrameType) -> None:
         """`by` is "norm" or "value". `weights` may be an iterator, which must not be read."""
         if self.agent is None or self.machine.phase not in (Phase.GRADIENTS, Phase.READY):

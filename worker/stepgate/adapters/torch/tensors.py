@@ -47,7 +47,7 @@ def tensors_in(value: Any, depth: int = MAX_DEPTH) -> Iterator[Tensor]:
 
 def rebuilt(value: Any, change: Callable[[Any], Any], depth: int = MAX_DEPTH) -> Any:
     """Return a copy of a value's containers, with `change` applied to all else in them."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is Tensor or not depth:
         return change(value)
     if isinstance(value, list | tuple | dict) and len(value) > MAX_ITEMS:
@@ -80,7 +80,8 @@ def _rebuilt_record(record: Any, change: Callable[[Any], Any], depth: int) -> An
         changed |= (new := change(value)) is not value
         return new
 
-    kind, own = type(record), getattr(record, "__dict__", None)
+    kind: Any = type(record)
+    own = getattr(record, "__dict__", None)
     base: Any = next((each for each in (OrderedDict, dict) if isinstance(record, each)), None)
     fields = {} if own is None or own is record else dict(own)
     for name in (*getattr(kind, "__dataclass_fields__", ()), "default_factory"):

@@ -86,9 +86,10 @@ class Tape:
             of_model=kind is EntryKind.MODEL, has_peers=self._call_sites.has_peers
         )
         entry = Entry(self._count, kind, target, site := site_of(caller), settings, state)
-        entry.args = tuple([self._note(arg, entry, wrote) for arg in args])
-        if kwargs:
-            entry.kwargs = {key: self._note(arg, entry, wrote) for key, arg in kwargs.items()}
+        note = self._note
+        entry.args = tuple([a if type(a) in _SCALARS else note(a, entry, wrote) for a in args])
+        for key, arg in kwargs.items():
+            entry.kwargs[key] = arg if type(arg) in _SCALARS else note(arg, entry, wrote)
         if entry.noted and kind is not EntryKind.RECEIVE:
             entry.names = self._call_sites.names(site[0], (args, kwargs), len(entry.noted), caller)
         self.entries[entry.number] = entry
@@ -161,8 +162,6 @@ class Tape:
 
     def _note(self, value: Any, entry: Entry, wrote: bool) -> Any:
         if type(value) is not Tensor:
-            if type(value) in _SCALARS:
-                return value
             if type(value) is tuple and len(value) == 1 and type(value[0]) is Tensor:
                 return (self._note(value[0], entry, wrote),)
             if not isinstance(value, Tensor):
@@ -174,7 +173,7 @@ class Tape:
         return self._note(value, entry, wrote) if isinstance(value, Tensor) else value
 
     def _stand_in(self, tensor: Tensor, entry: Entry, wrote: bool) -> Any:
-        slot, history = self.made(tensor), tensor.grad_fn
+        slot, history = self.made(tensor) if id(tensor) in self._slots else None, tensor.grad_fn
         if slot is None and history is None and type(tensor) is not Tensor:
             awaited = _internals.awaited_in(tensor)
             if awaited is not None and (filled := self.made(awaited)) is not None:

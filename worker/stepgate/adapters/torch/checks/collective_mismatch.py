@@ -6,11 +6,12 @@ import ast
 import linecache
 import os
 import zlib
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
@@ -41,6 +42,14 @@ _LIBRARIES = tuple(
 )
 
 
+@dataclass(slots=True)
+class _Counts:
+    group: int
+    """A hash of the name of the group and its backend."""
+    logged: int = 0
+    sends: int = 0
+
+
 class CollectiveCalls:
     """Places are counted here, and checked against the backend's own count.
 
@@ -48,32 +57,41 @@ class CollectiveCalls:
     """
 
     def __init__(self) -> None:
-        self._logged, self._sends = Counter[Any](), Counter[Any]()
+        self._counts: dict[str, _Counts] = {}
+        self._of_groups: WeakKeyDictionary[Any, dict[type, _Counts]] = WeakKeyDictionary()
         self._known: dict[Any, CollectiveCall] = {}
 
     def begin(self, agent: Agent, what: Collective, args: Args, caller: FrameType) -> None:
-        first = next(iter(what.sent or what.filled), None)
+        first = (what.sent or what.filled or [None])[0]
         if (backend := _internals.backend_for(what.group, first)) is None:
             return
-        lowest = min(_internals.members_of(what.group), default=0)
-        name = f"{what.group.group_name}:{type(backend).__name__}:{lowest}"
+        counts = self._counts_of(what.group, type(backend))
         if what.kind in POINT_TO_POINT:
-            # NCCL counts them apart.
-            self._sends[name] += isinstance(backend, dist.ProcessGroupGloo)
+            counts.sends += isinstance(backend, dist.ProcessGroupGloo)  # NCCL counts them apart.
             return
-        place, site = self._logged[name], site_of(caller, MAX_FRAMES)
-        self._logged[name] += 1
-        payload, layer = _payload(what, args), _layer(caller, site)
-        key = what.kind, payload, layer, *[(id(code), at) for code, at in site]
+        place, counts.logged = counts.logged, counts.logged + 1
+        path, layer = _path_to(caller)
+        payload = _payload(what, args)
+        key = what.kind, payload, layer, path
         if (call := self._known.get(key)) is None:
             if len(self._known) >= MAX_KNOWN:
                 self._known.clear()
+            site = site_of(caller, MAX_FRAMES)
             call = self._known[key] = _described(what.kind, payload, layer, site)
         log = agent.collective_log
         if call.id not in log.described:
             log.describe(call)
-        unseen = _internals.sequence_of(backend) - place - self._sends[name]
-        log.add((call.id, zlib.crc32(name.encode()), place, unseen, agent.step))
+        unseen = _internals.sequence_of(backend) - place - counts.sends
+        log.add((call.id, counts.group, place, unseen, agent.step))
+
+    def _counts_of(self, group: Any, backend: type) -> _Counts:
+        known = self._of_groups.setdefault(group, {})
+        if (found := known.get(backend)) is None:
+            lowest = min(_internals.members_of(group), default=0)
+            name = f"{group.group_name}:{backend.__name__}:{lowest}"
+            found = self._counts.setdefault(name, _Counts(zlib.crc32(name.encode())))
+            known[backend] = found
+        return found
 
 
 def _payload(what: Collective, args: Args) -> str:
@@ -91,16 +109,19 @@ def _payload(what: Collective, args: Args) -> str:
     return words if root is None else f"{words} with root {root}"
 
 
-def _layer(frame: FrameType | None, site: Site) -> str:
-    for code, _ in site:
+def _path_to(frame: FrameType | None) -> tuple[tuple[int, ...], str]:
+    """Return what tells one stack from another, and the part of a sharded model that it is in."""
+    path: list[int] = []
+    layer, units = "", _internals.SHARDING_UNITS
+    for _ in range(MAX_FRAMES):
         if frame is None:
             break
-        if code.co_name in _internals.SHARDING_UNITS and (
-            unit := _internals.sharding_unit(frame.f_locals.get("self"))
-        ):
-            return unit
+        code = frame.f_code
+        path += id(code), frame.f_lasti
+        if not layer and code.co_name in units:
+            layer = _internals.sharding_unit(frame.f_locals.get("self"))
         frame = frame.f_back
-    return ""
+    return tuple(path), layer
 
 
 def _described(kind: str, payload: str, layer: str, site: Site) -> CollectiveCall:

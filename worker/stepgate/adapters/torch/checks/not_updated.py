@@ -169,7 +169,7 @@ class IdleWeights:
         self._has_orphans |= _ORPHANED in found
         if self._has_orphans:  # The optimizer holds what those replaced.
             found.pop(_UNREACHED, None)
-        if self._replacements and found.pop(_UNREACHED, None):
+        if self._replacements and found.pop(_UNREACHED, []):
             found[_BEFORE_SHARDING] = self._replacements
         for cause, names in found.items():
             yield _observation(names, *cause)

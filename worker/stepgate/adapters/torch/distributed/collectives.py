@@ -45,11 +45,11 @@ def kind_of(name: str) -> str | None:
 
 def of_method(kind: str, group: Any, args: Args, kwargs: Kwargs) -> Collective:
     given = [*args, *kwargs.values(), None, None]
-    first, second = list(tensors_in(given[0])), list(tensors_in(given[1]))
+    first, second = ([t] if type(t) is Tensor else list(tensors_in(t)) for t in given[:2])
     if kind in _OUTPUT_THEN_INPUT:
         return Collective(kind, group, second, first)
     if kind in ("send", "barrier"):
-        return Collective(kind, group, first * (kind == "send"), [])
+        return Collective(kind, group, first if kind == "send" else [], [])
     if kind in ("recv", "broadcast"):
         root: Any = getattr(given[1], "rootRank", given[1])
         if kind == "recv" or root != group.rank():
@@ -86,5 +86,5 @@ def of_kernel(kernel: Any, place: int, args: Args, kwargs: Kwargs) -> Collective
         return of_method(kind, group, rest[:1] if "any_source" in kernel.__name__ else rest, {})
     given = list(tensors_in(args))
     in_place = kernel.__name__.partition(".")[0].endswith("_") or kind == "recv"
-    filled = list(tensors_in(kwargs.get("out"))) + given * in_place
-    return Collective(kind, group, given * (kind != "recv"), filled)
+    filled = list(tensors_in(kwargs.get("out"))) + (given if in_place else [])
+    return Collective(kind, group, [] if kind == "recv" else given, filled)

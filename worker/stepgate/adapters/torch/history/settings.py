@@ -62,6 +62,10 @@ class OptimizerNames:
 
     def rate_numbers(self) -> dict[str, Number]:
         """A rate that is a tensor may be on a device, so call this before the step's sync."""
+        known = self._optimizers.all()
+        groups = vars(known[0]).get("param_groups", []) if len(known) == 1 else []
+        if len(groups) == 1 and type(only := groups[0].get("lr")) is float:
+            return {RATE: only}
         values = ((name, rate.value) for name, rate in list(self.rates().items())[:MAX_RATES])
         return {n: (number(v) or 0.0) if isinstance(v, Tensor) else float(v) for n, v in values}
 

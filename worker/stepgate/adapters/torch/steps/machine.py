@@ -74,6 +74,9 @@ _ENDS_WRITES = {
     Event.BACKWARD: Action.END_STEP_LATE,
 }
 _NEEDS_A_RUN = frozenset({Event.RECEIVE, Event.BACKWARD, Event.UPDATE, Event.ENTER, Event.OPS})
+_STATELESS = frozenset({Event.MODEL, Event.OPS, Event.BACKWARD, Event.BACKWARD_DONE})
+"""What these do depends only on the run and the phase, so it is worked out once for each."""
+_TRANSITIONS: dict[tuple[Event, Run, Phase], tuple[list[Action], Run, Phase]] = {}
 
 
 class StepMachine:
@@ -95,7 +98,13 @@ class StepMachine:
 
     def on(self, event: Event, optimizer: int = 0, *, apart: bool = False) -> list[Action]:
         """Return what to do. An optimizer is `apart` if it shares no weight with those expected."""
-        actions: list[Action] = []
+        if event in _STATELESS and self.phase is not Phase.WRITING:
+            key = event, self.run, self.phase
+            if (known := _TRANSITIONS.get(key)) is None:
+                known = _TRANSITIONS[key] = self._runs(event), self.run, _PHASES.get(event, key[2])
+            actions, self.run, self.phase = known
+            return actions
+        actions = []
         if self.phase is Phase.WRITING and event in _ENDS_WRITES:
             self.phase = Phase.READY
             self._updated.add(0)
