@@ -200,3 +200,14 @@ def test_a_statement_that_never_ends_is_stopped(monkeypatch):
 
     with pytest.raises(StepgateError, match="was stopped"):
         statements.run_statement("while True: pass", sys._getframe())
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [(list(range(12)), str(list(range(12)))), (np.array([[1, 2], [3, 4]]), "[[1, 2], [3, 4]]")],
+)
+def test_a_few_numbers_that_are_asked_for_by_name_are_shown_on_one_line(value, words):
+    description = Description(Readable.ALL)
+    description.add("", value, 3, whole=True)
+    (line,) = description.lines
+    assert line.value.endswith(words)

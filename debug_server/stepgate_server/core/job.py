@@ -429,12 +429,12 @@ class Job:
         stop = worker.own_stop
         at_fault = stop is not None and stop.reason == pb.REASON_FAULT
         report = worker.reports.get(stop.finding) if stop else None
-        own = (f for f in self.findings if f.HasField("rank") and f.rank == worker.rank)
+        own = [f for f in self.findings if f.HasField("rank") and f.rank == worker.rank]
         blamed = report is not None and any(f.id == report.id for f in own)
         return (
             worker.state is State.HELD,
             stop.reason if stop else 0,
-            at_fault and blamed,
+            (at_fault and blamed) or (self.hung and any(f.step >= self.step for f in own)),
             worker.rank == self.focus and self._commanded,
             -worker.rank,
         )

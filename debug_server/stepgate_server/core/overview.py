@@ -54,7 +54,7 @@ def _unseen(job: Job) -> list[str]:
         elif reason := worker.status.switched_off:
             step = worker.status.position.step
             ranks[f"went undebugged from step {step:,}: {reason}"].append(rank)
-        elif worker.state is State.LOST and not worker.status.HasField("death"):
+        elif worker.state is State.LOST and not (job.aborted or worker.status.HasField("death")):
             ranks["went silent, so any later step is unseen"].append(rank)
         elif not worker.live and not worker.steps_done and job.steps_seen:
             ranks["made no step that was seen"].append(rank)

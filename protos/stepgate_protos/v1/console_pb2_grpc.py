@@ -42,7 +42,7 @@ class ConsoleServiceServicer(object):
     """
 
     def Execute(self, request, context):
-        """Runs one command line. A move returns at the next stop; cancelling the call leaves the job
+        """Runs one command line. One that resumes returns at the next stop; cancelling leaves the job
         running. A command that fails is no RPC error: see ExecuteResponse.error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -40,7 +40,7 @@ class Activity:
     line_frame: FrameType | None = None
     """The frame on whose line it is held."""
     lines_changed: bool = False
-    """Whether the next run must see to the tracing of lines, or to what a look at a frame left."""
+    """Whether the next run must see to the tracing of lines, or to what reading a frame left."""
     interrupted: bool = False
     switched_off: str = ""
     starting: bool = True

@@ -294,7 +294,7 @@ async def wait(call: Call) -> list[Block]:
     return report(call, call.job())
 
 
-@command("detach", "execution", examples=["detach"], needs=[Capability.MOVE])
+@command("detach", "execution", examples=["detach"])
 async def detach(call: Call) -> list[Block]:
     """Clear every breakpoint and watch, and let the job run to its end.
 

@@ -183,4 +183,6 @@ def layers_table(worker: Worker, step: int, shown: Collection[RankedLayer]) -> B
 def _in_short(moved: Row | None) -> str | None:
     if moved is None:
         return None
-    return f"{moved['figure'].replace('_', ' ')} x{moved['value'] / moved['usual']:.3g}"
+    factor = moved["value"] / moved["usual"]
+    change = f"x{factor:.3g}" if math.isfinite(factor) else f"is {factor:g}"
+    return f"{moved['figure'].replace('_', ' ')} {change}"

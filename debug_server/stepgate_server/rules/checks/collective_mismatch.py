@@ -7,7 +7,7 @@ import posixpath
 from dataclasses import dataclass
 
 from stepgate_common.wording import name_ranks
-from stepgate_protos.v1.finding_pb2 import Finding
+from stepgate_protos.v1.finding_pb2 import Finding, Location
 from stepgate_protos.v1.worker_pb2 import CollectiveCall
 from stepgate_server.rules.collectives import MAX_CALLS, Pairs, Side, latest
 from stepgate_server.rules.facts import Facts
@@ -21,6 +21,8 @@ KIND = Kind(
     order=5,
     explains=lambda job, cause, effect: True,
 )
+SOON_AFTER = 8
+"""Ranks that begin different kinds within this many collectives were put out of step by it."""
 _OF_LAYERS = (
     "Under FSDP every rank must call the same modules in the same order. Call a module that a "
     "batch does not need on a dummy input, and multiply its result by 0."
@@ -28,10 +30,8 @@ _OF_LAYERS = (
 _OF_TENSORS = (
     "Give the collective a tensor of the same size and dtype, and the same root, on every rank."
 )
-_OF_PATHS = (
-    "Have every rank make the same reductions in the same order. If these two are meant to meet, "
-    "give --ignore collective_mismatch."
-)
+_SAME_ORDER = "Have every rank make the same reductions in the same order."
+_OF_PATHS = f"{_SAME_ORDER} If these two are meant to meet, give --ignore collective_mismatch."
 
 
 @dataclass
@@ -74,7 +74,11 @@ class Mismatches:
             each.is_seconded |= self._is_seconded(each)
         self._other_lines = latest(self._other_lines, MAX_CALLS)
         shown = self._found.get(True) or self._found.get(False)
-        return [_describe(shown)] if shown else []
+        if shown is None:
+            return []
+        group, place = shown.where
+        parted = place < self._parted.get(group, 0) <= place + SOON_AFTER
+        return [_describe(shown, parted=parted)]
 
     def _note(self, new: _Mismatch) -> None:
         known = self._found.setdefault(new.is_certain, new)
@@ -107,7 +111,7 @@ def _are_unlike(one: CollectiveCall, other: CollectiveCall) -> bool:
 
 
 def _odd_one(mismatch: _Mismatch) -> Side | None:
-    """Return the rank that is alone against all others, or of two, the one that left its habit."""
+    """Return the rank that is alone against all others, or of two, the one whose call is new."""
     first, (other, *rest) = mismatch.first, mismatch.others.values()
     if mismatch.is_seconded:
         return None if rest else other
@@ -120,7 +124,7 @@ def _odd_one(mismatch: _Mismatch) -> Side | None:
     return other if first.is_usual else first
 
 
-def _describe(mismatch: _Mismatch) -> Finding:
+def _describe(mismatch: _Mismatch, *, parted: bool) -> Finding:
     first, others, odd = mismatch.first, list(mismatch.others.values()), _odd_one(mismatch)
     shown = odd or min(first, others[0], key=lambda side: (side.is_usual, side.rank))
     peer = first if shown is not first else others[0]
@@ -135,13 +139,22 @@ def _describe(mismatch: _Mismatch) -> Finding:
     for side in (shown, peer):
         finding.stacks.add(ranks=[side.rank], calling=side.call.kind, frames=side.call.frames)
     if shown.call.frames:
-        finding.location.CopyFrom(shown.call.frames[0])
+        finding.location.CopyFrom(_first_difference(shown.call, peer.call))
     of_layers = shown.call.layer != peer.call.layer
     finding.fix = _OF_LAYERS if of_layers else _OF_TENSORS if mismatch.is_certain else _OF_PATHS
-    if not mismatch.is_certain:
+    if parted and not mismatch.is_certain:
+        finding.message += " From there on the ranks are out of step."
+        finding.fix = _SAME_ORDER
+    elif not mismatch.is_certain:
         finding.warning = True
         finding.message += " They are reached by different paths, so they may reduce unlike things."
     return finding
+
+
+def _first_difference(own: CollectiveCall, other: CollectiveCall) -> Location:
+    """Two calls of one helper differ only in where the helper is called from."""
+    pairs = zip(own.frames, other.frames, strict=False)
+    return next((a for a, b in pairs if (a.file, a.line) != (b.file, b.line)), own.frames[0])
 
 
 def _words(call: CollectiveCall) -> str:

@@ -17,7 +17,7 @@ _PHASES = {"input": 0, "forward": 1, "backward": 2}
 
 
 def _explains(job: Job, cause: Finding, effect: Finding) -> bool:
-    worker = job.workers.get(effect.rank)
+    worker = job.workers.get(effect.rank) if effect.HasField("rank") else None
     spoiled = worker is not None and not all(map(math.isfinite, worker.history.losses[-1:]))
     return effect.kind == "replica_divergence" or spoiled or effect.step <= cause.step + NEAR_STEPS
 

@@ -50,13 +50,15 @@ class Description:
         self._open: list[Any] = []
 
     def add(self, name: str, value: Any, levels: int, *, whole: bool = False) -> None:
-        """Describe a value, and `levels` of what it holds. A `whole` string is cut much later."""
+        """Describe a value, and `levels` of what it holds. A `whole` one is shown more fully."""
         line = ShownValue(depth=len(self._open), name=_safe(name))
         self.lines.append(line)
         if (library := library_of(value)) is not None:
-            line.value, line.bad = self._tensor(library, value)
+            line.value, line.bad = self._tensor(library, value, _INLINE if whole else 0)
         elif any(value is outer for outer in self._open):
             line.value = f"{type_name(value)}, which holds itself"
+        elif whole and (numbers := _numbers(value)):
+            line.value = numbers
         elif (short := _short(value, MAX_WHOLE_TEXT if whole else MAX_TEXT)) is not None:
             line.value, line.bad = _safe(short), is_number(value) and short[-3:] in ("nan", "inf")
         else:
@@ -78,7 +80,8 @@ class Description:
         if count > 0:
             self.lines.append(ShownValue(depth=len(self._open), name=f"and {count:,} more"))
 
-    def _tensor(self, library: ArrayLibrary, value: Any) -> tuple[str, bool]:
+    def _tensor(self, library: ArrayLibrary, value: Any, listed: int) -> tuple[str, bool]:
+        """One with up to `listed` elements is shown by them."""
         form = library.form(value)
         words, bad = "", False
         try:
@@ -90,6 +93,9 @@ class Description:
                 self._tensors.check(value)
                 stats = library.summary(value)
                 words, bad = f" {value_words(stats)}", is_bad(stats)
+                if 1 < form.size <= listed and not form.note:
+                    elements = np.array2string(library.values(value), separator=", ")
+                    words = " " + " ".join(elements.split())
                 if self._exact:
                     mark = fingerprint_of(library.values(value)).encode()
                     self.fingerprint = zlib.crc32(mark, self.fingerprint)
@@ -100,6 +106,14 @@ class Description:
 
 def _safe(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+def _numbers(value: Any) -> str:
+    """Return a list of plain numbers, such as token ids, on one line; "" for anything else."""
+    if type(value) is not list or not _INLINE < len(value) <= MAX_CHILDREN:
+        return ""
+    plain = all(type(e) is float or (type(e) is int and e.bit_length() < 64) for e in value)
+    return repr(value) if plain else ""
 
 
 def _short(value: Any, limit: int, levels: int = 1) -> str | None:

@@ -94,7 +94,7 @@ class LineStops:
             self._wanted, self._in_code, self._activity.lines_changed = wanted, {}, True
 
     def leave(self, stop: pb.Stop) -> pb.Stop | None:
-        """A hold has ended. Begin the move that ended it, if that is one by lines from here."""
+        """A hold has ended. Begin stepping by lines, if that is what ended it."""
         goal, move = self._goal, self._goal.line_move
         here = (move.start.file, move.start.line) == (stop.location.file, stop.location.line)
         if goal.HasField("line_move") and here and goal.id != self._begun:
@@ -114,7 +114,7 @@ class LineStops:
             if isinstance(frame.f_trace, _FrameTracer):
                 frame.f_trace = None
             if is_user_file(frame.f_code.co_filename):
-                locals_of(frame)  # It empties the copy that a look has left.
+                locals_of(frame)  # It empties the copy that reading it has left.
         return None
 
     def _trace(self) -> pb.Stop | None:

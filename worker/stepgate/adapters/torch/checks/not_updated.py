@@ -39,7 +39,7 @@ _UNREACHED = (
     "zero_grad() between backward() and step().",
 )
 _BEFORE_SHARDING = (
-    "sharded after the optimizer was made, so it holds the old parameters in place of",
+    "gradients, but the optimizer was made before the model was sharded, so it does not hold",
     "Make the optimizer after fully_shard() or parallelize_module(), from model.parameters().",
 )
 _NO_RATE = (
