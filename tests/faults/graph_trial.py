@@ -9,15 +9,17 @@ from tests.faults.trial import HANG_SECONDS, OUTAGES, Trial
 from tests.support.processes import eventually
 
 _AGENT, _ADAPTER = "stepgate.agent.", "stepgate.adapters.graph.observer."
+_CONTROL = "stepgate_common.control."
 # Something that each of the agent's entry points calls, on the training and the link threads.
 HOOKS = [
     f"{_ADAPTER}GraphFrame",
     f"{_ADAPTER}_loss",
-    f"{_AGENT}agent.OpTriggers.hit",
-    f"{_AGENT}agent.OpTriggers.serves",
-    f"{_AGENT}agent.Progress.after_run",
-    f"{_AGENT}agent._filter_stop",
-    f"{_AGENT}agent.Inspector.answer",
+    f"{_CONTROL}triggers.OpTriggers.hits",
+    f"{_CONTROL}triggers.OpTriggers.serves",
+    f"{_CONTROL}triggers.Progress.after_run",
+    f"{_CONTROL}stops.StopDecider.after_filter",
+    f"{_AGENT}base.Inspector.answer",
+    f"{_AGENT}history.StepHistory.before_update",
     f"{_AGENT}gate.Gate.reach",
     f"{_AGENT}gate.Gate.enter",
     f"{_AGENT}gate.Gate.post",

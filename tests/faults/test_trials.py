@@ -1,8 +1,10 @@
 """The fault suite. `make test-faults` runs all its trials; -k 'long and 137' runs one again."""
 
+import pkgutil
+
 import pytest
 
-from tests.faults.graph_trial import GraphTrial
+from tests.faults.graph_trial import HOOKS, GraphTrial
 from tests.faults.torch_trial import TorchTrial
 from tests.faults.trial import OUTAGES, Rig
 
@@ -30,6 +32,11 @@ def test_a_trial_notices_weights_that_differ(rig, kind):
     with pytest.raises(AssertionError, match="other weights"):
         trial.finish()
     trial.lab.close()
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_each_hook_that_the_long_trials_break_exists(hook):
+    assert callable(pkgutil.resolve_name(hook))
 
 
 @trials(GraphTrial, range(len(GraphTrial.FAULTS)))

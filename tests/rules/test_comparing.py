@@ -64,7 +64,7 @@ def test_a_hang_stops_a_move_and_stacks_show_it(lab, address, console):
         console("wait")
         result = console("continue")
         [finding] = result["findings"]
-        assert result["stop"]["state"] == "hung"
+        assert (result["stop"]["state"], result["stop"]["rank"]) == ("hung", 1)
         assert (finding["kind"], finding["rank"], finding["step"]) == ("hang", 1, 3)
         assert finding["source"] == "stuck.wait(DEADLINE)"
         first = console("stacks")["stacks"][0]

@@ -113,7 +113,7 @@ def _numbers(value: Any) -> str:
     if type(value) is not list or not _INLINE < len(value) <= MAX_CHILDREN:
         return ""
     plain = all(type(e) is float or (type(e) is int and e.bit_length() < 64) for e in value)
-    return repr(value) if plain else ""
+    return f"list of {len(value)}: {value}" if plain else ""
 
 
 def _short(value: Any, limit: int, levels: int = 1) -> str | None:
