@@ -356,7 +356,7 @@ class Collective(_message.Message):
     def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., inside: bool = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stop(_message.Message):
-    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating", "loss", "goal")
+    __slots__ = ("number", "place", "reason", "detail", "op", "location", "breakpoint", "finding", "filters", "updating", "loss", "goal", "batch")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -369,6 +369,7 @@ class Stop(_message.Message):
     UPDATING_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     number: int
     place: Place
     reason: Reason
@@ -381,7 +382,8 @@ class Stop(_message.Message):
     updating: bool
     loss: float
     goal: int
-    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ..., loss: _Optional[float] = ..., goal: _Optional[int] = ...) -> None: ...
+    batch: _history_pb2.Batch
+    def __init__(self, number: _Optional[int] = ..., place: _Optional[_Union[Place, str]] = ..., reason: _Optional[_Union[Reason, str]] = ..., detail: _Optional[str] = ..., op: _Optional[str] = ..., location: _Optional[_Union[_finding_pb2.Location, _Mapping]] = ..., breakpoint: _Optional[int] = ..., finding: _Optional[int] = ..., filters: _Optional[_Iterable[str]] = ..., updating: bool = ..., loss: _Optional[float] = ..., goal: _Optional[int] = ..., batch: _Optional[_Union[_history_pb2.Batch, _Mapping]] = ...) -> None: ...
 
 class Summary(_message.Message):
     __slots__ = ("steps", "seconds", "load_seconds", "losses", "watched", "samples", "nan_steps", "curves", "batches", "layers", "collectives")

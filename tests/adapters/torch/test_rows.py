@@ -97,3 +97,25 @@ def test_a_spike_in_a_language_model_names_its_row(watched, how):
 def test_no_checkpoint_is_run_again_for_the_shares(watched):
     job, console = watched("rows.checkpointed_loss")
     assert job.finish() == "100\n" and only(console, "warnings")["whole_batch"]
+
+
+@pytest.mark.parametrize("how", ["plain", "told"])
+def test_at_an_op_the_rows_are_those_of_the_step_in_progress(held, how):
+    _, console = held("rows.a_zero", how)
+    console("break if inf")
+    step = console("continue")["stop"]["step"]
+    listed = console("batch")["rows"]
+    assert len(listed) == 8 and {row["step"] for row in listed} == {step}
+    assert 41 in [row["row"] for row in listed]
+    assert console("why")["findings"] == []
+
+
+def test_at_a_nan_in_a_validation_the_rows_and_the_cause_are_its_own(held, line):
+    _, console = held("rows.validated")
+    console("break if nan")
+    console("continue")
+    assert [row["row"] for row in console("batch")["rows"]] == list(range(40, 48))
+    assert "trains nothing" in str(console("batch"))
+    (found,) = console("why")["findings"]
+    assert (found["kind"], found["line"]) == ("non_finite", line("rows.root"))
+    assert len(console("batch step 0")["rows"]) == 4

@@ -78,6 +78,10 @@ def test_a_replay_undoes_what_a_hook_did_and_not_what_a_signals_handler_did(watc
     assert only(console)["evidence"] == "replayed"
 
 
+def test_a_replay_copies_arrays_within_a_budget_and_the_smallest_first(start):
+    assert start("traps.holds_arrays").finish() == "1 0\n"
+
+
 def test_what_was_computed_out_of_sight_is_where_the_trail_ends(watched):
     found = only(watched("traps.computes_on_another_thread")[1])
     assert (found["step"], found["op"], found["phase"]) == (5, None, None)

@@ -22,6 +22,7 @@ from stepgate.agent.interface import (
 )
 from stepgate.agent.link import dial_as_worker
 from stepgate.agent.log import warn
+from stepgate.agent.outbox import batch_to_proto
 from stepgate.agent.protocol import WorkerProtocol
 from stepgate.agent.reporter import FaultReporter
 from stepgate.agent.sampler import Sampler
@@ -267,11 +268,13 @@ class AgentBase:
                 self.history.flush(self.step)
             if stop.place == pb.PLACE_UPDATE:
                 self.history.step_so_far(frame, self.step, self._sentinels)
+            if stop.place in (pb.PLACE_OP, pb.PLACE_LINE) and (batches := frame.batches_in_use()):
+                stop.batch.CopyFrom(batch_to_proto(self.step, batches))
             stop.filters.extend(self.filters)
             stop.updating = self._updating
             self._protocol.hold(stop, inspector or self._reporter.inspect(frame))
             while again := self._lines.leave(stop):
-                again.MergeFrom(pb.Stop(place=stop.place, location=stop.location))
+                again.MergeFrom(pb.Stop(place=stop.place, location=stop.location, batch=stop.batch))
                 self._protocol.hold(again, self._reporter.inspect(frame))
             if self._timeouts.groups is not None:
                 self._after_hold()

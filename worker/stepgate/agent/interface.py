@@ -227,6 +227,10 @@ class LiveFrame(Frame):
         rows = as_rows(told.rows()) if callable(told.rows) else told.rows
         return () if rows is None else [MicroBatch(rows)]
 
+    def batches_in_use(self) -> Sequence[MicroBatch]:
+        """Return those of the step so far, or that of an evaluation which is under way."""
+        return self.batches()
+
     def failed_rows(self, error: BaseException) -> Sequence[MicroBatch]:
         """Return the rows that an error came from: as few as the evidence allows, or none."""
         return self.batches()

@@ -13,7 +13,7 @@ from stepgate_common.findings import least_needed
 from stepgate_common.history.rows import rows_to_proto
 from stepgate_common.transport.bounds import MAX_FINDING_BYTES, cut_to
 from stepgate_protos.v1.finding_pb2 import Finding
-from stepgate_protos.v1.history_pb2 import LayerSample
+from stepgate_protos.v1.history_pb2 import Batch, LayerSample
 from stepgate_protos.v1.inspect_pb2 import Answer
 from stepgate_protos.v1.worker_pb2 import LinkRequest, Sample, Summary, Watched
 
@@ -145,16 +145,19 @@ def _add_curves(summary: Summary, points: Iterable[tuple[int, Mapping[str, float
         summary.curves.add(name=name, steps=list(values), values=list(values.values()))
 
 
+def batch_to_proto(step: int, parts: Sequence[MicroBatch]) -> Batch:
+    batch, limit = Batch(step=step), max(4, MAX_ROWS_IN_A_STEP // len(parts))
+    for part in parts[:MAX_ROWS_IN_A_STEP]:
+        rows = None if part.rows is None else rows_to_proto(part.rows, limit)
+        shares = part.shares[: len(rows.indices or rows.names)] if rows and part.shares else None
+        batch.micro_batches.add(rows=rows, loss=part.loss, shares=shares)
+    return batch
+
+
 def _add_batches(summary: Summary, batches: list[tuple[int, Sequence[MicroBatch]]]) -> None:
     room = MAX_BATCH_BYTES
     for step, parts in batches:
-        batch, limit = summary.batches.add(step=step), max(4, MAX_ROWS_IN_A_STEP // len(parts))
-        for part in parts[:MAX_ROWS_IN_A_STEP]:
-            rows = None if part.rows is None else rows_to_proto(part.rows, limit)
-            shares = (
-                part.shares[: len(rows.indices or rows.names)] if rows and part.shares else None
-            )
-            batch.micro_batches.add(rows=rows, loss=part.loss, shares=shares)
+        summary.batches.append(batch := batch_to_proto(step, parts))
         if (room := room - batch.ByteSize()) < 0:
             return
 

@@ -23,7 +23,7 @@ def describe_stack(activity: Activity, query: StacksQuery) -> Stacks:
                 stacks.calling = ""  # What holds a rank is our call, and not the script's.
             # A decorator's wrapper says less than the function that it wraps.
             elif not (module.startswith("stepgate") or is_ours(code)) and "<locals>" not in name:
-                stacks.calling = f"{module}.{name}"
+                stacks.calling = f"{module}.{name.replace('._wrapped_call_impl', '.__call__')}"
     if activity.loader is not None and (loader := activity.loader()) is not None:
         stacks.loading = True
         if loader.process:

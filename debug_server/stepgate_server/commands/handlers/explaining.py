@@ -11,6 +11,7 @@ from stepgate_common.inspection.trace import is_bad
 from stepgate_protos.v1.console_pb2 import BLOCK_KIND_SERIES
 from stepgate_protos.v1.finding_pb2 import Finding
 from stepgate_protos.v1.inspect_pb2 import Query, TraceQuery
+from stepgate_protos.v1.worker_pb2 import PLACE_OP
 from stepgate_server.commands import views
 from stepgate_server.commands.blocks import Block, Row, block, plural, record, some_of, text, tree
 from stepgate_server.commands.call import Call
@@ -57,13 +58,25 @@ async def why(call: Call) -> list[Block]:
     if node.why_not:
         about = {"op": node.name, "made_at": views.made_where(node.stack), "reason": node.why_not}
         return [record("not_run", about, f"{node.name} has no value in this run")]
-    if node.outputs:
-        tensor = index.tensor(call.words[0]).name
-        answer = await call.held_worker().ask(Query(trace=TraceQuery(tensor=tensor)))
-        if answer.trace.kind:
-            answer.trace.rank = call.held_worker().rank
-            return await _fault(call, answer.trace)
+    if node.outputs and (fault := await _traced(call, index.tensor(call.words[0]).name)):
+        return await _fault(call, fault)
     return await _what_feeds(call, index, node)
+
+
+async def _traced(call: Call, tensor: str) -> Finding | None:
+    """Ask where a tensor's NaN or Inf was born, if it has one."""
+    worker = call.held_worker()
+    found = (await worker.ask(Query(trace=TraceQuery(tensor=tensor)))).trace
+    found.rank = worker.rank
+    return found if found.kind else None
+
+
+async def _nan_at_op(call: Call, op: str) -> Finding | None:
+    """An Inf may be meant, as in a mask, so only a NaN is taken for a fault."""
+    node = (await call.index()).by_name.get(op)
+    stats = await call.stats([each.name for each in node.outputs]) if node else {}
+    bad = next((name for name, each in stats.items() if each.nan), None)
+    return None if bad is None else await _traced(call, bad)
 
 
 async def _why_stopped(call: Call) -> list[Block]:
@@ -71,6 +84,9 @@ async def _why_stopped(call: Call) -> list[Block]:
     worker = call.worker(job)
     if job.stopped and (fault := views.fault_of(job, worker) or _fault_of_cause(call)):
         return _spike(job, fault) if fault.kind == "loss_spike" else await _fault(call, fault)
+    at_op = worker.state is State.HELD and worker.status.stop.place == PLACE_OP
+    if at_op and (fault := await _nan_at_op(call, worker.status.stop.op)):
+        return await _fault(call, fault)
     if job.findings:
         return [views.findings_block(job.findings[:1])]
     if spikes := [each for each in job.warnings if each.kind == "loss_spike"]:
@@ -133,7 +149,7 @@ def _spike_details(job: Job, spike: Finding) -> list[Block]:
         if row := series_row(name, curve, around, ()):
             blocks.append(block(BLOCK_KIND_SERIES, "series", [{**row, "rank": worker.rank}]))
     if rows := batch_rows(job, job.workers.values(), spike.step):
-        blocks.append(batch_table(rows[:_WORST], rows, spike.step))
+        blocks.append(batch_table(rows[:_WORST], rows, f"Step {spike.step}"))
     if spike.step in worker.history.layers.by_step:
         blocks.append(
             layers_table(worker, spike.step, ranked_layers(worker.history, spike.step)[:_WORST])

@@ -1,7 +1,7 @@
 """Commands that look back at one step: `batch` and `layers`."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from stepgate_common.errors import StepgateError
 from stepgate_common.history.layers import FIGURES, RankedLayer, distance, ranked_layers
@@ -9,6 +9,7 @@ from stepgate_common.history.rows import ids_of
 from stepgate_common.inspection.display import change_row, tidy
 from stepgate_common.language.patterns import compile_glob
 from stepgate_protos.v1.history_pb2 import Batch
+from stepgate_protos.v1.worker_pb2 import PLACE_OP
 from stepgate_server.commands.blocks import Block, Row, plural, table, text
 from stepgate_server.commands.call import Call
 from stepgate_server.commands.parsing import step_among
@@ -54,24 +55,53 @@ def _not_kept(job: Job, step: int, steps: Collection[int], what: str) -> Stepgat
 async def batch(call: Call) -> list[Block]:
     """List a step's dataset rows on all ranks, worst first where their losses are known.
 
-    With no step it is the latest. Rows that a finding or a warning blames are marked.
+    With no step it is the latest, or at an op or a line the step or evaluation in progress. Rows
+    that a finding or a warning blames are marked.
     """
     job, (step, rest) = call.job(), step_among(call.words)
     if rest:
         raise StepgateError("Usage: batch [step N]")
     workers = [call.worker(job)] if call.options["rank"] is not None else list(job.workers.values())
+    focus = call.worker(job)
+    if step is None and _in_progress(focus) is not None:
+        return _batch_in_progress(call, focus, workers)
     kept = {each for worker in workers for each in worker.history.batches.by_step}
     if not kept:
         raise StepgateError(
             _NO_ROWS if job.steps_seen else "No step has finished yet. `step` first."
         )
-    step = _latest(call.worker(job), kept) if step is None else step
+    asked, step = step, _latest(focus, kept) if step is None else step
     step = min(kept) if step is None else step
     if step not in kept:
         raise _not_kept(job, step, kept, "The batch")
     rows = batch_rows(job, workers, step)
     shown, more = call.page(rows)
-    return [batch_table(shown, rows, step), *more]
+    at = focus.status.position.step
+    if asked is None and step < at and (job.hung or focus.status.stop.place == PLACE_OP):
+        more.append(text(f"These rows are of step {step}. Those of step {at} are unknown.", "note"))
+    return [batch_table(shown, rows, f"Step {step}"), *more]
+
+
+def _in_progress(worker: Worker) -> Batch | None:
+    stop = worker.status.stop
+    return stop.batch if worker.state is State.HELD and stop.batch.micro_batches else None
+
+
+def _batch_in_progress(call: Call, focus: Worker, workers: Collection[Worker]) -> list[Block]:
+    """A rank that stands elsewhere, or is blocked in a collective, has not told its rows."""
+    at = focus.status.position
+    batches = {
+        worker.rank: found
+        for worker in workers
+        if (found := _in_progress(worker)) is not None
+        and (found.step, worker.status.position.training) == (at.step, at.training)
+    }
+    rows = _listed(batches, at.step, ())
+    shown, more = call.page(rows)
+    if missing := len(workers) - len(batches):
+        more.append(text(f"The rows of {plural(missing, 'other rank')} are unknown.", "note"))
+    about = f"Step {at.step} so far" if at.training else f"Run {at.run} (trains nothing)"
+    return [batch_table(shown, rows, about), *more]
 
 
 def batch_rows(job: Job, workers: Collection[Worker], step: int) -> list[Row]:
@@ -81,13 +111,15 @@ def batch_rows(job: Job, workers: Collection[Worker], step: int) -> list[Row]:
         if each.HasField("step") and each.step == step
     )
     blamed = {row for each in found if not each.whole_batch for row in ids_of(each.rows)}
+    batches = {worker.rank: worker.history.batch(step) or Batch() for worker in workers}
+    return _listed(batches, step, blamed)
+
+
+def _listed(batches: Mapping[int, Batch], step: int, blamed: Collection[int | str]) -> list[Row]:
     rows = []
-    for worker in sorted(workers, key=lambda each: each.rank):
-        for number, part in enumerate((worker.history.batch(step) or Batch()).micro_batches):
-            ids, place = (
-                ids_of(part.rows),
-                {"step": step, "rank": worker.rank, "micro_batch": number},
-            )
+    for rank in sorted(batches):
+        for number, part in enumerate(batches[rank].micro_batches):
+            ids, place = ids_of(part.rows), {"step": step, "rank": rank, "micro_batch": number}
             shares = (
                 list(map(tidy, part.shares)) if len(part.shares) == len(ids) else [None] * len(ids)
             )
@@ -106,12 +138,12 @@ def _worst_first(row: Row) -> tuple[bool, float]:
     return not row["bad"], -math.inf if math.isnan(loss) else -loss
 
 
-def batch_table(shown: Collection[Row], rows: list[Row], step: int) -> Block:
+def batch_table(shown: Collection[Row], rows: list[Row], about: str) -> Block:
     known = any(row["loss"] is not None for row in rows)
     columns = ["row", "rank", "micro_batch", *["loss"] * known]
     columns += ["note"] * any("note" in row for row in rows)
     order = ", by their part of the loss" * known
-    title = f"Step {step}: {plural(sum(row['row'] is not None for row in rows), 'row')}{order}"
+    title = f"{about}: {plural(sum(row['row'] is not None for row in rows), 'row')}{order}"
     return table("rows", list(shown), columns, title)
 
 

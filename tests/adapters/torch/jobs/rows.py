@@ -214,3 +214,18 @@ def checkpointed_loss():
         lambda _, *b: checkpoint(part, *b, use_reentrant=False),
     )
     print(len(calls))
+
+
+def validated():
+    """Only the validation data has a negative number, of which the model takes the root."""
+
+    def root(x):
+        return x.sqrt()  # line: root
+
+    x, y = table()
+    model = nn.Sequential(Apply(root), Net())
+    fit(model, DataLoader(TensorDataset(x[:16], y[:16]), batch_size=4))
+    x[41, 0] = -1
+    with torch.no_grad():
+        for inputs, _ in DataLoader(TensorDataset(x, y), batch_size=8):
+            model(inputs)

@@ -372,3 +372,15 @@ def is_signalled_in_a_replay():
     model.head.weight.register_hook(lambda _: setattr(state, "hooked", state.hooked + 1))
     train(model, blanked()[:6])
     print(state)
+
+
+def holds_arrays():
+    """A counter among arrays that are too large to copy all at once."""
+    from stepgate.adapters.torch.capture.state import MAX_ARRAY_BYTES, SavedState
+
+    arrays = [np.zeros(size, "u1") for size in (MAX_ARRAY_BYTES // 2,) * 3 + (4,)]
+    saved = SavedState([arrays])
+    for each in arrays:
+        each[0] = 1
+    saved.restore()
+    print(sum(not each[0] for each in arrays[:3]), arrays[3][0])

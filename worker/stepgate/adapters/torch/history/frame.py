@@ -64,6 +64,10 @@ class RecordedStep(Step):
     def batches(self) -> Sequence[MicroBatch]:
         return self.rows.described()
 
+    def batches_in_use(self) -> Sequence[MicroBatch]:
+        with without_modes(kernels=True):
+            return self.rows.in_use(evaluating=self._machine.run is Run.EVALUATING)
+
     def failed_rows(self, error: BaseException) -> Sequence[MicroBatch]:
         machine = self._machine
         running = machine.phase in (Phase.FORWARD, Phase.BACKWARD)

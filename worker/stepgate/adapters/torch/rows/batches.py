@@ -163,6 +163,20 @@ class StepBatches:
         found = self._inputs[-1].found if self._open else None
         return [] if found is None else [MicroBatch(found.rows)]
 
+    def in_use(self, *, evaluating: bool) -> list[MicroBatch]:
+        """For a stop inside a step. Unlike `described`, it settles nothing."""
+        if evaluating:
+            inputs = [_Input(self.evaluated, told.rows)]
+        elif told.rows is None:
+            inputs = self._inputs
+        else:
+            inputs = [
+                *self._inputs[: len(self._inputs) - bool(self._open)],
+                _Input(None, told.rows),
+            ]
+        known = any(each.found or each.told for each in inputs)
+        return [each.described() for each in inputs] if known else []
+
     def failed_rows(
         self, error: BaseException, *, running: bool, evaluating: bool
     ) -> list[MicroBatch]:
