@@ -20,7 +20,7 @@ def test_a_thousand_ranks_are_drawn_chosen_and_stepped(lab, open_tab):
     tab.see(".ranks .aside", "1,000 held")
     assert tab.page.locator(".squares i").count() == 1000
     tab.see(".curves .legend", "median")
-    tab.see(".squares i", "617").click()
+    tab.see(".squares i[data-pick='617']").click()
     tab.see(".where", "rank 617 ")
     tab.press("Step")
     tab.see(".where", "step 4 ")
