@@ -7,13 +7,16 @@ import itertools
 import random
 import resource
 import signal
+import subprocess
 import time
+from collections import deque
+from contextlib import suppress
 
 import psutil
 
 from stepgate_client import CommandError, ServerError
 from tests.faults.proxy import Proxy
-from tests.support.processes import Console, Lab, Server, eventually
+from tests.support.processes import BIN, Console, Lab, Server, eventually
 
 HANG_SECONDS = 60
 LEASE_SECONDS = 1.5
@@ -38,6 +41,14 @@ MOVES = [
 ]
 # These harm no worker, so they can follow one another and end in any order.
 OUTAGES = ["kill_server", "freeze_server", "cut_link", "stall_link", "kill_console", "fail_store"]
+
+
+def print_stacks():
+    """A trial may never fail the same way again, so say where every process of it stands."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(subprocess.TimeoutExpired):
+            command = [BIN / "py-spy", "dump", "--pid", str(child.pid)]
+            print(subprocess.run(command, capture_output=True, text=True, timeout=10).stdout)
 
 
 class Rig:
@@ -90,6 +101,7 @@ class Trial:
         self.job, self.story, self.lab = f"trial-{seed}-{time.monotonic_ns()}", [], Lab()
         self.proxy = self.lab.own(Proxy(rig.server().address))
         self._console = None
+        self._answers = deque(maxlen=8)
 
     @classmethod
     def fault_of(cls, seed):
@@ -103,7 +115,8 @@ class Trial:
             else:
                 getattr(self, self.fault)()
         except BaseException:
-            print(f"seed {self.seed}: {self.story}\n{self.stderr[-3000:]}")
+            print(f"seed {self.seed}: {self.story}", *self._answers, self.stderr[-3000:], sep="\n")
+            print_stacks()
             self.rig.close()
             raise
         finally:
@@ -221,7 +234,9 @@ class Trial:
                 self.console().execute(f"focus {self.job}", timeout=5)
                 named = line.replace("OP", self.OP).replace("WEIGHT", self.WEIGHT)
                 result = self.console().execute(named, timeout=3)
+                self._answers.append(f"> {named}\n{result}")
             except (CommandError, ServerError) as error:
                 assert "Stepgate failed" not in str(error)
+                self._answers.append(f"> {line}\n{error}")
                 result = None
         return result

@@ -106,9 +106,9 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             return None
         if self._pipe is None:
-            self._pipe = os.pipe()
-            for end in self._pipe:
+            for end in (pipe := os.pipe()):
                 os.set_blocking(end, False)
+            self._pipe = pipe  # Only now, since the link's thread would wait in a blocking one.
         previous = signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
         return None if previous in (-1, self._pipe[1]) else previous
 
