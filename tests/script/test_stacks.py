@@ -7,8 +7,6 @@ import sys
 import psutil
 import pytest
 
-from stepgate_client.stacks import diagnosis
-from stepgate_client.stacks.sampling import Sampled, StackLine
 from tests.script.conftest import TRAIN, command
 from tests.support.fixtures import line_of
 from tests.support.processes import eventually
@@ -66,16 +64,22 @@ def test_a_script_that_waits_for_a_thread_hangs_only_if_that_is_idle(lab, examin
     assert examine(job.popen.pid)[0] == status
 
 
-@pytest.mark.parametrize(("lines", "busy"), [([9, 9], 1.0), ([9, 9], 0.5), ([9, 10], 1.0)])
-def test_a_busy_rank_is_at_work_only_if_it_leaves_its_line(monkeypatch, lines, busy):
-    stacks = [(StackLine("/src/train.py", line, "main"),) for line in lines]
-    monkeypatch.setattr(diagnosis, "python_processes", lambda pid: [])
-    monkeypatch.setattr(diagnosis, "sample", lambda *_: [Sampled(psutil.Process(), stacks, busy)])
+@pytest.mark.parametrize(
+    ("work", "status"),
+    [
+        ("while True: pass", 2),
+        ("sum(range(10**18))", 2),
+        ("while True:\n  sum(range(10**6))\n  sum(range(10**4))", 0),
+    ],
+)
+def test_a_busy_rank_is_at_work_only_if_it_leaves_its_line(lab, examine, tmp_path, work, status):
+    (script := tmp_path / "busy.py").write_text(f"print('pid', flush=True)\n{work}\n")
+    job, _ = started(lab, [sys.executable, script], 1)
 
-    found = diagnosis.diagnose(1, 3)
+    found, report, printed = examine(job.popen.pid)
 
-    assert not found.findings and found.moved == (lines == [9, 10])
-    assert found.moved or "No rank left its line" in found.examined.unseen[0]
+    assert (found, report["findings"]) == (status, [])
+    assert ("No rank left its line" in printed) == bool(status)
 
 
 def test_a_launcher_that_has_a_rank_of_its_own_leads_to_its_workers(lab, examine):

@@ -10,7 +10,7 @@ from typing import Any
 
 from stepgate_client.api.report import Examined, Report
 from stepgate_client.stacks.processes import LOADER, OutsideJob, identify_ranks, python_processes
-from stepgate_client.stacks.sampling import Sampled, sample
+from stepgate_client.stacks.sampling import Sampled, profile, sample
 from stepgate_common.errors import StepgateError
 from stepgate_common.inspection.display import finding_row, stack_row
 from stepgate_common.wording import agree, name_ranks, sentence
@@ -45,6 +45,7 @@ def diagnose(pid: int, seconds: float) -> StackReport:
     job = identify_ranks(sample(python_processes(pid), seconds))
     if not job.ranks:
         raise StepgateError(" ".join([f"No rank was found under process {pid}.", *job.notes]))
+    profile([each for each in job.ranks.values() if _may_move_unseen(each)], seconds)
     finding = _hang(job, seconds)
     moved = any(_has_moved(job, rank) for rank in job.ranks)
     if not moved and finding is None:
@@ -93,11 +94,14 @@ def _loader_stack(sampled: Sampled) -> RankStack:
     return stack
 
 
+def _awaited_loaders(job: OutsideJob, rank: int) -> list[Sampled]:
+    """Return the rank's loader workers, if it waits for a batch."""
+    return job.loaders[rank] if job.ranks[rank].has("torch/utils/data/dataloader.py") else []
+
+
 def _stuck_loaders(job: OutsideJob, rank: int) -> list[Sampled]:
-    """Return the loader workers that stand in the dataset's code, if the rank waits for a batch."""
-    waits = job.ranks[rank].has("torch/utils/data/dataloader.py")
-    fetching = (each for each in job.loaders[rank] if each.has("_utils/fetch.py"))
-    return [each for each in fetching if waits and len(set(each.stacks)) == 1]
+    """Return those that stand in the dataset's code."""
+    return [e for e in _awaited_loaders(job, rank) if e.has("_utils/fetch.py") and not e.moved]
 
 
 def _waits_in(sampled: Sampled) -> tuple[int, str]:
@@ -114,18 +118,23 @@ def _waits_in(sampled: Sampled) -> tuple[int, str]:
     return (1, f"{call[1]}()") if call else (0, "")
 
 
+def _may_move_unseen(sampled: Sampled) -> bool:
+    """A healthy rank can spend nearly all its time on one line, such as an all-reduce."""
+    woke_in_a_wait = bool(sampled.wakes and _waits_in(sampled)[0])
+    return not sampled.moved and (sampled.busy >= IDLE or woke_in_a_wait)
+
+
 def _has_moved(job: OutsideJob, rank: int) -> bool:
     """Using the processor is no sign of progress: an endless loop does that too."""
-    waits = job.ranks[rank].has("torch/utils/data/dataloader.py")
-    watched = [job.ranks[rank], *job.loaders[rank] * waits]
-    return any(len(set(each.stacks)) > 1 for each in watched) and not _stuck_loaders(job, rank)
+    watched = [job.ranks[rank], *_awaited_loaders(job, rank)]
+    return any(each.moved for each in watched) and not _stuck_loaders(job, rank)
 
 
 def _is_still(job: OutsideJob, rank: int) -> bool:
     sampled = job.ranks[rank]
-    if len(set(sampled.stacks)) > 1 and not _stuck_loaders(job, rank):
+    if _has_moved(job, rank):
         return False
-    if sampled.has("torch/utils/data/dataloader.py") and job.loaders[rank]:
+    if _awaited_loaders(job, rank):
         return sampled.busy < IDLE and bool(_stuck_loaders(job, rank))
     return sampled.busy < IDLE or (sampled.busy > SPINNING and bool(_waits_in(sampled)[0]))
 

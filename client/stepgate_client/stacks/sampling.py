@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import json
 import linecache
+import math
 import os
 import re
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -21,6 +24,7 @@ import psutil
 from stepgate_common.errors import StepgateError
 
 SAMPLES = 6
+PROFILE_RATE, PROFILE_SECONDS = 500, 3
 DUMP_SECONDS = 20.0
 MAX_SOURCE_BYTES = 2**21
 _THREADS, _TRIES = 8, 3
@@ -48,12 +52,15 @@ class StackLine(NamedTuple):
         return not _LIBRARY.search(self.file)
 
 
+Stack = tuple[StackLine, ...]
+
+
 @dataclass
 class Sampled:
     """One process's main thread, seen several times."""
 
     process: psutil.Process
-    stacks: list[tuple[StackLine, ...]] = field(default_factory=list)
+    stacks: list[Stack] = field(default_factory=list)
     """Each is innermost first."""
     busy: float = 0.0
     """The share of the time that it ran."""
@@ -64,8 +71,12 @@ class Sampled:
     trouble: str = ""
 
     @property
-    def stack(self) -> tuple[StackLine, ...]:
+    def stack(self) -> Stack:
         return self.stacks[-1]
+
+    @property
+    def moved(self) -> bool:
+        return len(set(self.stacks)) > 1
 
     def has(self, file: str) -> bool:
         return any(file in at.file for at in self.stack)
@@ -81,9 +92,7 @@ class Sampled:
 
 def sample(processes: Sequence[psutil.Process], seconds: float) -> list[Sampled]:
     """Raises NoRightError if none of them may be traced."""
-    places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    if (program := shutil.which("py-spy", path=places)) is None:
-        raise StepgateError("py-spy is missing. Install it: pip install py-spy")
+    program = _py_spy()
     found, began = [Sampled(each) for each in processes], time.monotonic()
     before = list(map(_usage, processes))
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -97,6 +106,46 @@ def sample(processes: Sequence[psutil.Process], seconds: float) -> list[Sampled]
         each.busy, each.others_busy = (now[0] - used[0]) / seconds, (now[1] - used[1]) / seconds
         each.wakes = now[2] - used[2]
     return found
+
+
+def profile(sampled: Sequence[Sampled], seconds: float) -> None:
+    """Read each many times a second, and add every other line of the script that it is seen on."""
+    rounds = math.ceil(len(sampled) / _THREADS) or 1
+    duration = max(1, min(int(seconds), PROFILE_SECONDS) // rounds)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        profiles = pool.map(lambda each: _profiled(each, duration), sampled)
+        for each, stacks in zip(sampled, profiles, strict=True):
+            # A library may poll in Python, so its own lines are no sign that a call has returned.
+            lines = _script_lines(each.stack)
+            each.stacks[:0] = [stack for stack in stacks if _script_lines(stack) != lines]
+
+
+def _script_lines(stack: Stack) -> Stack:
+    return tuple(at for at in stack if at.is_users) or stack
+
+
+def _profiled(sampled: Sampled, seconds: int) -> set[Stack]:
+    """Return the main thread's distinct stacks; none if it cannot be read."""
+    pid = sampled.process.pid
+    options = f"--nonblocking --idle --full-filenames -f speedscope -r {PROFILE_RATE} -d {seconds}"
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "profile.json")
+        command = [_py_spy(), "record", *options.split(), "--pid", str(pid), "-o", str(output)]
+        try:
+            subprocess.run(command, capture_output=True, timeout=seconds + DUMP_SECONDS)
+            found = json.loads(output.read_bytes())
+        except (subprocess.TimeoutExpired, OSError, ValueError):
+            return set()
+    lines = [StackLine(f["file"], f["line"], f["name"]) for f in found["shared"]["frames"]]
+    main = (t for t in found["profiles"] if re.search(f'^Thread {pid} |"MainThread"', t["name"]))
+    return {tuple(lines[i] for i in reversed(each)) for t in main for each in t["samples"] if each}
+
+
+def _py_spy() -> str:
+    places = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    if (program := shutil.which("py-spy", path=places)) is None:
+        raise StepgateError("py-spy is missing. Install it: pip install py-spy")
+    return program
 
 
 def _usage(process: psutil.Process) -> tuple[float, float, int]:
