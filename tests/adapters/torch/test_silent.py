@@ -70,6 +70,12 @@ def test_no_bit_no_generator_and_no_count_of_a_hook_changes(watched, start, name
     assert watched("silent.counts_its_hooks", name)[0].finish() == alone.finish()
 
 
+def test_the_checks_leave_another_threads_draws_as_they_are(watched):
+    job, console = watched("silent.draws_on_another_thread")
+    job.finish()
+    assert said(job, console) == []
+
+
 def test_the_checks_work_beside_a_live_trace(held, line):
     _, console = held("silent.view_for_transpose", options=["--every-op"])
     console("step 6")

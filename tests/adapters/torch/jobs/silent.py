@@ -6,6 +6,7 @@
 import collections
 import itertools
 import random
+import threading
 
 import numpy as np
 import torch
@@ -621,3 +622,23 @@ def counts_its_hooks(name):
     nn.modules.module.register_module_forward_hook(forward)
     globals()[name]()
     print(next(counts))
+
+
+def draws_on_another_thread():
+    """Only the thread draws while the model trains, so its numbers are those of the seed."""
+    model = Reader(nn.Linear(6, 6), lambda layer, x: layer(x).tanh().mean(1))
+    pairs = list(zip(torch.randn(8, 8, 5, 6), torch.randint(3, (8, 8)), strict=True))
+    drawn, done, twin = [], threading.Event(), torch.Generator()
+    twin.set_state(torch.get_rng_state())
+
+    def draw():
+        while not done.is_set():
+            drawn.append(int(torch.randint(2**40, ())))
+
+    (thread := threading.Thread(target=draw)).start()
+    try:
+        fit(model, lambda x, y: F.cross_entropy(model(x), y), pairs)
+    finally:
+        done.set()
+        thread.join()
+    assert drawn and drawn == [int(torch.randint(2**40, (), generator=twin)) for _ in drawn]

@@ -18,6 +18,7 @@ MAX_SITES = 50_000
 _RANDOM_WORDS = (
     "rand", "drop", "normal", "uniform", "bernoulli", "multinomial", "poisson", "gumbel", "rrelu",
     "exponential", "gamma", "dirichlet", "binomial", "cauchy", "geometric", "attention",
+    "_rnn", "_lstm",
 )  # fmt: skip
 _draws: dict[str, bool] = {}
 

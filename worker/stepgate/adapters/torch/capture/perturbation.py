@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from stepgate.adapters.torch.capture.call_sites import RandomState, draws_numbers
+from stepgate.adapters.torch.capture.call_sites import draws_numbers
 from stepgate.adapters.torch.capture.scan import ScannedCall, ScanWatcher
 from stepgate.adapters.torch.devices import accelerator
 from stepgate.adapters.torch.modes import Args, Kwargs, relay, written
@@ -153,15 +153,12 @@ class Perturbation(ScanWatcher):
         pure = module in _PURE_MODULES or str(module).startswith("torch._C.")
         if random or not pure or name in _RUNS_CODE or "fractional" in name or "batch_norm" in name:
             raise _GiveUp
-        state = RandomState.now(everything=False)
-        try:
-            pairs = zip(self._call(call, change=False), self._call(call, change=True), strict=True)
-            return [
-                (b - a).nan_to_num_(0.0, 0.0, 0.0) if a.is_floating_point() else a != b
-                for a, b in pairs
-            ]
-        finally:
-            state.restore()
+        # No call may draw: to put a generator back would undo another thread's draws as well.
+        pairs = zip(self._call(call, change=False), self._call(call, change=True), strict=True)
+        return [
+            (b - a).nan_to_num_(0.0, 0.0, 0.0) if a.is_floating_point() else a != b
+            for a, b in pairs
+        ]
 
     def _call(self, call: ScannedCall, *, change: bool) -> list[Tensor]:
         def copy(value: Any) -> Any:
