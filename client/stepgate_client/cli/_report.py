@@ -23,10 +23,8 @@ class ReportingCommand(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except typer.BadParameter:
-            if (path := ctx.params.get("report")) is not None:
-                from stepgate_client.api.report import Examined, Report
-                from stepgate_client.launch.report_file import NOT_STARTED, write_report
+            from stepgate_client.launch.report_file import NOT_STARTED, write_failure
 
-                with suppress(StepgateError):
-                    write_report(path, Report(NOT_STARTED, Examined()))
+            with suppress(StepgateError):
+                write_failure(ctx.params.get("report"), NOT_STARTED)
             raise

@@ -29,15 +29,19 @@ def write_report(path: str, report: Report | Comparison) -> None:
 
 @contextmanager
 def failure_reported(path: str | None, outcome: str) -> Iterator[None]:
-    """Write a report of an error too, or an earlier one would pass for this one."""
     if path is not None:
         refuse_unwritable(path)
     try:
         yield
     except StepgateError as error:
-        if path is not None:
-            write_report(path, Report(outcome, Examined(unseen=[str(error)])))
+        write_failure(path, outcome, str(error))
         raise
+
+
+def write_failure(path: str | None, outcome: str, *causes: str) -> None:
+    """Without it, an earlier report would pass for this one."""
+    if path is not None:
+        write_report(path, Report(outcome, Examined(unseen=list(causes))))
 
 
 def can_be_rewritten(path: str) -> bool:

@@ -18,7 +18,12 @@ from stepgate_client.launch.messages import print_findings, remark
 from stepgate_client.launch.monitor import POLL_SECONDS, JobMonitor
 from stepgate_client.launch.process import JobProcess, describe_status, job_environment
 from stepgate_client.launch.redaction import Secrets
-from stepgate_client.launch.report_file import NOT_STARTED, can_be_rewritten, write_report
+from stepgate_client.launch.report_file import (
+    NOT_STARTED,
+    can_be_rewritten,
+    write_failure,
+    write_report,
+)
 from stepgate_client.signals import ENDING, PASSED_ON, handling_each
 from stepgate_common.errors import StepgateError
 from stepgate_common.findings import identity
@@ -52,8 +57,8 @@ def check_job(command: Sequence[str], settings: CheckSettings, *serve_arguments:
             ):
                 return check.run(command, address, monitor)
         except StepgateError:
-            if not check.started:  # Or an earlier run's report would pass for this one's.
-                check.write(Report(NOT_STARTED, Examined()))
+            if not check.started:
+                write_failure(settings.report, NOT_STARTED)
             raise
 
 
@@ -109,7 +114,7 @@ class _CheckRun:
         failed = bool(reason or job.status or monitor.broken)
         return self._finish(report, self._verdict(report, failed))
 
-    def write(self, report: Report) -> None:
+    def _write(self, report: Report) -> None:
         if self._settings.report is not None:
             write_report(self._settings.report, self._secrets.removed_from(report))
 
@@ -117,7 +122,7 @@ class _CheckRun:
         """A scheduler may kill us before the job has ended. A failure is told at the last write."""
         if self._settings.report is not None and can_be_rewritten(self._settings.report):
             with suppress(CommandError):
-                self.write(report)
+                self._write(report)
 
     def _follow(self, job: JobProcess, monitor: JobMonitor) -> str | None:
         """Returns None when the command has exited, or else why it is to be ended."""
@@ -192,7 +197,7 @@ class _CheckRun:
             remark("to pass a job that was seen only in part, give --allow-unwatched.")
         elif status == FOUND and not report.findings:
             remark("with --strict, a warning fails the check.")
-        self.write(report)
+        self._write(report)
         return 128 + self._interruption if self._interruption else status
 
 

@@ -56,6 +56,12 @@ class _Input:
         return MicroBatch(rows, total, shares, bool(self.size))
 
 
+def _described(inputs: list[_Input]) -> list[MicroBatch]:
+    """None are returned if no rows are known at all."""
+    known = any(each.found or each.told for each in inputs)
+    return [each.described() for each in inputs] if known else []
+
+
 class StepBatches:
     """A micro-batch begins with a model's call on other rows, or any after a backward pass."""
 
@@ -147,14 +153,11 @@ class StepBatches:
             self._hooked = None
 
     def described(self) -> list[MicroBatch]:
-        """None are returned if no rows are known at all."""
         if told.rows is not None:  # It was called after the backward pass, or there is none yet.
             if not self._inputs:
                 self._begin(None)
             self._inputs[-1].told = self._inputs[-1].told or told.rows
-        if not any(each.found or each.told for each in self._inputs):
-            return []
-        return [each.described() for each in self._inputs]
+        return _described(self._inputs)
 
     def in_progress(self) -> list[MicroBatch]:
         """Return the one whose forward pass is under way. It never waits for a device."""
@@ -166,16 +169,11 @@ class StepBatches:
     def in_use(self, *, evaluating: bool) -> list[MicroBatch]:
         """For a stop inside a step. Unlike `described`, it settles nothing."""
         if evaluating:
-            inputs = [_Input(self.evaluated, told.rows)]
-        elif told.rows is None:
-            inputs = self._inputs
-        else:
-            inputs = [
-                *self._inputs[: len(self._inputs) - bool(self._open)],
-                _Input(None, told.rows),
-            ]
-        known = any(each.found or each.told for each in inputs)
-        return [each.described() for each in inputs] if known else []
+            return _described([_Input(self.evaluated, told.rows)])
+        if told.rows is None:
+            return _described(self._inputs)
+        earlier = self._inputs[: len(self._inputs) - bool(self._open)]
+        return _described([*earlier, _Input(None, told.rows)])
 
     def failed_rows(
         self, error: BaseException, *, running: bool, evaluating: bool
@@ -184,7 +182,7 @@ class StepBatches:
         if (failed := self.fetched.failed) is not None and failed[0] == id(error):
             return [MicroBatch(failed[1], at_fault=failed[2])]
         if evaluating:
-            batches = [_Input(self.evaluated, told.rows).described()]
+            batches = self.in_use(evaluating=True)
         else:
             batches = self.described()[-max(1, self._open) :] if running else []
         if len(batches) == 1 and (rows := batches[0].rows) and batches[0].in_order:
