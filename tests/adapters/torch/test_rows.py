@@ -119,3 +119,11 @@ def test_at_a_nan_in_a_validation_the_rows_and_the_cause_are_its_own(held, line)
     (found,) = console("why")["findings"]
     assert (found["kind"], found["line"]) == ("non_finite", line("rows.root"))
     assert len(console("batch step 0")["rows"]) == 4
+
+
+def test_at_a_hang_the_rows_are_said_to_be_the_last_finished_steps(held):
+    _, console = held("rows.hangs_in_step_three", options=["--hang-after", "1"])
+    assert console("continue")["stop"]["reason"] == "hang"
+    listed = console("batch")
+    assert sorted(row["row"] for row in listed["rows"]) == list(range(16, 24))
+    assert "These rows are of step 2. Those of step 3 are unknown." in str(listed)

@@ -229,3 +229,12 @@ def validated():
     with torch.no_grad():
         for inputs, _ in DataLoader(TensorDataset(x, y), batch_size=8):
             model(inputs)
+
+
+def hangs_in_step_three():
+    def step_of(model, x, y):
+        if x.equal(table()[0][24:32]):
+            threading.Event().wait()
+        return F.cross_entropy(model(x), y)
+
+    fit(Net(), DataLoader(TensorDataset(*table()), 8), step_of)
