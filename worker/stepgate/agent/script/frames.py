@@ -7,6 +7,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from stepgate.agent.activity import Activity
+from stepgate.agent.threads import innermost_frames
 from stepgate.agent.usercode import is_ours, is_user_file
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Location
@@ -35,7 +36,7 @@ def all_frames(activity: Activity) -> list[ScriptFrame]:
     """Innermost first."""
     if (error := activity.error or activity.crash) is not None:
         return frames_of(error)
-    threads = sys._current_frames()
+    threads = innermost_frames()
     innermost = activity.line_frame or activity.hold_frame or threads.get(activity.thread)
     innermost = innermost or threads.get(threading.main_thread().ident or 0)
     return [ScriptFrame(*each) for each in traceback.walk_stack(innermost)] if innermost else []

@@ -4,7 +4,6 @@ A loop makes its batch above its call of the model, and logs and saves below it.
 are long, a thread looks now and then at where the training thread is.
 """
 
-import gc
 import sys
 import threading
 from contextlib import suppress
@@ -12,6 +11,7 @@ from time import perf_counter, sleep
 
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.sites import Site, site_of
+from stepgate.agent.threads import innermost_frames
 
 LONG_SECONDS = 0.01
 """A shorter gap is too short to make a straggler, and all of it counts."""
@@ -19,7 +19,6 @@ LOOKS_PER_GAP = 4
 MAX_LOOKS = 256
 """The thread ends after this many looks with no long gap."""
 MAX_FRAMES = 256
-_SPARE_OBJECTS = 16
 
 
 class Gaps:
@@ -53,8 +52,8 @@ class Gaps:
         while self._looks_left > 0:
             self._looks_left -= 1
             sleep(self._period)
-            if self._since is not None and not _collection_is_near():
-                self._seen.append(site_of(sys._current_frames().get(context.thread), MAX_FRAMES))
+            if self._since is not None:
+                self._seen.append(site_of(innermost_frames().get(context.thread), MAX_FRAMES))
 
 
 def _is_above(site: Site, call: Site) -> bool:
@@ -63,9 +62,3 @@ def _is_above(site: Site, call: Site) -> bool:
         if code is not other or offset != called_at:
             return code is other and offset < called_at
     return False
-
-
-def _collection_is_near() -> bool:
-    """Python 3.11 can deadlock if the garbage collector starts inside `_current_frames`."""
-    room = gc.get_threshold()[0] - gc.get_count()[0]
-    return gc.isenabled() and 0 <= room < threading.active_count() + _SPARE_OBJECTS
