@@ -127,6 +127,24 @@ def test_a_constant_set_at_its_op_reaches_what_was_folded(sess, agent):
     assert sess.run(result) == 4
 
 
+@pytest.mark.parametrize("tensor", ["w:0", "factor:0"])
+def test_what_a_running_loop_has_taken_can_only_be_set_at_its_end(sess, agent, tensor):
+    factor = tf.identity(w := tf.Variable(2.0, name="w"), name="factor")
+    body = lambda i, h: (i + 1, tf.multiply(h, factor, name="inner"))  # noqa: E731
+    cube = tf.while_loop(lambda i, h: i < 3, body, [0, 1.0])[1]
+    slope, three, turns = tf.gradients(cube, w)[0], np.array(3, np.float32), []
+
+    def refused(frame):
+        with pytest.raises(StepgateError, match="`until while/Loop`") as error:
+            frame.write(tensor, three)
+        turns.append(error)
+
+    sess.run(w.initializer)
+    agent.wants_ops = True
+    agent.at.update({"while/inner": refused, "while/Loop": lambda at: at.write(tensor, three)})
+    assert sess.run([cube, slope]) == [27, 27] and len(turns) == 3
+
+
 def test_a_change_that_could_have_no_effect_is_refused(sess, agent):
     w = tf.Variable(1.0)
     share = tf.identity(tf.gradients(w * w, w)[0], "share")

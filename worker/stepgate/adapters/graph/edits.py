@@ -1,9 +1,10 @@
 """`set`: change a value in a held run, and compute again what has already used it."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stepgate.graph.framework.flow import loop_of
-from stepgate.graph.framework.graph import Tensor
+from stepgate.graph.framework.graph import Operation, Tensor
 from stepgate.graph.runtime.executor import PlanRun
 from stepgate.graph.runtime.plan import RUN_SLOT
 from stepgate.graph.runtime.replay import PlanReplay
@@ -50,22 +51,39 @@ def set_tensor(run: PlanRun, tensor: Tensor, value: Any, dry_run: bool) -> None:
         place[0][place[1]] = value
 
 
+def _dependents(run: PlanRun, tensors: Iterable[Tensor], count: int) -> Iterator[Operation]:
+    """Yield those of the run's first `count` ops that would compute something else."""
+    affected = set(tensors)
+    for step in run.plan.steps[:count]:
+        if not affected.isdisjoint(step.op.data_inputs):
+            yield step.op
+            if not step.op.op_def.stateful:
+                affected.update(step.op.outputs)
+
+
 def _check_not_shared(run: PlanRun, tensor: Tensor) -> None:
-    affected = {tensor}
-    for step in run.plan.steps[: run.reached]:
-        op = step.op
-        if affected.isdisjoint(op.data_inputs):
-            continue
+    for op in _dependents(run, [tensor], run.reached):
         if op.op_def.collective or op.is_update:
             raise StepgateError(
                 f"{tensor.name} has already gone into {op.name}, which cannot run again. "
                 f"Stop earlier (`until {tensor.op.name}`), or `skip` this step."
             )
-        if not op.op_def.stateful:
-            affected.update(op.outputs)
+
+
+def _check_not_in_running_loop(run: PlanRun, tensors: Iterable[Tensor]) -> None:
+    """A loop has taken its inputs, so only its gradient would see their new values."""
+    if run.last_op is None or loop_of(run.last_op.flow) is None:
+        return
+    loop = run.plan.steps[run.reached].op
+    if loop in _dependents(run, tensors, run.reached + 1):
+        raise StepgateError(
+            "That value has gone into the loop that is running, which cannot begin again. "
+            f"Go on to its end (`until {loop.name}`), and set it there."
+        )
 
 
 def _recompute(run: PlanRun, overrides: dict[Tensor, Any], dry_run: bool) -> None:
+    _check_not_in_running_loop(run, overrides)
     replay = PlanReplay(run, overrides)
     if replay.error is not None:
         raise StepgateError(
