@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.fixtures import FIXTURES, line_of
+from tests.support.processes import eventually
 
 MLP, MATMUL = FIXTURES / "parallel_mlp.py", FIXTURES / "bad_matmul.py"
 
@@ -127,3 +128,12 @@ def test_threads_that_share_a_wrapper_are_held_together_and_get_their_own_result
     console("delete")
     assert console("continue")["stop"]["step"] == 200
     assert job.finish() == "[{0.0}, {2.0}, {4.0}, {6.0}] 200\n"
+
+
+def test_a_hold_counts_for_no_threads_timeout_and_a_later_wait_does(lab, server, console):
+    job = lab.python(FIXTURES / "timed_queue.py", server.address)
+    console("wait")
+    eventually(lambda: "late" in job.stdout)
+    console("detach")
+    assert job.finish().splitlines() == ["late", "losses 4.0 1.0", "timed out"]
+    assert "DeadlineExceeded" not in job.stderr

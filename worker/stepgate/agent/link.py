@@ -8,6 +8,7 @@ import grpc
 
 from stepgate.agent.log import warn
 from stepgate_common.errors import StepgateError
+from stepgate_common.job_clock import JOB_CLOCK
 from stepgate_common.transport.access import AccessError
 from stepgate_common.transport.address import Address
 from stepgate_common.transport.channels import open_channel, start_grpc_quietly
@@ -73,8 +74,9 @@ class Link:
         """Wait for the first directive. With no server, warn and return."""
         if self._closing.is_set():
             return
-        self.start()
-        self._tried.wait(CONNECT_SECONDS)
+        with JOB_CLOCK.stopped():
+            self.start()
+            self._tried.wait(CONNECT_SECONDS)
         if not self._answered and not self._warned.is_set():
             warn(
                 f"no debug server answers at {' or '.join(map(str, self._addresses))}. "

@@ -36,6 +36,7 @@ from stepgate_common.control.capabilities import Capability
 from stepgate_common.errors import StepgateError, UnsupportedError
 from stepgate_common.frame import Array
 from stepgate_common.inspection.inspector import Inspector
+from stepgate_common.job_clock import JOB_CLOCK
 from stepgate_common.tensors.codec import encode
 from stepgate_common.transport.address import Address
 from stepgate_protos.v1 import worker_pb2 as pb
@@ -163,7 +164,7 @@ class WorkerProtocol:
         self.gate.enter(stop)
         self.link.wake()
         try:
-            with signals.listening():
+            with JOB_CLOCK.stopped(), signals.listening():
                 self.gate.wait(
                     lambda query: self._reply(query, lambda: self._answer(query, inspector)),
                     self._tick,
@@ -205,7 +206,9 @@ class WorkerProtocol:
         """Give the server a moment to fetch any evidence, then say goodbye."""
         began = time.monotonic()
         self._evidence.wait_until_fetched(FLUSH_SECONDS * 0.75)
-        self.activity.done = True
+        with self.gate.lock:
+            self.activity.done = True
+            JOB_CLOCK.hold(self, False)
         self.monitor.dismiss()
         self.link.close(FLUSH_SECONDS - (time.monotonic() - began))
 
@@ -243,6 +246,8 @@ class WorkerProtocol:
             if directive.HasField("first_step") and not self.activity.step_told:
                 self.gate.count_from(directive.first_step)
             self.timeouts.follow(self.gate.step, directive.held)
+            # A rank that is not held itself may be waiting for one that is.
+            JOB_CLOCK.hold(self, directive.held and not self.activity.done)
             self.gate.apply(directive)
 
     def _will_report_soon(self) -> bool:

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +21,7 @@ from stepgate.graph.framework.default_graph import get_default_graph, get_seed
 from stepgate.graph.framework.graph import Operation, Tensor
 from stepgate.graph.framework.state import InputProgress, OpContext, generator_for
 from stepgate.graph.registry import defop
+from stepgate_common.job_clock import JOB_CLOCK
 
 STARVED_WARNING_SECONDS = 10.0
 
@@ -47,11 +47,11 @@ class _Contents:
         while not ready():
             if self.session_closed:
                 raise errors.CancelledError.of("The session was closed during a queue operation.")
-            left = STARVED_WARNING_SECONDS if deadline is None else deadline - time.monotonic()
+            left = STARVED_WARNING_SECONDS if deadline is None else deadline - JOB_CLOCK.now()
             if left <= 0:
                 raise errors.DeadlineExceededError.of("Timed out waiting for notification")
             woken = self.changed.wait(left)
-            if not (woken or warned or self.ever_filled or deadline):
+            if deadline is None and not (woken or warned or self.ever_filled):
                 warned = True
                 logging.warning(
                     "Still waiting for the queue %s, which nothing has filled. "

@@ -125,7 +125,7 @@ class OpContext:
         return generator_for(self.op.attrs.get("seeds", (None, None)))
 
     def deadline(self) -> float | None:
-        """Return the `time.monotonic()` at which a waiting kernel must give up."""
+        """Return the `JOB_CLOCK.now()` at which a waiting kernel must give up."""
         return THIS_RUN.deadline
 
     def report(self, progress: InputProgress) -> None:

@@ -1,6 +1,5 @@
 """Sessions: where a graph's ops run and its variables have values."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from stepgate.graph.runtime.observer import FOR_NEW_SESSIONS, OVERRIDE, Observer
 from stepgate.graph.runtime.plan import ExecutionPlan
 from stepgate.graph.runtime.schedule import schedule
 from stepgate.graph.variables import state_ops
+from stepgate_common.job_clock import JOB_CLOCK
 
 MAX_PLANS = 256
 """How many signatures a session remembers; the oldest is planned again if it returns."""
@@ -138,7 +138,7 @@ class Session:
             )
             # A kernel may itself call `run`, as an input function that reads a variable does.
             outer = THIS_RUN.deadline, THIS_RUN.undo
-            THIS_RUN.deadline = time.monotonic() + timeout_ms / 1000 if timeout_ms else None
+            THIS_RUN.deadline = JOB_CLOCK.now() + timeout_ms / 1000 if timeout_ms else None
             try:
                 if observer is None:
                     run.compute()
