@@ -197,6 +197,23 @@ def test_a_plain_function_is_checked_but_never_called_twice(start):
     assert np.isfinite(job.finish()[0]).all() and len(calls) == 6
 
 
+def test_a_plain_function_that_writes_into_the_scripts_state_cannot_be_skipped(start):
+    def step(state, x):
+        loss, slope = jax.value_and_grad(lambda w: jnp.sqrt(x @ w))(state["w"])
+        state["w"] -= 0.01 * slope
+        return state, loss
+
+    def train(watch):
+        state, watched = {"w": jnp.ones(2)}, watch(step)
+        for value in (1.0, 1.0, 1.0, 0.0):
+            watched(state, jnp.full(2, value))
+
+    job = start(train)
+    assert job.first_fault()["step"] == 3
+    with pytest.raises(CommandError, match="update has begun"):
+        job("skip")
+
+
 def test_a_step_under_another_transformation_passes_through_with_a_warning(start, caplog):
     def train(watch):
         watched = watch(jax.jit(lambda w: w * 0.5))

@@ -174,7 +174,7 @@ def stays_grouped(address):
 
 
 class TwoOptimizers(keras.Sequential):
-    """The second one's state is none of the variables that `fit` knows of."""
+    """The second one is no part of `compile`."""
 
     def train_step(self, batch):
         logs = super().train_step(batch)
@@ -197,6 +197,86 @@ def never_undone(address):
     noisy = layers.Lambda(lambda x: x + tf.random.normal([], seed=1) / 100)
     cases = [(TwoOptimizers, layers.Identity()), (keras.Sequential, noisy)]
     return all(train(*each, []) == train(*each, [DebugCallback(address)]) for each in cases)
+
+
+class Auxiliary(keras.Model):
+    """One head is built only in training, and each call is counted."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.aux, self.calls = layers.Dense(1), layers.Dense(1), Calls()
+
+    def call(self, x, training=False):
+        self.calls.count += 1
+        if training:
+            self.add_loss(ops.mean(self.aux(x) ** 2))
+        return self.head(x)
+
+
+class Calls:
+    count = 0
+
+
+class OwnFunction(keras.Sequential):
+    def make_train_function(self, force=False):
+        import tensorflow as tf
+
+        self.train_function = tf.function(lambda iterator: self.train_step(next(iterator)))
+
+
+def unchanged(address):
+    """On TensorFlow, models that only train alike if Keras's own function is left as it is."""
+    import tensorflow as tf
+
+    def noisy():
+        noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(6,))
+        return keras.Sequential([keras.Input([6]), noise, layers.Dense(1)])
+
+    def train(make, options, callbacks):
+        keras.utils.set_random_seed(0)
+        (model := make()).compile("adam", "mse", **options)
+        rows = tf.data.Dataset.from_tensor_slices(data()).filter(lambda *_: True).batch(BATCH)
+        for _ in range(2):  # The rows do not tell their number, so the step meets their end.
+            model.fit(rows, epochs=2, verbose=0, callbacks=callbacks)
+        calls = getattr(model, "calls", Calls).count
+        return calls, [each.tobytes() for each in model.get_weights()]
+
+    cases = [
+        (Auxiliary, {}),
+        (Auxiliary, {"run_eagerly": True}),
+        (noisy, {"steps_per_execution": 3}),
+        (lambda: OwnFunction([keras.Input([6]), layers.Dense(1)]), {}),
+    ]
+    return all(train(*each, []) == train(*each, [DebugCallback(address)]) for each in cases)
+
+
+def untraceable(address):
+    """The model makes a variable, and then fails."""
+    model = keras.Sequential([layers.Dense(2), layers.Dense(1)])
+    try:
+        fit(model, data(), [DebugCallback(address)], loss=lambda y, prediction: {}["no such key"])
+    except KeyError as error:
+        return "no such key" in str(error)
+    return False
+
+
+def second_optimizer(address):
+    model = TwoOptimizers([keras.Input([6]), layers.Dense(1)])
+    model.second = keras.optimizers.Adam()
+    return finite([*fit(model, data(np.nan), [DebugCallback(address)]), *model.second.variables])
+
+
+def after_a_huge_loss(address):
+    x, y = data()
+    y[BATCH] = 1e6
+    return finite(fit(blocks(), (x, y), [DebugCallback(address)]))
+
+
+def first_step_eagerly(address):
+    (model := blocks()).compile("adam", "mse", run_eagerly=True)
+    x, y = (each[BAD_STEP * BATCH :] for each in data(0))
+    model.fit(x, y, BATCH, 1, 0, [DebugCallback(address)], shuffle=False)
+    return finite(model.get_weights())
 
 
 def wide(address):

@@ -100,6 +100,13 @@ def stays_grouped(console):
     return True
 
 
+def after_a_huge_loss(console):
+    """The later losses are lost in Keras's sum, so they are unknown, and not 0."""
+    console("step 5")
+    assert console("plot loss")["series"][0]["steps"] == [0, 1]
+    return True
+
+
 def wide(console):
     console("step")
     before = console.tensor("wide/kernel")
@@ -147,6 +154,7 @@ def test_fit(lab, backend):
         healthy,
         stays_grouped,
         wide,
+        after_a_huge_loss,
         *faults,
         dropped,
         always_dropped,
@@ -157,11 +165,31 @@ def test_fit(lab, backend):
     assert run(lab, backend, [SCENARIOS], **{check.__name__: check for check in checks}) == []
 
 
-def test_a_group_that_cannot_be_undone_trains_to_the_same_bits(lab):
-    env, line = {"KERAS_BACKEND": "tensorflow"}, f"never_undone {lab.server('--no-hold').address}"
+def test_on_tensorflow_a_model_trains_to_the_same_bits_or_fails_the_same_way(lab):
+    names = ["never_undone", "unchanged", "untraceable"]
+    lines = "".join(f"{name} {lab.server('--no-hold').address}\n" for name in names)
+    env = {"KERAS_BACKEND": "tensorflow"}
     process = lab.python(SCENARIOS, env=env, stdin=subprocess.PIPE, text=True)
-    process.popen.communicate(line, SECONDS)
-    assert "never_undone True" in process.finish() and our_lines(process.stderr) == []
+    process.popen.communicate(lines, SECONDS)
+    assert process.finish().splitlines() == [f"{name} True" for name in names]
+    assert our_lines(process.stderr) == []
+
+
+def test_on_tensorflow_a_skip_covers_a_second_optimizer_and_an_eager_first_step(lab):
+    def skips(step, op):
+        def check(console):
+            (finding,) = console("continue")["findings"]
+            assert (finding["step"], finding["op"]) == (step, op)
+            console("skip")
+            return True
+
+        return check
+
+    checks = {
+        "second_optimizer": skips(BAD_STEP, "x"),
+        "first_step_eagerly": skips(0, "gradients/block/root"),
+    }
+    assert run(lab, "tensorflow", [SCENARIOS], **checks) == []
 
 
 def run_without(lab, backend, name, lost, **checks):

@@ -189,3 +189,53 @@ def test_a_method_is_watched_for_each_instance(lab, start):
     one, other = Trainer(), Trainer()
 
     assert [float(each.step()) for each in (one, other, one)] == [2, 2, 3]
+
+
+@pytest.mark.parametrize("returned", ["recall", "total"])
+def test_a_lone_result_is_the_loss_only_if_a_gradient_flows_through_it(start, compiled, returned):
+    def train(watch):
+        w = tf.Variable(tf.ones(3), name="w")
+
+        @watch
+        @compiled
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((x + 1) * w)
+            w.assign_sub(0.01 * tape.gradient(loss, w))
+            positives = tf.reduce_sum(tf.cast(x * w > 0.5, "float32"))
+            return positives / positives if returned == "recall" else loss / tf.reduce_max(x)
+
+        for value in (1.0, 1.0, 0.0, 1.0, 1.0):
+            step(tf.fill([3], value))
+
+    job = start(train)
+    found = job("step 4").get("findings", [])
+    assert [each["step"] for each in found] == ([] if returned == "recall" else [2])
+    job.finish()
+
+
+def test_a_complex_weight_is_checked(start, compiled):
+    def train(watch):
+        w = tf.Variable(tf.ones(3, "complex64"), name="w")
+        step = watch(compiled(lambda x: [w.assign_sub(0.01j * tf.complex(x, 0.0)), None][1]))
+        for value in (1.0, 1.0, np.nan, 1.0):
+            step(tf.fill([3], value))
+
+    job = start(train)
+    found = job.first_fault()
+    assert (found["step"], found["op"]) == (2, "x")
+    job.finish()
+
+
+def test_a_replay_buffer_is_not_searched_for_inputs(start):
+    def train(watch):
+        w = tf.Variable(1.0, name="w")
+        step = watch(lambda x, buffer: w.assign_sub(x * buffer[0][0]))
+        for _ in range(3):
+            step(tf.constant(0.1), [(np.float32(1), np.ones(2))] * 1000)
+
+    job = start(train)
+    job("step")
+    names = {row["name"] for row in job("lt --all")["tensors"]}
+    assert "x" in names and not any(name.startswith("buffer") for name in names)
+    job.finish()

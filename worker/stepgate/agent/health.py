@@ -236,7 +236,7 @@ class _FigureTest(_HealthCheck):
         value = step.loss if self._name == "loss" else step.figures.get(self._name, UNKNOWN)
         self._missed = self._missed + 1 if value is UNKNOWN else 0
         if self._missed > RECENT_LOSSES:
-            raise StepgateError(f"this job has no {self._name}")
+            raise StepgateError(f"no {self._name} was seen in the last {RECENT_LOSSES} steps")
         return (f"{value:.6g} {self._condition}", None) if self._test(value) else None
 
 

@@ -28,6 +28,9 @@ def run_step(agent: Agent, frame: CompiledFrame, drops: Drops, epoch: int | None
         agent.collective("the step's collectives")
     try:
         frame.execute()
+    except frame.end_of_input:
+        agent.run_undone()
+        raise
     except Exception as error:
         frame.stage = StepStage.FAILED
         agent.failed(frame, error)

@@ -5,6 +5,7 @@ made from the state before the step, so looking at them changes no bit.
 """
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -27,6 +28,10 @@ MAX_COPIED_BYTES = 2**28
 LOSS = "loss"
 NEW = "new/"
 """With a variable's name, the value that the step gives it."""
+UNDOABLE = "The step was checked after its update; `skip` puts back the weights from before it."
+APPLIED = "The step was checked after its update, so the weights have already changed."
+_STYLE = re.compile(r"\x1b\[\d+m")
+"""Keras sets its errors in bold."""
 _NOT_YET = "it has not run yet in this step; `until` or `stepi` goes to it"
 
 
@@ -66,6 +71,8 @@ class CompiledFrame(LiveFrame):
     """Whether the step waits for other processes, so that one alone must not run it again."""
     outlives_step = False
     """Whether the variables are still the script's own, once the step has returned."""
+    end_of_input: tuple[type[Exception], ...] = ()
+    """What a step that takes its own batch raises when there is none."""
     _reached = 0
     _replay: tuple[Sequence[Node], ReplayValues] | None = None
     _failure: Obstacle | None = None
@@ -164,9 +171,8 @@ class CompiledFrame(LiveFrame):
                     self._replay, self.replayed = (self.replay(replay_values), replay_values), True
                 except Exception as error:
                     self._replay = (), ReplayValues(self.summarise)
-                    reason = (
-                        f"A replay of the step failed ({type(error).__name__}: {error!s:.200})."
-                    )
+                    words = " ".join(_STYLE.sub("", str(error)).split())
+                    reason = f"A replay of the step failed ({type(error).__name__}: {words:.200})."
                     self._failure = getattr(error, "obstacle", Obstacle(reason, LOOK))
         return self._replay
 

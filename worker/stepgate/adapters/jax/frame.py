@@ -37,6 +37,7 @@ class JaxFrame(CompiledFrame):
     result: Any = None
     _plan: CheckPlan | None = None
     _leaves: list[Any] | None = None
+    _leaves_before: Sequence[Any] = ()
     _donated = False
     _released = False
     _copies: dict[int | str, Any] | None = None
@@ -118,17 +119,28 @@ class JaxFrame(CompiledFrame):
 
     def release(self) -> None:
         self._args, self._kwargs, self._replay, self._released = (), {}, None, True
-        self._given = None
+        self._given, self._leaves_before = None, ()
         vars(self).pop("_arguments", None)
 
     @property
     def reversible(self) -> bool:
         if self._donated or self._step.options is not None:
             return not self._donated
-        return not any(map(arrays.is_deleted, self._arguments.leaves))
+        return not (any(map(arrays.is_deleted, self._arguments.leaves)) or self._wrote_in_place())
+
+    def _wrote_in_place(self) -> bool:
+        """Whether a function that is not jitted put new state into the script's own containers."""
+        if self.stage is not StepStage.RAN or not self._leaves_before:
+            return False
+        now = jax.tree.leaves((self._args, self._kwargs))
+        written = set(map(id, now)) - set(map(id, self._leaves_before))
+        new = self._new_values()
+        return any(id(new[place]) in written for place in self._planned().layout.state.values())
 
     def prepare(self, keep: bool) -> None:
         step = self._step
+        if step.options is None:
+            self._leaves_before = jax.tree.leaves((self._args, self._kwargs))
         if not any(step.donated):
             return
         donated, trees = self._values_at(step.donated)

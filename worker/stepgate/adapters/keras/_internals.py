@@ -26,8 +26,9 @@ def batch_counter(optimizer: Any) -> Any:
 
 
 def build_for(model: Any, batch: Any) -> None:
-    """Make the variables of a model, its optimizer and its metrics, if that can be done."""
-    if HAS_SYMBOLIC_BUILD:
+    """Make the variables of a model's optimizer and metrics, if that calls no layer anew."""
+    is_graph = isinstance(model, keras.Function | keras.Sequential)
+    if HAS_SYMBOLIC_BUILD and is_graph and all(each.built for each in model._flatten_layers()):
         model._symbolic_build(data_batch=batch)
 
 
@@ -60,8 +61,8 @@ HAS_MASKS = _probe(
     "a step is checked but not replayed, so no layer is named",
 )
 HAS_SYMBOLIC_BUILD = _BACKEND == "tensorflow" and _probe(
-    lambda: keras.Model._symbolic_build,
-    "a first step that makes variables is checked, but not replayed or skipped",
+    lambda: keras.Model._symbolic_build and keras.Model._flatten_layers,
+    "under run_eagerly, a first step that makes variables is checked, but not replayed or skipped",
 )
 HAS_UNSTACKED_GROUP = (
     _BACKEND == "jax"

@@ -152,8 +152,7 @@ class _FitWatcher:
         agent.step_done(frame)
 
     def step(self, batch: Any) -> Any:
-        self._steps_in_epoch += 1
-        last = self._steps_in_epoch == self._fit.info.steps_per_epoch
+        last = self._steps_in_epoch + 1 == self._fit.info.steps_per_epoch
         frame = KerasFrame(self._fit, batch)
         self._fit.steps += 1
         if self._fit.steps == 1:
@@ -164,4 +163,5 @@ class _FitWatcher:
             run_step(self._agent, frame, self._drops, self._epoch + 1 if last else None)
         finally:
             frame.release()
+        self._steps_in_epoch += 1
         return frame.logs

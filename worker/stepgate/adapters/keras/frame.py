@@ -11,10 +11,12 @@ import numpy as np
 from keras import tree
 
 from stepgate.adapters.compiled.frame import (
+    APPLIED,
     LOOK,
     LOSS,
     NEW,
     RELEASED,
+    UNDOABLE,
     CompiledFrame,
     Obstacle,
     StepStage,
@@ -33,6 +35,8 @@ from stepgate_common.tensors.stats import has_non_finite, summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 MAX_COPIED_BYTES = 2**26
+_LEAST_SHARE = 2**-20
+"""What adds less than this to a float32 sum is not known to within 6%."""
 _NOT_COPIED = Obstacle(
     "The weights from before the step were not copied, so it cannot be replayed or skipped.",
     "Give `fit` a stepgate.adapters.keras.DebugCallback(copy_state=True).",
@@ -46,16 +50,18 @@ _UNBUILT = Obstacle(
     "Build the model and its optimizer before `fit`.",
 )
 _GROUPED = Obstacle(
-    f"With {_internals.RELEASE}, a group of batches cannot be replayed.",
+    "This group of batches cannot be taken apart, so it cannot be replayed.",
     "To find the layer, compile the model with steps_per_execution=1.",
+)
+_OWN_FUNCTION = Obstacle(
+    "The model's own train function takes its batch itself, so the step cannot be replayed.",
+    "To find the layer, override train_step instead of make_train_function.",
 )
 _RAN_AS_GROUP = Obstacle("These steps ran as one group.", "`step` runs one alone, and shows it.")
 _NO_MASKS = Obstacle(
     f"With {_internals.RELEASE}, the step cannot be replayed.",
     LOOK,
 )
-_UNDOABLE = "The step was checked after its update; `skip` puts back the weights from before it."
-_APPLIED = "The step was checked after its update, so the weights have already changed."
 _OWN_STEP = "The replay calls the model and its compiled loss, not the model's own train_step."
 
 
@@ -112,6 +118,7 @@ class KerasFrame(CompiledFrame):
 
     def __init__(self, fit: Fit, batch: Any) -> None:
         self._fit, self._backend, self._batch = fit, fit.backend, batch
+        self.end_of_input = fit.backend.end_of_input
         self.info = replace(fit.info, partial=True) if batch is None else fit.info
 
     def begin(self) -> None:
@@ -180,7 +187,8 @@ class KerasFrame(CompiledFrame):
             if not math.isfinite(total):
                 return None
             if new_count > count:
-                return (new_total - total) / (new_count - count)
+                is_rounded_away = abs(new_total - total) < abs(total) * _LEAST_SHARE
+                return None if is_rounded_away else (new_total - total) / (new_count - count)
         logs = self.logs if isinstance(self.logs, dict) else {}
         keys = [LOSS] if LOSS in logs else [key for key in logs if LOSS in str(key)]
         parts = [float(np.mean(self._backend.to_array(logs[key]))) for key in keys]
@@ -202,7 +210,7 @@ class KerasFrame(CompiledFrame):
         fit.dropping = suspect and not non_finite and not self._weights_moved()
         bad_loss = fit.dropping if loss is None else suspect
         bad = [LOSS] if bad_loss else [NEW + fit.names[place] for place in non_finite]
-        note = _UNDOABLE if self.reversible else _APPLIED
+        note = UNDOABLE if self.reversible else APPLIED
         if bad and fit.own_step and self.reversible:
             note = f"{note} {_OWN_STEP}"
         loss = UNKNOWN if loss is None else loss
@@ -265,7 +273,7 @@ class KerasFrame(CompiledFrame):
         if self._backend.distributed:
             return _DISTRIBUTED
         if self._backend.grouped:
-            return _GROUPED
+            return _OWN_FUNCTION if self._backend.own_function else _GROUPED
         if self._batch is None:
             return _RAN_AS_GROUP if self.reversible else _NOT_COPIED
         if not _internals.HAS_MASKS:
@@ -313,6 +321,11 @@ class KerasFrame(CompiledFrame):
     def write(self, tensor: str, value: Array, *, dry_run: bool = False) -> None:
         if tensor in self._inputs and self._backend.distributed:
             raise UnsupportedError("A batch that is spread over replicas cannot be changed.")
+        if self.end_of_input and self.stage is StepStage.RAN and self.reversible:
+            raise UnsupportedError(
+                "That would run the step again, and its batch is gone. "
+                "`skip` the step, or `set` the value at the next gate."
+            )
         super().write(tensor, value, dry_run=dry_run)
 
     def store(self, name: str, value: Array) -> None:

@@ -121,7 +121,7 @@ class EagerFrame(TfFrame):
                 self._before = tape.before
         with step.agent.containment:
             named = _internals.with_paths(self.result)
-            place = choose_loss(named, tape.is_trained)
+            place = choose_loss(named, tape.trained)
             self._loss, self.info.partial = None if place is None else named[place][1], False
 
     def release(self) -> None:

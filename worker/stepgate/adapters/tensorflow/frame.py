@@ -3,17 +3,19 @@
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from stepgate.adapters.compiled.frame import (
+    APPLIED,
     LOSS,
     MAX_COPIED_BYTES,
     NEW,
     RELEASED,
+    UNDOABLE,
     CompiledFrame,
     Obstacle,
     StepStage,
@@ -21,7 +23,7 @@ from stepgate.adapters.compiled.frame import (
 from stepgate.adapters.compiled.replay_values import ReplayValues
 from stepgate.adapters.tensorflow.program import TfProgram
 from stepgate.adapters.tensorflow.replay import OpReplay, output_of
-from stepgate.adapters.tensorflow.variables import StepState, TfVariable
+from stepgate.adapters.tensorflow.variables import StepState, TfVariable, real_parts
 from stepgate.agent.interface import UNKNOWN, Sentinels
 from stepgate_common.errors import NoValueError
 from stepgate_common.frame import Array, Node, Role, RunInfo
@@ -30,8 +32,6 @@ from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 _COUNTER = re.compile(r"(.*/)?(iterations?|global_step)")
-_UNDOABLE = "The step was checked after its update; `skip` puts back the weights from before it."
-_APPLIED = "The step was checked after its update, so the weights have already changed."
 _OWN_SHARE = (
     "The replay has no other worker, so an all-reduce is shown as if all had this one's share."
 )
@@ -122,7 +122,7 @@ class TfFrame(CompiledFrame):
         return Sentinels(
             UNKNOWN if self._loss is None else loss,
             bad,
-            note=(_UNDOABLE if self.reversible else _APPLIED) * bool(bad),
+            note=(UNDOABLE if self.reversible else APPLIED) * bool(bad),
             applied=not self.reversible,
             dropped=bool(bad) and not spoiled and not self._weights_moved(),
             only_loss=not spoiled,
@@ -130,11 +130,11 @@ class TfFrame(CompiledFrame):
 
     def _is_spoiled(self, variable: TfVariable) -> bool:
         """A sum may only have overflowed, and a mask may have had its Inf from the start."""
-        new, old = variable.read(), (self._before or {}).get(variable)
+        new, old = real_parts(variable.read()), (self._before or {}).get(variable)
         if tf.reduce_any(tf.math.is_nan(new)):
             return True
         infinite = tf.math.is_inf(new)
-        return bool(tf.reduce_any(infinite if old is None else infinite & (new != old)))
+        return bool(tf.reduce_any(infinite if old is None else infinite & (new != real_parts(old))))
 
     def _weights_moved(self) -> bool:
         pairs = ((old, each) for each, old in (self._before or {}).items() if each.trainable)
@@ -238,8 +238,11 @@ class TfFrame(CompiledFrame):
         return [*super().notes(), *self._notes]
 
 
-def choose_loss(named: Sequence[tuple[str, Any]], is_trained: Any) -> int | None:
-    """Among a step's results, take a float scalar by its key, or else the first that is trained."""
+def choose_loss(named: Sequence[tuple[str, Any]], trained: Callable[[Any], int]) -> int | None:
+    """Among a step's results, take a float scalar by its key, or else the first that is trained.
+
+    `trained` says how surely a gradient flowed through a result, with 0 for not at all.
+    """
     scalars = [
         place
         for place, (_, each) in enumerate(named)
@@ -247,5 +250,7 @@ def choose_loss(named: Sequence[tuple[str, Any]], is_trained: Any) -> int | None
     ]
     by_name = [place for place in scalars if LOSS in named[place][0].lower()]
     by_name.sort(key=lambda place: named[place][0].lower().split("/")[-1] != LOSS)
-    trained = (place for place in scalars if len(scalars) == 1 or is_trained(named[place][1]))
-    return next(iter(by_name), next(trained, None))
+    if by_name:
+        return by_name[0]
+    grades = [trained(named[place][1]) for place in scalars]
+    return scalars[grades.index(max(grades))] if any(grades) else None

@@ -9,7 +9,12 @@ from stepgate.adapters.compiled.frame import LOSS
 from stepgate.adapters.tensorflow import _internals
 from stepgate.adapters.tensorflow.frame import TfFrame, choose_loss
 from stepgate.adapters.tensorflow.program import TfCall, TfProgram, differentiated
-from stepgate.adapters.tensorflow.variables import StepState, find_variables, variable_of
+from stepgate.adapters.tensorflow.variables import (
+    StepState,
+    find_variables,
+    is_inexact,
+    variable_of,
+)
 from stepgate.adapters.unique_names import UniqueNames
 
 
@@ -48,7 +53,7 @@ class GraphPlan:
         while pending:
             if (op := pending.pop()) in wanted or op.type.endswith("PartitionedCall"):
                 return True
-            sources = {each.op for each in op.inputs if each.dtype.is_floating} - seen
+            sources = {each.op for each in op.inputs if is_inexact(each)} - seen
             seen |= sources
             pending += sources
         return not wanted

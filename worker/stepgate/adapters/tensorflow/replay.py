@@ -22,6 +22,7 @@ from stepgate.adapters.tensorflow.program import (
     writes_variable,
 )
 from stepgate.adapters.tensorflow.variables import TfVariable
+from stepgate.adapters.tensorflow_graphs import RANDOM_OPS
 from stepgate.adapters.unique_names import UniqueNames
 from stepgate_common.frame import Attribute, Location, Node, Output, Role
 
@@ -35,7 +36,6 @@ _ALIASES = (
     "_EagerConst",
 )
 _LEFT_OUT = re.compile(r"NoOp|Print|Assert|Write\w*Summary|FlushSummary|DisableCopyOnRead")
-_DRAWS = re.compile(r"Random|TruncatedNormal|Multinomial|\w+CandidateSampler")
 _HARMLESS = re.compile(r"LookupTable(Find|Size)|Timestamp|Optional")
 _OUR_SEEDS = {"seed": 0x57E96A7E, "seed2": 1}
 _ALL_REDUCE = ("CollectiveReduce",)
@@ -162,7 +162,10 @@ class OpReplay:
                 return list(map(self._given, call.results))
             drawn = Role.COLLECTIVE if kind.startswith("Collective") else None
             return self._add(
-                call, drawn or (None if _DRAWS.match(kind) else Role.INPUT), inputs, call.results
+                call,
+                drawn or (None if RANDOM_OPS.match(kind) else Role.INPUT),
+                inputs,
+                call.results,
             )
         if _LEFT_OUT.match(kind):
             return []
@@ -174,7 +177,7 @@ class OpReplay:
             size = tf.cast(attrs.get("group_size") or values[1], values[0].dtype) if summed else 1
             return self._add(call, None, inputs[:1], [values[0] * size])
         self._refuse_effects(kind, call.graphs, inputs)
-        if _DRAWS.match(kind):  # Ops with the same seeds may share a generator.
+        if RANDOM_OPS.match(kind):  # Ops with the same seeds may share a generator.
             call.attrs = [part for pair in (_settings(call) | _OUR_SEEDS).items() for part in pair]
         outputs = _internals.run_op(kind, values, call.attrs, len(call.outputs))
         if kind == "ReadVariableOp":
@@ -203,9 +206,9 @@ class OpReplay:
         if graphs or touches_variable(kind):
             is_safe = not foreign or bool(graphs)
         else:
-            self.drew |= bool(_DRAWS.match(kind))
+            self.drew |= bool(RANDOM_OPS.match(kind))
             is_safe = not _internals.is_stateful(kind) or bool(
-                _DRAWS.match(kind) or _HARMLESS.match(kind)
+                RANDOM_OPS.match(kind) or _HARMLESS.match(kind)
             )
         if kind.startswith(READS_BATCH):
             raise NoReplay(_FROM_ITERATOR)

@@ -15,7 +15,7 @@ from stepgate.adapters.tensorflow.program import (
     touches_variable,
     writes_variable,
 )
-from stepgate.adapters.tensorflow.variables import TfVariable, variable_of
+from stepgate.adapters.tensorflow.variables import TfVariable, is_inexact, variable_of
 from stepgate.agent.containment import Containment
 from stepgate.agent.usercode import user_stack
 
@@ -40,6 +40,9 @@ class EagerTape:
         self._makers: dict[Hashable, TfCall] = {}
         self._readers: dict[tuple[str, Hashable], TfCall] = {}
         self._forward: list[TfCall | None] = []
+        self._differentiated: set[int] = set()
+        self._exact: set[Hashable] = set()
+        """The integers and booleans, through which no gradient flows."""
 
     def after_op(
         self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *name: Any, **more: Any
@@ -84,17 +87,30 @@ class EagerTape:
         with self._containment:
             made += [self._makers.get(key) for key in _keys(outputs)]
             made += [self._readers.get((kind, key)) for key in _keys(inputs)]
-        self._forward.append(next(filter(None, made), None))
+        self._forward.append(forward := next(filter(None, made), None))
+        if forward is not None:
+            self._differentiated.add(id(forward))
         try:
             return differentiate()
         finally:
             self._forward.pop()
 
-    def is_trained(self, result: Any) -> bool:
-        """Whether a gradient may have flowed through it: it was made before the first was taken."""
-        maker = self._makers.get(_internals.key_of(result))
-        early = takewhile(lambda call: not call.backward, self.calls)
-        return not self.calls or any(call is maker for call in early)
+    def trained(self, result: Any) -> int:
+        """Return 0 if no gradient flowed through it, and 2 if it was made before the first was."""
+        if not self._differentiated:
+            return 1
+        pending: list[Hashable] = [_internals.key_of(result)]
+        maker, seen = self._makers.get(pending[0]), set(pending)
+        while pending:
+            if (call := self._makers.get(pending.pop())) is None:
+                continue
+            if id(call) in self._differentiated or call.graphs:
+                early = takewhile(lambda each: not each.backward, self.calls)
+                return 1 + any(each is maker for each in early)
+            sources = set(call.inputs) - self._exact - seen
+            seen |= sources
+            pending += sources
+        return 0
 
     def _after_write(self, inputs: Sequence[Any]) -> None:
         """If its old value is not known, the step cannot be undone. A new variable had none."""
@@ -126,6 +142,8 @@ class EagerTape:
         call.stack = forward.stack if forward else user_stack(sys._getframe(2))
         for key, tensor in zip(call.inputs, inputs, strict=True):
             self._readers[kind, key] = call
+            if not is_inexact(tensor):
+                self._exact.add(key)
             if key not in self._makers:
                 self.program.given[key] = tensor
         self._makers.update(dict.fromkeys(call.outputs, call))

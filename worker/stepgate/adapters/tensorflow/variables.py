@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from stepgate.adapters.compiled.frame import LOSS
 from stepgate.adapters.tensorflow import _internals
+from stepgate.adapters.tensorflow_graphs import compiled
 from stepgate.adapters.unique_names import UniqueNames
 from stepgate.agent.usercode import is_user_file, locals_of
 from stepgate_common.frame import Array
@@ -37,7 +38,7 @@ class TfVariable:
     @property
     def is_checked(self) -> bool:
         """A metric's sums may rightly hold a NaN."""
-        return bool(self.dtype.is_floating and (self.trainable or _RUNNING.search(self.name)))
+        return bool(is_inexact(self) and (self.trainable or _RUNNING.search(self.name)))
 
     @property
     def is_random(self) -> bool:
@@ -95,7 +96,7 @@ class StepState:
 
     @cached_property
     def _copy(self) -> Callable[[], list[Any]]:
-        return _compiled(lambda: [each.read() for each in self.written])
+        return compiled(lambda: [each.read() for each in self.written])
 
     def copies(self) -> dict[TfVariable, Any]:
         return dict(zip(self.written, self._copy(), strict=True)) if self.written else {}
@@ -108,7 +109,7 @@ class StepState:
             )
             return tf.stack([loss, *totals])
 
-        return _compiled(sums, tf.TensorSpec((), tf.float64))
+        return compiled(sums, tf.TensorSpec((), tf.float64))
 
     def check(self, loss: Any) -> tuple[float, list[TfVariable]]:
         """Return the loss, and the variables that may not be finite, in one wait."""
@@ -116,10 +117,15 @@ class StepState:
         return float(row[0]), [self.checked[n] for n in np.flatnonzero(~np.isfinite(row[1:]))]
 
 
+def is_inexact(value: Any) -> bool:
+    return bool(value.dtype.is_floating or value.dtype.is_complex)
+
+
+def real_parts(value: Any) -> Any:
+    """Return a value as it is, or a complex one's two parts."""
+    return tf.stack([tf.math.real(value), tf.math.imag(value)]) if value.dtype.is_complex else value
+
+
 def _widened(value: Any) -> Any:
+    value = real_parts(value)
     return tf.cast(value, tf.float32) if value.dtype.size < 4 else value
-
-
-def _compiled(function: Callable[..., Any], *specs: Any) -> Callable[..., Any]:
-    """One call of a graph costs less than an eager op for each variable."""
-    return tf.function(function, autograph=False).get_concrete_function(*specs)  # type: ignore[no-any-return]

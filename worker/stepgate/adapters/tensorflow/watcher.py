@@ -1,7 +1,7 @@
 """Reports each call of a watched step to the agent."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from stepgate.adapters.tensorflow.graphs import GraphPlan, TracedFrame
 from stepgate.adapters.tensorflow.hooks import watching
 from stepgate.agent.agent import Agent
 
+MAX_ITEMS = 1024
+"""An argument that holds more, such as a replay buffer, is not searched for inputs."""
 _ADVICE = "Watch the function that applies the gradients."
 _TRACED = (
     "inside a tf.function or strategy.run, where it has no values to check. "
@@ -31,6 +33,16 @@ def connect() -> Agent | None:
 
 def watched(agent: Agent, function: Callable[..., Any], copies: bool | None) -> Callable[..., Any]:
     return _TfWatcher(agent, function, copies).call
+
+
+def _is_small(argument: Any) -> bool:
+    items = [argument]
+    for each in items:
+        if isinstance(each, Sequence | Mapping) and not isinstance(each, str | bytes):
+            if len(items) + len(each) > MAX_ITEMS:
+                return False
+            items += each.values() if isinstance(each, Mapping) else each
+    return True
 
 
 class _TfWatcher(StepWatcher):
@@ -64,9 +76,8 @@ class _TfWatcher(StepWatcher):
         found = []
         for name, value in (*zip(names, args, strict=False), *kwargs.items()):
             with suppress(TypeError, ValueError, AttributeError):
-                found += [
-                    (f"{name}/{path}".rstrip("/"), e) for path, e in _internals.with_paths(value)
-                ]
+                paths = _internals.with_paths(value) if _is_small(value) else ()
+                found += [(f"{name}/{path}".rstrip("/"), each) for path, each in paths]
         return found
 
     def _call_graph(self, call: tuple[Any, Any], function: Any, inputs: Sequence[Any]) -> Any:

@@ -16,6 +16,8 @@ from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 FETCHED_WHOLE = 2**16
 """Up to this many elements, one copy to the host is quicker than a summary on the device."""
+MAX_OPTIMIZERS = 64
+"""So many are looked for in one list or dict."""
 
 Function = Callable[..., Any]
 Values = Sequence[Any]
@@ -44,6 +46,10 @@ class KerasBackend(ABC):
     """True if a step involves other replicas, so that this one can neither replay nor undo it."""
     grouped = False
     """True if what `train` gives as a batch is a whole `steps_per_execution` group."""
+    own_function = False
+    """True if the train function is the script's, so that each call of it is one step."""
+    end_of_input: tuple[type[Exception], ...] = ()
+    """What `run` raises at the end of the data, if it is given the iterator for a batch."""
     edited = False
     """Set when a console changes a value or skips a step."""
 
@@ -59,11 +65,19 @@ class KerasBackend(ABC):
         groups = [
             model.trainable_variables,
             model.non_trainable_variables,
-            getattr(model.optimizer, "variables", []),
+            [each for optimizer in self.optimizers() for each in optimizer.variables],
             model.metrics_variables,
         ]
         self.variables = [variable for group in groups for variable in group]
         self.groups = [len(group) for group in groups]
+
+    def optimizers(self) -> list[Any]:
+        """A model with its own step may keep more in its attributes, as a GAN does."""
+        found = [self.model.optimizer]
+        for value in vars(self.model).values():
+            held = list(value.values()) if isinstance(value, dict) else value
+            found += held[:MAX_OPTIMIZERS] if isinstance(held, list | tuple) else [held]
+        return list({id(e): e for e in found if isinstance(e, keras.Optimizer)}.values())
 
     @abstractmethod
     def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:

@@ -26,6 +26,10 @@ class JaxBackend(KerasBackend):
         self._sizes: list[int] = []
         self._in_place: bool | None = None
 
+    def optimizers(self) -> list[Any]:
+        """Only the compiled one's state passes through the train function."""
+        return [each for each in super().optimizers() if each is self.model.optimizer]
+
     def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:
         state, iterator = arguments
         size, feeds = self.model.steps_per_execution, [next(iterator)]

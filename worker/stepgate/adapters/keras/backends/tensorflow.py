@@ -1,6 +1,5 @@
 """On TensorFlow, each read of the variables is one graph call, since eager ops are slow."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,15 +11,7 @@ import tensorflow as tf
 
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import Function, KerasBackend, StepRunner, Values
-
-_UNREPEATABLE = re.compile(
-    r"Random|Truncated|Parameterized|Multinomial|.*PyFunc|.*CandidateSampler"
-)
-"""Ops with state outside any variable."""
-
-
-def _compiled(function: Function) -> Function:
-    return tf.function(function, autograph=False).get_concrete_function()  # type: ignore[no-any-return]
+from stepgate.adapters.tensorflow_graphs import RANDOM_OPS, compiled, op_types
 
 
 class TensorFlowBackend(KerasBackend):
@@ -31,24 +22,66 @@ class TensorFlowBackend(KerasBackend):
     _logs: Any = None
     """Those of an earlier step, which give a group's loop their form."""
     _kept: Any = None
+    _looked = False
+    _failure: Exception | None = None
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.distributed = model.distribute_strategy.num_replicas_in_sync > 1
 
     def list_variables(self) -> None:
-        super().list_variables()
+        if self._failure is None:  # Those that a failed trace has made were never given values.
+            super().list_variables()
         self._copy = self._sum = None
 
+    @property
+    def _is_eager(self) -> bool:
+        return bool(self.model.run_eagerly or tf.config.functions_run_eagerly())
+
     def build(self, batch: Any) -> None:
-        # Keras does this itself on the other backends. A step of the script's may build otherwise.
-        if type(self.model).train_step is keras.Model.train_step and not self.distributed:
+        if self.grouped or self.distributed or self._failure:
+            return
+        if not self._is_eager:
+            self._trace(lambda: batch)
+        elif type(self.model).train_step is keras.Model.train_step:
             with suppress(Exception):  # The step will fail too, and say why.
                 _internals.build_for(self.model, batch)
+
+    def _trace(self, batch: Callable[[], Any]) -> set[str]:
+        """Have Keras trace its step now, as its first call would, and return the types of its ops.
+
+        That makes the variables. A failed trace is never made again, so its error is kept.
+        """
+
+        def step() -> None:
+            batches = [batch()]
+            try:
+                self._function(batches)
+            except Exception as error:
+                self._failure = error
+                raise
+
+        with suppress(Exception):
+            return op_types(compiled(step))
+        return set()
+
+    def _look_at_function(self, iterator: Any) -> None:
+        """Only Keras's own takes a list of batches, and `tf.random` draws anew in each graph."""
+        self._looked = True
+        self.own_function = not getattr(self._function, "__module__", "").startswith("keras.")
+        self.grouped = self.own_function
+        if not (self.grouped or self._is_eager) and self.model.steps_per_execution > 1:
+            self.grouped = any(map(RANDOM_OPS.match, self._trace(iterator.get_next)))
+        if self.grouped:
+            self.end_of_input = StopIteration, tf.errors.OutOfRangeError
 
     def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:
         (iterator,) = arguments
         self._function, batches = function, self._batches(iterator)
+        if not self._looked:
+            self._look_at_function(iterator)
+        if self.grouped:
+            return steps.step(iterator)
         if self._logs is not None and steps.may_group() and (loop := self._loop_for(iterator)):
             if (logs := steps.group(partial(self._run_group, loop, iterator))) is not None:
                 return logs
@@ -70,7 +103,7 @@ class TensorFlowBackend(KerasBackend):
         """Return None where a group gains nothing, or cannot be run by our own loop."""
         if self._loop is None:
             self._loop = False
-            if self.model.steps_per_execution > 1 and not self.model.run_eagerly:
+            if self.model.steps_per_execution > 1 and not self._is_eager:
                 with suppress(Exception):
                     traced = tf.function(self._group, autograph=False)
                     loop = traced.get_concrete_function(iterator, self._logs)
@@ -84,11 +117,10 @@ class TensorFlowBackend(KerasBackend):
             isinstance(each, tf.TensorSpec) or each.value_type is NoneType for each in specs
         )
         listed = {id(getattr(each.value, "handle", None)) for each in self.variables}
-        functions = loop.graph.as_graph_def().library.function
         return (
             dense
             and all(id(each.handle) in listed for each in loop.graph.variables)
-            and not any(_UNREPEATABLE.match(op.op) for each in functions for op in each.node_def)
+            and not any("PyFunc" in kind for kind in op_types(loop))
         )
 
     def _run_group(self, loop: Function, iterator: Any) -> tuple[Any, int]:
@@ -132,12 +164,14 @@ class TensorFlowBackend(KerasBackend):
             yield tf.nest.map_structure(partial(part, number, iter(arrays)), spec)
 
     def run(self, batch: Any) -> Any:
-        return self._function([batch])
+        if self._failure is not None:
+            raise self._failure
+        return self._function(batch if self.grouped else [batch])
 
     def copies(self) -> list[Any]:
         # A read shares the variable's buffer, which is copied only when the update writes to it.
         if self._copy is None:
-            self._copy = _compiled(lambda: [tf.identity(each.value) for each in self.variables])
+            self._copy = compiled(lambda: [tf.identity(each.value) for each in self.variables])
         return list(self._copy())
 
     def non_finite(self, places: Sequence[int]) -> list[int]:
@@ -145,7 +179,7 @@ class TensorFlowBackend(KerasBackend):
             return []
         if self._sum is None:
             values = [self.variables[place].value for place in places]
-            self._sum = _compiled(
+            self._sum = compiled(
                 lambda: tf.stack([tf.math.is_finite(tf.reduce_sum(each)) for each in values])
             )
         return [place for place, fine in zip(places, self._sum().numpy(), strict=True) if not fine]
