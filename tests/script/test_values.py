@@ -195,6 +195,16 @@ def test_a_huge_or_cyclic_value_takes_a_bounded_number_of_lines():
     assert len(shown("wide", {"wide": wide}, levels=10)) <= describing.MAX_LINES + 11
 
 
+@pytest.mark.parametrize("holder", [list, tuple, set, dict.fromkeys, lambda ids: {"ids": ids}])
+def test_values_that_differ_only_where_they_are_not_shown_are_told_apart(holder):
+    def fingerprint(last):
+        description = Description(Readable.ALL, exact=True)
+        description.add("", holder([*range(500), last]), 1, whole=True)
+        return description.fingerprint
+
+    assert fingerprint(600) == fingerprint(600) != fingerprint(601)
+
+
 def test_a_statement_that_never_ends_is_stopped(monkeypatch):
     monkeypatch.setattr(statements, "SECONDS", 0.05)
 

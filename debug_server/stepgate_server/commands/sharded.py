@@ -10,6 +10,7 @@ import numpy as np
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Attribute, Role
 from stepgate_common.inspection.preview import preview, preview_corners
+from stepgate_common.inspection.trace import is_bad
 from stepgate_common.language.expressions import evaluate, subscripted, tensor_names
 from stepgate_common.tensors import regions
 from stepgate_common.tensors.arrays import Array, DType, held_as, numeric_dtype, widened
@@ -41,6 +42,11 @@ class Shards:
         own = await _stats(self._worker, StatsQuery(tensors=names, bins=bins))
         await self._find_parts([each for each in own if each.shard.axes or each.shard.terms])
         return [await self._joined(each, bins) for each in own]
+
+    async def rank_with_bad_part(self, name: str) -> int | None:
+        """Return a rank whose part of a sharded tensor has a NaN or an Inf, if one has."""
+        await self.stats([name])
+        return next((each.rank for each, part in self._parts.get(name, ()) if is_bad(part)), None)
 
     async def are_in(self, expression: str) -> bool:
         """Whether an expression reads any sharded tensor."""

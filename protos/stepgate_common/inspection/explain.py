@@ -20,8 +20,13 @@ _PHASES = {
 }
 
 
-def explain(origin: Origin, index: NodeIndex, stats: StatsOf, step: int) -> Finding:
-    """Describe an origin found during `step`, or at the gate before it."""
+def explain(
+    origin: Origin, index: NodeIndex, stats: StatsOf, step: int, *, is_new: bool
+) -> Finding:
+    """Describe an origin found during `step`, or at the gate before it.
+
+    It `is_new` if a check has only now tripped on it, and not if a console asks after a tensor.
+    """
     node, value = origin.node, stats(origin.path[0])
     inputs = [stats(name) for name in node.inputs[:MAX_INPUTS] if name in index.producer]
     finding = Finding(
@@ -50,7 +55,7 @@ def explain(origin: Origin, index: NodeIndex, stats: StatsOf, step: int) -> Find
         finding.fix = "Find the bad rows in this rank's data, and drop or fill them when loading."
         inputs = [value]
     elif node.role is Role.VARIABLE:
-        inputs, blamed = [value], _spoiled_variable(finding, node, what, index)
+        inputs, blamed = [value], _spoiled_variable(finding, node, what, index, is_new)
     elif node.role is Role.COLLECTIVE:
         _received(finding, node, what)
     elif origin.deliberate or node.role is Role.CONSTANT:
@@ -72,7 +77,9 @@ def count_bad(stats: TensorStats) -> str:
     return " and ".join(f"{count} {name}" for name, count in counts if count)
 
 
-def _spoiled_variable(finding: Finding, node: Node, what: str, index: NodeIndex) -> Node:
+def _spoiled_variable(
+    finding: Finding, node: Node, what: str, index: NodeIndex, is_new: bool
+) -> Node:
     """Return the op to blame."""
     name, step = finding.subject, finding.step
     if how := node.attributes.get(Attribute.UNINITIALISED):
@@ -84,6 +91,10 @@ def _spoiled_variable(finding: Finding, node: Node, what: str, index: NodeIndex)
             "either may have put that there."
         )
         finding.fix = "Check the code that changes it outside the optimizer, such as by a norm."
+    elif step and not is_new:
+        finding.phase = ""
+        finding.message = f"{name} holds {what}. When that got there was not seen."
+        finding.fix = "A mask may be meant to. Otherwise check its first value, and what writes it."
     elif step:
         finding.step = step - 1
         finding.message = f"The update of step {step - 1} left {what} in {name}."

@@ -79,8 +79,8 @@ class Inspector:
         """Return where the NaN or Inf in these tensors was born, if they have one."""
         return find_origin(self.index, self.stats, noticed)
 
-    def finding(self, origin: Origin) -> Finding:
-        finding = explain(origin, self.index, self.stats, self._step)
+    def finding(self, origin: Origin, *, is_new: bool = True) -> Finding:
+        finding = explain(origin, self.index, self.stats, self._step, is_new=is_new)
         finding.evidence = "replayed" if self.frame.replayed else "observed"
         unsure = origin.unknown or Attribute.REWRITTEN in origin.node.attributes
         if unsure or not (self.frame.reproduced or origin.node.role is Role.VARIABLE):
@@ -116,7 +116,7 @@ class Inspector:
                 return pb.Answer(preview=self._preview(query.preview))
             case "trace":
                 origin = self.origin([self.index.tensor(query.trace.tensor).name])
-                return pb.Answer(trace=self.finding(origin) if origin else Finding())
+                return pb.Answer(trace=self.finding(origin, is_new=False) if origin else Finding())
             case "source":
                 return pb.Answer(source=pb.Source(lines=self._source(query.source.file)))
             case "profile":

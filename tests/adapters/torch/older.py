@@ -10,7 +10,7 @@ NEEDS = [
     (
         (2, 8),
         "FSDP2 on a CPU",
-        r"anothers_shard|sharded_weights_can_still|layers_all_gather|skips_a_",
+        r"another(s|_ranks)_shard|sharded_weights_can_still|layers_all_gather|skips_a_",
     ),
     ((2, 8), "a working Inductor in conda-forge", r"stacks.*\[inductor"),
     ((2, 10), "this schedule on gloo", r"gpipe|one_f_one_b|zero_bubble"),

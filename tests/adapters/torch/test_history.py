@@ -83,6 +83,12 @@ def test_memory_says_whether_it_grows(watched, leaking):
     assert ("rank 0 grows" in shown["growing"]) == leaking
 
 
+def test_memory_sees_a_leak_that_began_late(watched):
+    console = watched("recorded.leaks", True, 112, 76)[1]
+    assert console("memory")["memory"][0]["growth"] == pytest.approx(4000, 0.3)
+    assert console("memory step 70")["memory"][0]["growth"] == 0
+
+
 def test_a_breakpoint_on_a_figure_holds_before_the_update(held):
     _, console = held("rows.a_spike")
     console("break grad_norm > 10")

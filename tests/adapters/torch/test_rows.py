@@ -127,3 +127,13 @@ def test_at_a_hang_the_rows_are_said_to_be_the_last_finished_steps(held):
     listed = console("batch")
     assert sorted(row["row"] for row in listed["rows"]) == list(range(16, 24))
     assert "These rows are of step 2. Those of step 3 are unknown." in str(listed)
+
+
+def test_a_blamed_row_is_not_marked_on_another_rank_that_has_one_of_its_number(held):
+    _, console = held("rows.own_files", ranks=2)
+    console("continue")
+    rows = console("batch")["rows"]
+    assert [(row["rank"], row["bad"]) for row in rows if row["row"] == 41] == [
+        (1, True),
+        (0, False),
+    ]

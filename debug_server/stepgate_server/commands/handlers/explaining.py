@@ -3,7 +3,7 @@
 from collections import deque
 
 from stepgate_common.errors import StepgateError
-from stepgate_common.frame import Node, Role
+from stepgate_common.frame import Attribute, Node, Role
 from stepgate_common.history.layers import ranked_layers
 from stepgate_common.inspection import display
 from stepgate_common.inspection.nodes import NodeIndex
@@ -58,8 +58,12 @@ async def why(call: Call) -> list[Block]:
     if node.why_not:
         about = {"op": node.name, "made_at": views.made_where(node.stack), "reason": node.why_not}
         return [record("not_run", about, f"{node.name} has no value in this run")]
-    if node.outputs and (fault := await _traced(call, index.tensor(call.words[0]).name)):
-        return await _fault(call, fault)
+    if node.outputs:
+        tensor = index.tensor(call.words[0]).name
+        if Attribute.PLACEMENT in node.attributes and call.options["rank"] is None:
+            call.options["rank"] = await call.shards().rank_with_bad_part(tensor)
+        if fault := await _traced(call, tensor):
+            return await _fault(call, fault)
     return await _what_feeds(call, index, node)
 
 
@@ -68,7 +72,14 @@ async def _traced(call: Call, tensor: str) -> Finding | None:
     worker = call.held_worker()
     found = (await worker.ask(Query(trace=TraceQuery(tensor=tensor)))).trace
     found.rank = worker.rank
-    return found if found.kind else None
+    if not found.kind:
+        return None
+    for known in call.job().findings:  # It knows which update spoiled a variable.
+        if not found.phase and (known.phase, known.subject) == ("update", found.subject):
+            found.step, found.phase, found.op = known.step, known.phase, known.op
+            found.message, found.fix = known.message, known.fix
+            found.location.CopyFrom(known.location)
+    return found
 
 
 async def _nan_at_op(call: Call, op: str) -> Finding | None:

@@ -32,7 +32,8 @@ _KINDS = {"host": "host_memory", "device": "device_memory"}
 async def memory(call: Call) -> list[Block]:
     """Show each rank's host and device memory in MiB, its peak, and what is growing.
 
-    Growth is in MiB for each 1,000 steps, and leaves out the first quarter of the run.
+    Growth is in MiB for each 1,000 steps, and leaves out the first quarter of the run. If there is
+    none, the last quarter is judged alone.
     `plot host_memory` and `plot device_memory` draw it.
     """
     job, (step, rest) = call.job(), step_among(call.words)
@@ -56,7 +57,10 @@ def _row(worker: Worker, kind: str, last: float) -> Row | None:
     # The allocator's own peak includes what a step frees again.
     highest = worker.history.curve("peak_device_memory") if kind == "device" else None
     peak = (highest.between(0, last, highest.limit).peak() if highest else None) or curve.peak()
+    late = curve.steps[-1] - (curve.steps[-1] - curve.steps[0]) // 4
     growth = _growth(curve)
+    if growth == 0:  # A leak may have begun lately.
+        growth = _growth(whole.between(late, last, whole.limit)) or 0.0
     return {
         "rank": worker.rank,
         "memory": kind,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stepgate_common.errors import StepgateError
-from stepgate_common.frame import Node, Role
+from stepgate_common.frame import Attribute, Node, Role
 from stepgate_common.inspection import display
 from stepgate_common.inspection.inspector import NON_FINITE
 from stepgate_common.inspection.nodes import NodeIndex
@@ -95,11 +95,15 @@ async def graph(call: Call) -> list[Block]:
 async def _judge(call: Call, index: NodeIndex) -> tuple[set[str], dict[str, TensorStats]]:
     """Return the tensors that hold a NaN or an Inf, and the summaries fetched on the way."""
     names = [output.name for node in index.nodes if node.has_value for output in node.outputs]
-    if len(names) > MAX_SUMMARISED:
+    bad = set[str]()
+    if len(names) > MAX_SUMMARISED:  # The rank judges its own values, but cannot others' shards.
         answer = await call.held_worker().ask(Query(match=MatchQuery(filter=NON_FINITE)))
-        return set(answer.matches.names), {}
-    stats = await call.stats(names)
-    return {name for name in names if is_bad(stats[name])}, stats
+        bad.update(answer.matches.names)
+        names = [n for n in names if Attribute.PLACEMENT in index.producer[n].attributes]
+    stats: dict[str, TensorStats] = {}
+    for start in range(0, len(names), MAX_SUMMARISED):
+        stats |= await call.stats(names[start : start + MAX_SUMMARISED])
+    return bad | {name for name in names if is_bad(stats[name])}, stats
 
 
 async def _fault_path(call: Call, index: NodeIndex, bad: set[str]) -> list[str]:

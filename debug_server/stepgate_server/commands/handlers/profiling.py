@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from itertools import accumulate
 
+from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Node
 from stepgate_common.language.patterns import compile_regex
 from stepgate_protos.v1.inspect_pb2 import ProfileQuery, Query
@@ -48,6 +49,8 @@ async def timed_nodes(call: Call) -> list[tuple[Node, float, float]]:
     worker = call.held_worker()
     seconds = dict((await worker.ask(Query(profile=ProfileQuery()))).profile.seconds)
     nodes = [node for node in (await worker.index()).nodes if node.name in seconds]
+    if not nodes:
+        raise StepgateError("No op can be timed at this stop. `step` stops after a whole run.")
     costs = [seconds[node.name] for node in nodes]
     return list(zip(nodes, accumulate(costs, initial=0.0), costs, strict=False))
 

@@ -110,12 +110,21 @@ def batch_rows(job: Job, workers: Collection[Worker], step: int) -> list[Row]:
         for each in (*job.findings, *job.warnings)
         if each.HasField("step") and each.step == step
     )
-    blamed = {row for each in found if not each.whole_batch for row in ids_of(each.rows)}
     batches = {worker.rank: worker.history.batch(step) or Batch() for worker in workers}
+    blamed: set[tuple[int, int | str]] = set()
+    for each in (each for each in found if not each.whole_batch):
+        # Ranks may each number their own data. A later stage of a pipeline has no rows itself.
+        named = job.workers.get(each.rank) if each.HasField("rank") else None
+        own = (named and named.history.batch(step)) or Batch()
+        has = {row for part in own.micro_batches for row in ids_of(part.rows)}
+        for row in ids_of(each.rows):
+            blamed.update((rank, row) for rank in ([each.rank] if row in has else batches))
     return _listed(batches, step, blamed)
 
 
-def _listed(batches: Mapping[int, Batch], step: int, blamed: Collection[int | str]) -> list[Row]:
+def _listed(
+    batches: Mapping[int, Batch], step: int, blamed: Collection[tuple[int, int | str]]
+) -> list[Row]:
     rows = []
     for rank in sorted(batches):
         for number, part in enumerate(batches[rank].micro_batches):
@@ -124,7 +133,7 @@ def _listed(batches: Mapping[int, Batch], step: int, blamed: Collection[int | st
                 list(map(tidy, part.shares)) if len(part.shares) == len(ids) else [None] * len(ids)
             )
             rows += [
-                {"row": row, **place, "loss": share, "bad": row in blamed}
+                {"row": row, **place, "loss": share, "bad": (rank, row) in blamed}
                 for row, share in zip(ids, shares, strict=True)
             ]
             if part.rows.omitted or not ids:

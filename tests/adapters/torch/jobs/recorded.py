@@ -32,16 +32,16 @@ def adam(steps=40):
     print(json.dumps(figures))
 
 
-def leaks(leaking):
+def leaks(leaking, steps=32, first=0):
     import time
 
     model, kept = Net(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for x, y in batches(32):
+    for step, (x, y) in enumerate(batches(steps)):
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()
-        kept.append(torch.ones(2**20 * leaking))
+        kept.append(torch.ones(2**20 * leaking * (step >= first)))
         time.sleep(0.05)  # A step must last this long to have its memory read.
 
 

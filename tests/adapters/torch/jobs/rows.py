@@ -238,3 +238,10 @@ def hangs_in_step_three():
         return F.cross_entropy(model(x), y)
 
     fit(Net(), DataLoader(TensorDataset(*table()), 8), step_of)
+
+
+def own_files():
+    """Each rank numbers its own rows, and only rank 1's row 41 is bad."""
+    x, y = table()
+    x[41, 0] = torch.nan if rank() == 1 else 1
+    fit(DDP(Net()), DataLoader(TensorDataset(x, y), 8))

@@ -22,6 +22,8 @@ from stepgate_protos.v1.finding_pb2 import ShownValue
 MAX_LINES, MAX_CHILDREN, MAX_DEPTH = 500, 100, 10
 MAX_TEXT, MAX_WHOLE_TEXT = 120, 4000
 MAX_SUMMARISED = 2**26
+MAX_COMPARED = 100_000
+"""So many items that are not shown go into a fingerprint."""
 SECONDS = 1.0
 """After this long, tensors are described by their shapes alone."""
 _INLINE, _NESTED_CHILDREN = 8, 30
@@ -38,7 +40,7 @@ def is_number(value: Any) -> bool:
 
 
 class Description:
-    """Gathers `lines`. With `exact`, a `fingerprint` tells apart tensors that read alike."""
+    """Gathers `lines`. With `exact`, a `fingerprint` tells apart values that read alike."""
 
     def __init__(
         self, readable: Readable, seconds: float = SECONDS, *, exact: bool = False
@@ -47,6 +49,7 @@ class Description:
         self.fingerprint = 0
         self._tensors, self._exact = readable, exact
         self._deadline = time.monotonic() + seconds
+        self._room = MAX_COMPARED
         self._open: list[Any] = []
 
     def add(self, name: str, value: Any, levels: int, *, whole: bool = False) -> None:
@@ -65,10 +68,17 @@ class Description:
             line.value, children, count = _contents(
                 value, _NESTED_CHILDREN if self._open else MAX_CHILDREN
             )
+            if self._exact and (count > len(children) or not levels):
+                self._mark_unshown(value)
             if levels and len(self._open) < MAX_DEPTH:
                 self._open.append(value)
                 self.add_each(children, count, levels - 1)
                 self._open.pop()
+
+    def _mark_unshown(self, container: Any) -> None:
+        for name, item in _contents(container, self._room)[1]:
+            mark = _safe(f"{name}={_short(item, MAX_TEXT)},").encode()
+            self.fingerprint, self._room = zlib.crc32(mark, self.fingerprint), self._room - 1
 
     def add_each(self, named: Iterable[tuple[str, Any]], count: int, levels: int) -> None:
         for name, value in named:
