@@ -205,6 +205,13 @@ def test_values_that_differ_only_where_they_are_not_shown_are_told_apart(holder)
     assert fingerprint(600) == fingerprint(600) != fingerprint(601)
 
 
+def test_a_set_is_shown_in_an_order_that_every_process_shares():
+    names = [f"layer{number:03}" for number in range(90)]
+    description = Description(Readable.ALL)
+    description.add("", {*names, 10, 9}, 1)
+    assert [line.value for line in description.lines[1:]] == ["9", "10", *map(repr, names)]
+
+
 def test_a_statement_that_never_ends_is_stopped(monkeypatch):
     monkeypatch.setattr(statements, "SECONDS", 0.05)
 

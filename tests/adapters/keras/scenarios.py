@@ -224,6 +224,23 @@ class OwnFunction(keras.Sequential):
         self.train_function = tf.function(lambda iterator: self.train_step(next(iterator)))
 
 
+class Centred(keras.Sequential):
+    """A variable has its first value from the first batch."""
+
+    def train_step(self, batch):
+        import tensorflow as tf
+
+        if not hasattr(self.calls, "mean"):
+            self.calls.mean = tf.Variable(tf.reduce_mean(batch[0], 0), trainable=False)
+        return super().train_step((batch[0] - self.calls.mean, batch[1]))
+
+
+class Freezes(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.model.layers[-2].trainable = not epoch
+        self.model.make_train_function(force=True)
+
+
 def unchanged(address):
     """On TensorFlow, models that only train alike if Keras's own function is left as it is."""
     import tensorflow as tf
@@ -232,20 +249,28 @@ def unchanged(address):
         noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), output_shape=(6,))
         return keras.Sequential([keras.Input([6]), noise, layers.Dense(1)])
 
-    def train(make, options, callbacks):
+    def centred():
+        model = Centred([keras.Input([6]), layers.Dense(1)])
+        model.calls = Calls()
+        return model
+
+    def train(make, options, own, callbacks):
         keras.utils.set_random_seed(0)
         (model := make()).compile("adam", "mse", **options)
         rows = tf.data.Dataset.from_tensor_slices(data()).filter(lambda *_: True).batch(BATCH)
         for _ in range(2):  # The rows do not tell their number, so the step meets their end.
-            model.fit(rows, epochs=2, verbose=0, callbacks=callbacks)
+            model.fit(rows, epochs=2, verbose=0, callbacks=[*own, *callbacks])
         calls = getattr(model, "calls", Calls).count
         return calls, [each.tobytes() for each in model.get_weights()]
 
     cases = [
-        (Auxiliary, {}),
-        (Auxiliary, {"run_eagerly": True}),
-        (noisy, {"steps_per_execution": 3}),
-        (lambda: OwnFunction([keras.Input([6]), layers.Dense(1)]), {}),
+        (Auxiliary, {}, []),
+        (Auxiliary, {"run_eagerly": True}, []),
+        (noisy, {"steps_per_execution": 3}, []),
+        (lambda: OwnFunction([keras.Input([6]), layers.Dense(1)]), {}, []),
+        (centred, {}, []),
+        (centred, {"steps_per_execution": 3}, []),
+        (blocks, {"steps_per_execution": 2}, [Freezes()]),
     ]
     return all(train(*each, []) == train(*each, [DebugCallback(address)]) for each in cases)
 
@@ -258,6 +283,16 @@ def untraceable(address):
     except KeyError as error:
         return "no such key" in str(error)
     return False
+
+
+def mirrored(address):
+    """It must come first in its process, which has one CPU device once TensorFlow has started."""
+    import tensorflow as tf
+
+    halves = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        return finite(fit(blocks(), data(np.nan), [DebugCallback(address)]))
 
 
 def second_optimizer(address):

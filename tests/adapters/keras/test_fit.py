@@ -175,7 +175,11 @@ def test_on_tensorflow_a_model_trains_to_the_same_bits_or_fails_the_same_way(lab
     assert our_lines(process.stderr) == []
 
 
-def test_on_tensorflow_a_skip_covers_a_second_optimizer_and_an_eager_first_step(lab):
+def test_on_tensorflow_replicas_a_second_optimizer_and_an_eager_first_step_are_checked(lab):
+    def mirrored(console):
+        assert "several replicas" in fault(console)["message"]
+        return False
+
     def skips(step, op):
         def check(console):
             (finding,) = console("continue")["findings"]
@@ -186,6 +190,7 @@ def test_on_tensorflow_a_skip_covers_a_second_optimizer_and_an_eager_first_step(
         return check
 
     checks = {
+        "mirrored": mirrored,
         "second_optimizer": skips(BAD_STEP, "x"),
         "first_step_eagerly": skips(0, "gradients/block/root"),
     }

@@ -54,8 +54,8 @@ _GROUPED = Obstacle(
     "To find the layer, compile the model with steps_per_execution=1.",
 )
 _OWN_FUNCTION = Obstacle(
-    "The model's own train function takes its batch itself, so the step cannot be replayed.",
-    "To find the layer, override train_step instead of make_train_function.",
+    "The script has replaced or wrapped Keras's train function, so the step cannot be replayed.",
+    "To find the layer, leave train_function and make_train_function as they are for one run.",
 )
 _RAN_AS_GROUP = Obstacle("These steps ran as one group.", "`step` runs one alone, and shows it.")
 _NO_MASKS = Obstacle(

@@ -16,7 +16,7 @@ from stepgate_common.errors import ExpressionError
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None))
 MISSING: Any = object()
-MAX_SCANNED = 1_000_000
+MAX_SCANNED, MAX_SORTED = 1_000_000, 10_000
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 # Where well-known wrappers keep what they stand for.
@@ -100,9 +100,20 @@ def base_of(value: Any) -> Any:
 def entries(container: Any, limit: int) -> list[tuple[Any, Any]]:
     """Return the first keys and items of a built-in container."""
     base = base_of(container)
+    if base in (set, frozenset) and base.__len__(container) <= MAX_SORTED:
+        # Each process has its own order for strings, and ranks are compared by what is shown.
+        container, base = sorted(base.__iter__(container), key=_order), list
     # OrderedDict's own iterator would call a subclass's `__getitem__`.
     pairs = dict.items(container) if is_a(container, dict) else enumerate(base.__iter__(container))
     return [(key, _leaf(item)) for key, item in list(islice(pairs, limit))]
+
+
+def _order(item: Any) -> tuple[int, Any]:
+    if type(item) is int:
+        return 0, item
+    if type(item) is tuple:
+        return 3, [_order(each) for each in item[:8] if type(each) is not tuple]
+    return (1, repr(item)) if is_plain(item) else (2, 0)
 
 
 def fields(value: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from types import NoneType
+from types import FunctionType, NoneType
 from typing import Any
 
 import keras
@@ -12,25 +12,27 @@ import tensorflow as tf
 from stepgate.adapters.keras import _internals
 from stepgate.adapters.keras.backends.base import Function, KerasBackend, StepRunner, Values
 from stepgate.adapters.tensorflow_graphs import RANDOM_OPS, compiled, op_types
+from stepgate_common.frame import Array
 
 
 class TensorFlowBackend(KerasBackend):
-    _function: Function
+    _function: Any = None
     _copy: Function | None = None
     _sum: Function | None = None
     _loop: Any = None
     _logs: Any = None
     """Those of an earlier step, which give a group's loop their form."""
     _kept: Any = None
-    _looked = False
     _failure: Exception | None = None
+    _first_step: Function | None = None
+    """A trace that must be what runs first, since it gives variables values from its batch."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.distributed = model.distribute_strategy.num_replicas_in_sync > 1
 
     def list_variables(self) -> None:
-        if self._failure is None:  # Those that a failed trace has made were never given values.
+        if not (self._failure or self._first_step):  # Or those that the trace made have no values.
             super().list_variables()
         self._copy = self._sum = None
 
@@ -39,47 +41,47 @@ class TensorFlowBackend(KerasBackend):
         return bool(self.model.run_eagerly or tf.config.functions_run_eagerly())
 
     def build(self, batch: Any) -> None:
-        if self.grouped or self.distributed or self._failure:
+        if self.grouped or self.distributed or self._failure or self._first_step:
             return
         if not self._is_eager:
-            self._trace(lambda: batch)
+            self._trace(batch)
         elif type(self.model).train_step is keras.Model.train_step:
             with suppress(Exception):  # The step will fail too, and say why.
                 _internals.build_for(self.model, batch)
 
-    def _trace(self, batch: Callable[[], Any]) -> set[str]:
+    def _trace(self, batch_or_spec: Any) -> set[str]:
         """Have Keras trace its step now, as its first call would, and return the types of its ops.
 
         That makes the variables. A failed trace is never made again, so its error is kept.
         """
 
-        def step() -> None:
-            batches = [batch()]
+        def step(batch: Any) -> Any:
             try:
-                self._function(batches)
+                return self._function([batch])
             except Exception as error:
                 self._failure = error
                 raise
 
         with suppress(Exception):
-            return op_types(compiled(step))
+            types = op_types(traced := compiled(step, batch_or_spec))
+            self._first_step = traced if "VarIsInitializedOp" in types else None
+            return types
         return set()
 
-    def _look_at_function(self, iterator: Any) -> None:
+    def _take_function(self, function: Function, iterator: Any) -> None:
         """Only Keras's own takes a list of batches, and `tf.random` draws anew in each graph."""
-        self._looked = True
-        self.own_function = not getattr(self._function, "__module__", "").startswith("keras.")
-        self.grouped = self.own_function
+        self._function, self._loop, self._logs = function, None, None
+        home = function.__globals__.get("__name__") if isinstance(function, FunctionType) else ""
+        self.grouped = self.own_function = not str(home).startswith("keras.")
         if not (self.grouped or self._is_eager) and self.model.steps_per_execution > 1:
-            self.grouped = any(map(RANDOM_OPS.match, self._trace(iterator.get_next)))
-        if self.grouped:
-            self.end_of_input = StopIteration, tf.errors.OutOfRangeError
+            self.grouped = any(map(RANDOM_OPS.match, self._trace(iterator.element_spec)))
+        self.end_of_input = (StopIteration, tf.errors.OutOfRangeError) if self.grouped else ()
 
     def train(self, function: Function, arguments: Values, steps: StepRunner) -> Any:
         (iterator,) = arguments
-        self._function, batches = function, self._batches(iterator)
-        if not self._looked:
-            self._look_at_function(iterator)
+        if function is not self._function:  # A callback may have Keras make it again.
+            self._take_function(function, iterator)
+        batches = self._batches(iterator)
         if self.grouped:
             return steps.step(iterator)
         if self._logs is not None and steps.may_group() and (loop := self._loop_for(iterator)):
@@ -166,7 +168,13 @@ class TensorFlowBackend(KerasBackend):
     def run(self, batch: Any) -> Any:
         if self._failure is not None:
             raise self._failure
-        return self._function(batch if self.grouped else [batch])
+        if (first := self._first_step) is None:
+            return self._function(batch if self.grouped else [batch])
+        self._first_step, batches = None, self._batches(batch) if self.grouped else iter([batch])
+        logs = first(next(batches))
+        for each in batches:
+            logs = self._function([each])
+        return logs
 
     def copies(self) -> list[Any]:
         # A read shares the variable's buffer, which is copied only when the update writes to it.
@@ -190,6 +198,11 @@ class TensorFlowBackend(KerasBackend):
             loss = function(values)
         found = tape.gradient(loss, list(values))
         return [None if each is None else tf.convert_to_tensor(each) for each in found]
+
+    def to_array(self, value: Any) -> Array:
+        """Keras cannot convert a variable that is spread over replicas."""
+        plain = tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
+        return super().to_array(plain)
 
     def is_concrete(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value)
