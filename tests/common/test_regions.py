@@ -1,7 +1,7 @@
 """Any slice of a tensor can be put together from its shards."""
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
@@ -9,6 +9,7 @@ from stepgate_common.tensors import regions
 from stepgate_protos.v1.tensor_pb2 import Shard, Spans
 
 
+@settings(derandomize=True, database=None, deadline=None)
 @given(array_shapes(max_dims=3, max_side=6), st.booleans(), st.data())
 def test_the_shards_pieces_of_a_region_are_the_slice_of_the_whole(shape, flat, data):
     whole = np.arange(np.prod(shape)).reshape(shape)

@@ -283,8 +283,8 @@ def test_the_dumping_hook_keeps_what_watch_fn_allows(tmp_path):
 def test_a_job_that_stops_at_night_tells_the_operator_saves_and_goes_on(lab, tmp_path):
     told, folder = tmp_path / "told; file.json", tmp_path / "recording"
     server = lab.server("--dir", folder, "--max-hold", "1s", "--on-finding", f"tee '{told}'")
-    job = lab.own(ToyJob(server.address, ranks=2, steps=9, batch=zero_at(4)))
     with Console(server.address) as console:
+        job = lab.own(ToyJob(server.address, ranks=2, steps=9, batch=zero_at(4)))
         console("wait")
         console("continue -b")
 

@@ -22,6 +22,7 @@ from typing import NamedTuple
 import psutil
 
 from stepgate_common.errors import StepgateError
+from stepgate_common.run_queue import queued_seconds
 
 SAMPLES = 6
 PROFILE_RATE, PROFILE_SECONDS = 500, 3
@@ -65,7 +66,7 @@ class Sampled:
     busy: float = 0.0
     """The share of the time that it ran."""
     others_busy: float = 0.0
-    """How many processors its other threads kept busy."""
+    """How many processors its other threads kept busy, or waited for."""
     wakes: int = 0
     """How often it woke from a wait."""
     trouble: str = ""
@@ -151,8 +152,11 @@ def _py_spy() -> str:
 def _usage(process: psutil.Process) -> tuple[float, float, int]:
     """Return the processor time of the main thread and of the rest, and the main one's waits."""
     with suppress(psutil.Error):
-        main = sum(t.user_time + t.system_time for t in process.threads() if t.id == process.pid)
-        return main, sum(process.cpu_times()[:2]) - main, process.num_ctx_switches().voluntary
+        pid, threads = process.pid, process.threads()
+        main = sum(t.user_time + t.system_time for t in threads if t.id == pid)
+        queued = sum(queued_seconds(pid, t.id) for t in threads if t.id != pid)
+        others = sum(process.cpu_times()[:2]) - main + queued
+        return main, others, process.num_ctx_switches().voluntary
     return 0.0, 0.0, 0
 
 

@@ -92,7 +92,7 @@ def test_a_stuck_loader_worker_is_named_with_its_stack(first, line, row, worker,
 def test_slow_work_is_only_a_warning_which_ends_with_it(first, job, ranks, excuse):
     started, verdict = first(f"stuck.{job[0]}", *job[1:], ranks=ranks)
     (warning,) = eventually(verdict)
-    assert warning["warning"] and excuse in warning["message"]
+    assert warning["warning"] and excuse in warning["message"], warning
     (started.folder / "go").touch()
     started.finish()
     eventually(lambda: not verdict())

@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 import psutil
 
 from stepgate.agent.activity import Activity
+from stepgate_common.run_queue import queued_seconds
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _SAVING, _COMPILING = "saving or loading a checkpoint", "compiling"
@@ -65,11 +66,11 @@ def waits_for_a_person(frames: Sequence[FrameType], line: str) -> bool:
 
 
 def work_done() -> tuple[float, int]:
-    """Return the processor time and the bytes written of this process and its children."""
+    """Return the processor time used or awaited, and the bytes written, children included."""
     seconds, written, own = 0.0, 0, psutil.Process()
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.Error, AttributeError):
-            seconds += sum(process.cpu_times()[:4])
+            seconds += sum(process.cpu_times()[:4]) + queued_seconds(process.pid, process.pid)
             written += process.io_counters().write_chars
     return seconds, written
 

@@ -23,14 +23,18 @@ class StackSamples:
         self.changed_at: dict[int, float] = defaultdict(lambda: -math.inf)
         self._computed_at: dict[int, float] = defaultdict(lambda: -math.inf)
         self._wrote_at: dict[int, float] = defaultdict(lambda: -math.inf)
-        self._asked_at: dict[int, float] = {}
         self._answered_at: dict[int, float] = {}
+        self._compared: set[int] = set()
+        """The ranks that have answered twice, or failed to answer."""
         self._unanswered: dict[int, Worker] = {}
         self._requests: list[Worker] = []
 
     def awaits(self, rank: int) -> bool:
-        """Whether the first question to a rank is still open."""
-        return rank in self._unanswered and rank not in self._answered_at
+        """Whether a rank's first two answers, which it takes to see work, are still to come."""
+        if rank in self._compared:
+            return False
+        age = time.monotonic() - self._answered_at.get(rank, -math.inf)
+        return rank in self._unanswered or age < 2 * SAMPLE_SECONDS
 
     def computes(self, rank: int, seconds: float) -> bool:
         """Whether it used the processor within that long of its last answer."""
@@ -43,10 +47,10 @@ class StackSamples:
         """Note that these ranks' stacks are wanted. A later turn of the rules finds them here."""
         now = time.monotonic()
         for worker in workers:
-            asked_at = self._asked_at.get(worker.rank)
-            due = asked_at is None or now - asked_at >= every
+            # From the answer, or a slow one would leave no time for work before the next.
+            last = self._answered_at.get(worker.rank)
+            due = last is None or now - last >= every
             if due and worker.live and worker.rank not in self._unanswered:
-                self._asked_at[worker.rank] = now
                 self._unanswered[worker.rank] = worker
                 self._requests.append(worker)
 
@@ -59,6 +63,8 @@ class StackSamples:
             if answer := worker.stack_answer:
                 if answer.stacks is not None:
                     self._note(rank, answer.stacks, answer.at)
+                if answer.stacks is None or rank in self._answered_at:
+                    self._compared.add(rank)
                 self._answered_at[rank] = answer.at
                 del self._unanswered[rank]
 
@@ -79,7 +85,7 @@ class StackSamples:
         if old is None or _place(new) != _place(old):
             self.changed_at[rank] = at
         if old is not None:
-            seconds = max(at - self._answered_at[rank], SAMPLE_SECONDS / 2)
+            seconds = at - self._answered_at[rank]
             if new.cpu_seconds - old.cpu_seconds > _BUSY_CORES * seconds:
                 self._computed_at[rank] = at
             if new.written_bytes - old.written_bytes > _WRITTEN_BYTES_A_SECOND * seconds:
