@@ -35,7 +35,7 @@ RECOVERY_SECONDS = 5.0
 EXCUSED_HANG_TIMES = 10
 """For this many times `--hang-after`, a job that hangs after one of those may be acting on it."""
 NO_WORKER = (
-    "No worker attached. A worker attaches at its first run of a model; "
+    "No worker attached. A worker attaches at its first run of a model, or prints why it cannot; "
     "its Python needs Stepgate installed, and none of the flags -E, -I and -S."
 )
 

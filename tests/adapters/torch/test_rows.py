@@ -137,3 +137,9 @@ def test_a_blamed_row_is_not_marked_on_another_rank_that_has_one_of_its_number(h
         (1, True),
         (0, False),
     ]
+
+
+@pytest.mark.parametrize("how", ["indexed", "placed", "copied", "numpy", "columns"])
+def test_no_single_row_is_named_if_the_loop_has_moved_them(held, how):
+    (found,) = held("rows.reordered", how)[1]("continue")["findings"]
+    assert sorted(found["rows"]) == ([41] if how == "columns" else list(range(40, 48)))

@@ -186,3 +186,17 @@ def test_a_breakpoint_inside_compiled_code_is_refused_or_says_that_it_cannot_fir
 def test_advice_names_the_cause_and_the_scripts_own_tensor(watched, job, words, named):
     found = only(watched(f"traps.{job}")[1])
     assert words in found["message"] and named in str(found["inputs"]), found
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_a_large_model_that_the_script_frees_is_checked_and_let_go(watched, spoiled):
+    job, console = watched("traps.frees_a_large_model", spoiled)
+    assert job.finish() == "True\n"
+    found = [(each["kind"], each["subject"]) for each in console("findings")["findings"]]
+    assert found == [("non_finite", "table")] * spoiled
+
+
+def test_a_module_that_cannot_be_hashed_is_followed(watched):
+    job, console = watched("traps.has_a_dataclass_for_a_loss")
+    job.finish()
+    assert console("why")["examined"]["steps"] > 0

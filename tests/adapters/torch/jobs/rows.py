@@ -245,3 +245,26 @@ def own_files():
     x, y = table()
     x[41, 0] = torch.nan if rank() == 1 else 1
     fit(DDP(Net()), DataLoader(TensorDataset(x, y), 8))
+
+
+def reordered(how):
+    """The loop moves the rows of its batch, or only seems to."""
+    x, y = table()
+    x[41, 0] = torch.nan
+    order = torch.tensor([3, 4, 5, 6, 7, 0, 1, 2])
+
+    def step_of(model, x, y):
+        if how == "indexed":
+            x[:] = x[order]
+        elif how == "placed":
+            x[order] = x.clone()
+        elif how == "copied":
+            x.copy_(x.flip(0))
+        elif how == "numpy":
+            x = torch.from_numpy(x.numpy()[order.numpy()])
+        elif how == "columns":
+            x[:, 1] = x[:, 2] * 2
+            x[x > 5] = 5
+        return F.cross_entropy(model(x), y)
+
+    fit(Net(), DataLoader(TensorDataset(x, y), 8), step_of)

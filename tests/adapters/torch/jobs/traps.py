@@ -384,3 +384,32 @@ def holds_arrays():
         each[0] = 1
     saved.restore()
     print(sum(not each[0] for each in arrays[:3]), arrays[3][0])
+
+
+def frees_a_large_model(spoiled):
+    """Prints whether its memory is free, after an evaluation. The NaN reaches no loss."""
+    model = Net()
+    model.table = nn.Parameter(torch.zeros(2**24 + 1))
+    model.table.data[5] = torch.nan if spoiled else 0
+    loss_of = lambda logits, y: F.cross_entropy(logits + model.table[0], y)  # noqa: E731
+    train(model, optimizer=(optimizer := sgd(model)), loss_of=loss_of)
+    memory = weakref.ref(model.table.untyped_storage())
+    with torch.no_grad():
+        model.eval()(torch.ones(2, 6))
+    model = optimizer = None  # noqa: F841
+    gc.collect()
+    print(memory() is None)
+
+
+def has_a_dataclass_for_a_loss():
+    @dataclasses.dataclass
+    class Loss(nn.Module):
+        weight: float
+
+        def __post_init__(self):
+            super().__init__()
+
+        def forward(self, logits, y):
+            return self.weight * F.cross_entropy(logits, y)
+
+    train(Net(), loss_of=Loss(1.0))

@@ -6,12 +6,14 @@ import atexit
 import multiprocessing.util
 import sys
 from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from stepgate import _connection
 from stepgate.adapters.torch import _internals
+from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.devices import accelerator
 from stepgate.adapters.torch.distributed.groups import identify
 from stepgate.adapters.torch.distributed.waits import GroupWaits
@@ -45,7 +47,7 @@ class Attachment:
         self.fetching: Any = None
         """The loader's iterator, while the training thread waits for it."""
         self.has_peers = False
-        self.updates = Updates()
+        self.updates = Updates(self._no_optimizer_left)
         self.frame = self.updates.frame
         self.checks = self.updates.silent
         self.waits = GroupWaits()
@@ -77,6 +79,18 @@ class Attachment:
         self.active = self.listening = False
         self.updates.silent.early.drop()
         self.frame.start_step()
+
+    @contained
+    def _no_optimizer_left(self) -> None:
+        """The collector calls this, on any thread and between any two instructions."""
+        is_safe = context.idle and get_ident() == context.thread and not accelerator.is_capturing()
+        if is_safe and self.active and self.agent is not None:
+            context.idle = False
+            try:
+                with without_modes():
+                    self.updates.release_large_model(self.agent)
+            finally:
+                context.idle = True
 
     @contained
     def finish(self) -> None:

@@ -91,7 +91,7 @@ class ModelNames:
         met = self._met.get(id(module))
         if met is not None and met[0]() is module:
             return met[1]
-        weights, key = list(module.parameters()), id(module)
+        weights, key = _parameters(module), id(module)
         if weights and all(weight.is_meta for weight in weights):
             return []  # It computes only shapes, and may get real weights later.
         self._met[key] = ref(module, lambda _: self._met.pop(key, None)), weights
@@ -211,6 +211,11 @@ class ModelNames:
         self.version += 1
 
 
+def _parameters(module: nn.Module) -> list[Tensor]:
+    """PyTorch hashes a module to list these. A dataclass cannot be, and so is one that has none."""
+    return list(module.parameters()) if type(module).__hash__ is not None else []
+
+
 def _holds_same(one: nn.Module | None, other: nn.Module) -> bool:
     return one is not None and unwrapped(one) is unwrapped(other)
 
@@ -228,7 +233,7 @@ class _VisibleModules:
             if id(module) in seen or not _internals.is_built(module):
                 continue
             seen.add(id(module))
-            weights = list(module.parameters())
+            weights = _parameters(module)
             name = type(unwrapped(module)).__name__ if name == "self" else name
             for weight in weights:
                 if len(weights) > self._owners.get(id(weight), (0,))[0]:

@@ -272,6 +272,8 @@ class TorchSession(Attachment):
             self.checks.graphs.op_made(result, site_of(caller, FAR_FRAMES))
         if self.checks.modes.evaluation is not None:
             self.checks.modes.after_function(name_of(func), call, result)
+        if type(target) is Tensor and target.grad_fn is None:
+            self.frame.rows.fetched.written(target, args, name_of(func))
         tape = self.frame.tape
         if target is None:
             if "generator" not in kwargs or getattr(result, "requires_grad", True):
@@ -285,6 +287,10 @@ class TorchSession(Attachment):
                 tape.forget(target)
         if tape.is_heavy:
             tape.prune()
+
+    @contained
+    def after_export(self, tensor: Tensor) -> None:
+        self.frame.rows.fetched.exported(tensor)
 
     @contained
     def after_test(self, tensor: Any, result: Any) -> None:

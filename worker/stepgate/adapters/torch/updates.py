@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -24,7 +25,7 @@ from stepgate.adapters.torch.names import ModelNames
 from stepgate.adapters.torch.optimizers import Optimizers, weights_of
 from stepgate.adapters.torch.sites import site_of, stack_of
 from stepgate.adapters.torch.steps.loading import Loading
-from stepgate.adapters.torch.steps.machine import StepMachine
+from stepgate.adapters.torch.steps.machine import Phase, StepMachine
 from stepgate.adapters.torch.tracing.step import StepWriter
 from stepgate.agent.interface import Observation, Sentinels, Verdict
 
@@ -36,12 +37,15 @@ MAX_COPIED_BYTES = 2**29
 UPDATE_FRAMES, SITE_STRIDE = 32, 64
 """A trainer calls `step` far below the user's line, so that stack is noted only now and then."""
 PROBED = 4
+MAX_KEPT_BYTES = 2**26
+"""Larger weights are not kept alive once no optimizer is left."""
 
 
 class Updates:
     """One worker's updates, and the checks that go with them."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_no_optimizer: Callable[[], None]) -> None:
+        self._on_no_optimizer = on_no_optimizer
         self.names = ModelNames()
         self.replicas = Replicas()
         self.loading = Loading()
@@ -61,6 +65,8 @@ class Updates:
         self._sizes: dict[int, int] = {}
         self._held: list[int] = []
         self._smallest: list[Weight] = []
+        self._at_release: list[Observation] | None = None
+        """What the last checks found, if they were made early so that the weights could go."""
         self._last_owner = 0
         self._since_backward: list[int] = []
         """The optimizers that have stepped since the last backward pass."""
@@ -75,8 +81,12 @@ class Updates:
         self._last_owner = 0
         self.stale, self.weights_unknown = StaleGradients(), True
         self.names.forget_parameters()
-        if self._held and {id(weight) for weight in weights_of(optimizer)}.isdisjoint(self._held):
+        replaced = self._held and {id(each) for each in weights_of(optimizer)}.isdisjoint(
+            self._held
+        )
+        if replaced or self._at_release is not None:
             self.silent.data.forget()  # The next run of a sweep may rightly repeat an order.
+        self._at_release = None
         self._release_replaced_weights()
 
     def _optimizer_gone(self, key: int) -> None:
@@ -84,15 +94,28 @@ class Updates:
         self.names.forget_update(key)
         if self.weights_unknown:
             self._release_replaced_weights()
+        if not self.optimizers.known:
+            self._on_no_optimizer()
 
     def _release_replaced_weights(self) -> None:
         """The last model of all is kept, to be checked at the end. An earlier one is not."""
         if self._held and set(map(id, self.optimizers.weights())).isdisjoint(self._held):
-            self._held, self._smallest, self.frame.trained, self.frame.running = [], [], [], []
-            self.frame.forget_weights()
-            self.replicas.train([])
-            self._sizes.clear()
-            self._idle = IdleWeights(self.names)
+            self._release_weights()
+
+    def release_large_model(self, agent: Agent) -> None:
+        """Check it now and not at the end, since the script may need its memory for another."""
+        size = sum(each.tensor.numel() * each.tensor.element_size() for each in self.frame.trained)
+        if size > MAX_KEPT_BYTES and self.machine.phase is Phase.READY:
+            self._at_release = self._last_checks(agent)
+            self._release_weights()
+            self.frame.start_step()
+
+    def _release_weights(self) -> None:
+        self._held, self._smallest, self.frame.trained, self.frame.running = [], [], [], []
+        self.frame.forget_weights()
+        self.replicas.train([])
+        self._sizes.clear()
+        self._idle = IdleWeights(self.names)
 
     def traced(self, agent: Agent) -> StepWriter | None:
         """Return what writes this step, if `stepgate trace` records it."""
@@ -267,10 +290,13 @@ class Updates:
         readings.fetch()
         agent.last_samples(self.frame)
         self.silent.finish(agent)
-        if (unnoticed := self._non_finite.left_in_weights(agent)) is not None:
-            agent.report(self.frame, unnoticed)
-        for found in self._idle.verdicts(agent.steps_done or self.backwards, final=True):
+        for found in (*(self._at_release or ()), *self._last_checks(agent)):
             agent.report(self.frame, found)
+
+    def _last_checks(self, agent: Agent) -> list[Observation]:
+        unnoticed = self._non_finite.left_in_weights(agent)
+        idle = self._idle.verdicts(agent.steps_done or self.backwards, final=True)
+        return [*([unnoticed] if unnoticed else []), *idle]
 
     def _review(self, agent: Agent, step: int) -> None:
         unused = any(each.find_unused_parameters for each in self.replicas.wrappers)

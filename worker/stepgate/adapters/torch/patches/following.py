@@ -37,6 +37,7 @@ _GRADIENT = Tensor.grad
 _TESTS = {Tensor.item, Tensor.__float__} | {
     getattr(owner, name) for owner in (torch, Tensor) for name in ("isnan", "isinf", "isfinite")
 }
+_EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.tolist}
 
 session = TorchSession()
 
@@ -97,6 +98,8 @@ class _Taper(FunctionMode):
                 target = None if fresh else written(func, args, kwargs)
                 if fresh or target is not None or _has_tensor(result):
                     session.after_function(func, (args, kwargs), result, frame, (state, target))
+                elif func in _EXPORTS and args:
+                    session.after_export(args[0])
             return result
         finally:
             if followed:

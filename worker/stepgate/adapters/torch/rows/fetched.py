@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from stepgate.adapters.torch import _internals
-from stepgate.adapters.torch.rows.order import REORDERING, keeps_order
+from stepgate.adapters.torch.rows.order import REORDERING, keeps_order, places_rows
 from stepgate.adapters.torch.tensors import storage_of, tensors_in
 from stepgate.agent.script_values import as_rows
 from stepgate_common.history.rows import RowIds
@@ -45,6 +45,8 @@ class Fetched:
     rows: RowIds
     loader: _LoaderRows
     used: bool = False
+    exported: bool = False
+    """Whether its values have left PyTorch, where no change to their order is seen."""
 
 
 class BatchRows(NamedTuple):
@@ -123,6 +125,23 @@ class FetchedRows:
         if found is not None and storage_of(result) is not storage_of(source):
             self._tag(result, found._replace(in_order=False) if name in REORDERING else found)
 
+    def written(self, target: Tensor, args: Any, name: str) -> None:
+        """A torch function has written to a tensor, perhaps with other rows of a batch."""
+        if not self._tags or (own := self._find(target)) is None or not own.in_order:
+            return
+        values = args[2:] if name == "setitem" else args  # A mask for an index brings no rows.
+        for tensor in islice(tensors_in(values), _TAGGED):
+            if tensor is target or (other := self._find(tensor)) is None:
+                continue
+            if not other.in_order or other.source != own.source or places_rows(name, args):
+                storage = storage_of(target)
+                if (tag := self._tags.get(storage)) is not None:
+                    self._tags[storage] = tag._replace(batch=tag.batch._replace(in_order=False))
+
+    def exported(self, tensor: Tensor) -> None:
+        if self._tags and (found := self._find(tensor)) is not None:
+            found.source[0].exported = True
+
     def identify(self, arguments: Any) -> BatchRows | None:
         """Return the batch that a model is being given, if its tensors show that."""
         for tensor in islice(tensors_in(arguments), _TAGGED) if self._tags else ():
@@ -136,7 +155,9 @@ class FetchedRows:
         waiting = [batch for known in list(fresh) for batch in known.waiting.copy()]
         if len(waiting) != 1:
             return None
-        return self._use(BatchRows(waiting[0].rows, waiting[0].loader.in_order, (waiting[0], 0)))
+        (batch,) = waiting
+        in_order = batch.loader.in_order and not batch.exported
+        return self._use(BatchRows(batch.rows, in_order, (batch, 0)))
 
     def _use(self, found: BatchRows) -> BatchRows:
         """Batches from before this one were skipped."""

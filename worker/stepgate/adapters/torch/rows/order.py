@@ -1,6 +1,6 @@
 """Whether a batch's tensors have its rows in the order in which they were drawn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -24,6 +24,14 @@ REORDERING = _SORTING | {"getitem", "index_select", "gather", "take", "flip", "r
 """Torch functions whose result, if it is no view, may have the rows in another order."""
 _DEPTH = 3
 _MAX_FIELDS = 32
+
+
+def places_rows(name: str, args: Sequence[Any]) -> bool:
+    """Whether a call that writes to its first argument chooses which rows go where."""
+    if name != "setitem":
+        return name.startswith(("index_", "scatter"))
+    rows = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
+    return not (rows is Ellipsis or (type(rows) is slice and rows == slice(None)))
 
 
 def keeps_order(collate: Any) -> bool:
