@@ -94,7 +94,7 @@ def _spoiled_variable(
     elif step and not is_new:
         finding.phase = ""
         finding.message = f"{name} holds {what}. When that got there was not seen."
-        finding.fix = "A mask may be meant to. Otherwise check its first value, and what writes it."
+        finding.fix = "Unless it is a mask, check its first value and what writes to it."
     elif step:
         finding.step = step - 1
         finding.message = f"The update of step {step - 1} left {what} in {name}."

@@ -33,8 +33,7 @@ async def memory(call: Call) -> list[Block]:
     """Show each rank's host and device memory in MiB, its peak, and what is growing.
 
     Growth is in MiB for each 1,000 steps, and leaves out the first quarter of the run. If there is
-    none, the last quarter is judged alone.
-    `plot host_memory` and `plot device_memory` draw it.
+    none, the last quarter is judged alone. `plot host_memory` and `plot device_memory` draw it.
     """
     job, (step, rest) = call.job(), step_among(call.words)
     if rest:
