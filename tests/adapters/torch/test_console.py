@@ -67,6 +67,16 @@ def test_breakpoints_fire_on_ops_lines_weights_and_gradients(held, line):
     assert ops == ["head.bias", "head/linear", "y", "cross_entropy"]
 
 
+def test_between_two_steps_the_last_update_is_not_called_undone(held, line):
+    _, console = held("healthy.plain")
+    console("step")
+    console(f"break parts.py:{line('parts.between')}")
+    console("continue")
+    assert console("why update")["not_run"]["reason"] == "the optimizer has not stepped yet"
+    assert [console("next")["stop"]["step"] for _ in range(2)] == [1, 2]
+    assert console("why update")["not_run"]["reason"].startswith("the last step is over")
+
+
 def test_weights_and_gradients_can_be_watched(held):
     _, console = held("healthy.plain")
     console("step")

@@ -56,7 +56,7 @@ def train(model, data=None, optimizer=None, loss_of=F.cross_entropy, between=lam
         optimizer.zero_grad()
         loss = loss_of(model(x), y)  # line: loss
         loss.backward()
-        between()
+        between()  # line: between
         optimizer.step()  # line: step
 
 

@@ -413,3 +413,12 @@ def has_a_dataclass_for_a_loss():
             return self.weight * F.cross_entropy(logits, y)
 
     train(Net(), loss_of=Loss(1.0))
+
+
+def hides_a_method(name):
+    """An attribute takes the name of one of `nn.Module`'s methods, as older models often have."""
+    model = unbiased(Apply(ratio))
+    optimizer = sgd(model)
+    for module in (model, model.middle):
+        setattr(module, name, ["not", "a", "method"])
+    train(model, blanked(), optimizer)

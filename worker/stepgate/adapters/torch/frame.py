@@ -45,6 +45,8 @@ from stepgate_common.tensors.stats import summarise
 from stepgate_protos.v1.tensor_pb2 import TensorStats
 
 _GRADIENT = ".grad"
+_NOT_STEPPED = "the optimizer has not stepped yet"
+_NOT_BEGUN = "the last step is over, and the next has not begun"
 _COMPILED = "No stop is possible inside compiled code. A replay runs it uncompiled, and shows it."
 
 
@@ -86,7 +88,8 @@ class TorchFrame(RecordedStep):
         inputs = [*(each.name for each in self.trained), *gradients]
         node = Node("update", self.update_kind, Role.UPDATE, inputs)
         node.stack = stack_of(self.update_site)
-        node.why_not = "" if self.updated else "the optimizer has not stepped yet"
+        if not self.updated:
+            node.why_not = _NOT_STEPPED if self.tape.entries else _NOT_BEGUN
         return node
 
     def optimizer_nodes(self) -> list[Node]:

@@ -61,6 +61,20 @@ def walk(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn
                         yield from walk(item, join(path, f"{name}.{key}"), seen)
 
 
+def parameters_in(module: nn.Module) -> list[Tensor]:
+    """Ask the class, since a script may keep something of its own in `self.parameters`.
+
+    PyTorch hashes a module to list these. A dataclass cannot be, and so is one that has none.
+    """
+    kind = type(module)
+    return list(kind.parameters(module)) if kind.__hash__ is not None else []
+
+
+def modules_in(module: nn.Module) -> list[nn.Module]:
+    """Ask the class, since a script may keep a list in `self.modules`."""
+    return list(type(module).modules(module))
+
+
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
@@ -91,7 +105,7 @@ class ModelNames:
         met = self._met.get(id(module))
         if met is not None and met[0]() is module:
             return met[1]
-        weights, key = _parameters(module), id(module)
+        weights, key = parameters_in(module), id(module)
         if weights and all(weight.is_meta for weight in weights):
             return []  # It computes only shapes, and may get real weights later.
         self._met[key] = ref(module, lambda _: self._met.pop(key, None)), weights
@@ -118,7 +132,7 @@ class ModelNames:
                 continue
             if (owner := visible.owner(weight)) is not None:
                 self._add(owner, weights, visible)
-                known.update(id(each) for each in owner[1].parameters())
+                known.update(id(each) for each in parameters_in(owner[1]))
             else:
                 self._add_loose(weight, visible.variables.get(id(weight), "weight"))
         self._known = known | {id(weight) for weight in weights}
@@ -185,7 +199,7 @@ class ModelNames:
         if owner is None:
             return
         variable, model = owner
-        mine, inside = {id(w) for w in model.parameters()}, {id(m) for m in model.modules()}
+        mine, inside = {id(w) for w in parameters_in(model)}, {id(m) for m in modules_in(model)}
         same = [prefix for prefix, other in self._models if _holds_same(other(), model)]
         self._models = [
             (prefix, other)
@@ -211,11 +225,6 @@ class ModelNames:
         self.version += 1
 
 
-def _parameters(module: nn.Module) -> list[Tensor]:
-    """PyTorch hashes a module to list these. A dataclass cannot be, and so is one that has none."""
-    return list(module.parameters()) if type(module).__hash__ is not None else []
-
-
 def _holds_same(one: nn.Module | None, other: nn.Module) -> bool:
     return one is not None and unwrapped(one) is unwrapped(other)
 
@@ -233,7 +242,7 @@ class _VisibleModules:
             if id(module) in seen or not _internals.is_built(module):
                 continue
             seen.add(id(module))
-            weights = _parameters(module)
+            weights = parameters_in(module)
             name = type(unwrapped(module)).__name__ if name == "self" else name
             for weight in weights:
                 if len(weights) > self._owners.get(id(weight), (0,))[0]:

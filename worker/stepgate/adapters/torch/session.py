@@ -32,6 +32,7 @@ from stepgate.adapters.torch.distributed.exchanges import Exchanges
 from stepgate.adapters.torch.features import Feature
 from stepgate.adapters.torch.manual import ManualUpdates
 from stepgate.adapters.torch.modes import Args, Kwargs, name_of, without_modes
+from stepgate.adapters.torch.names import modules_in
 from stepgate.adapters.torch.optimizers import weights_of
 from stepgate.adapters.torch.sites import FAR_FRAMES, site_of, stack_at
 from stepgate.adapters.torch.steps.machine import Action, Event, Phase, Run
@@ -111,7 +112,7 @@ class TorchSession(Attachment):
 
     @contained
     def left_empty(self, model: nn.Module, *, recurse: bool) -> None:
-        for module in model.modules() if recurse else [model]:
+        for module in modules_in(model) if recurse else [model]:
             self.updates.names.left_empty(module)
 
     @contained

@@ -38,7 +38,7 @@ from stepgate.adapters.torch.modes import (
     without_modes,
     written,
 )
-from stepgate.adapters.torch.names import ModelNames
+from stepgate.adapters.torch.names import ModelNames, parameters_in
 from stepgate.adapters.torch.sites import Stack, is_sharding_code, stack_at
 from stepgate.adapters.torch.tensors import tensors_in
 from stepgate_common.frame import Attribute, Node, Role
@@ -290,7 +290,7 @@ class Trace:
                 outer.arguments, outer.frame = (outer.arguments, args, kwargs), frame
             return call(func, args, kwargs)
         else:
-            weights = list(func.parameters()) if isinstance(func, nn.Module) else ()
+            weights = parameters_in(func) if isinstance(func, nn.Module) else ()
             op = self.records.begin(Role.FORWARD, (args, kwargs, weights), frame)
             op.is_opaque = opaque
             op.fills = kernels.spells_infinity(

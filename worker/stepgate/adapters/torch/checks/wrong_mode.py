@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 
-from stepgate.adapters.torch.names import unwrapped
+from stepgate.adapters.torch.names import modules_in, unwrapped
 from stepgate.adapters.torch.sites import stack_at
 from stepgate.adapters.torch.tensors import storage_of, tensors_in
 from stepgate.agent.interface import Observation
@@ -206,7 +206,7 @@ class WrongMode:
     def _affected(self, model: nn.Module, *, by_statistics: bool, training: bool = False) -> str:
         """Name what the mode changes. Statistics frozen from the start are meant to be."""
         counts = {"dropout": 0, "batch normalisation": 0}
-        for module in (each for each in model.modules() if each.training == training):
+        for module in (each for each in modules_in(model) if each.training == training):
             kind, rate = type(module).__name__, vars(module).get("p", vars(module).get("dropout"))
             if "BatchNorm" in kind:
                 counts["batch normalisation"] += (

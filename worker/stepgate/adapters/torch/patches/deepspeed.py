@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepgate.adapters.torch.checks.non_finite import Update
 from stepgate.adapters.torch.modes import hide_frames
+from stepgate.adapters.torch.names import parameters_in
 from stepgate.adapters.torch.patches.following import enter, leave, session
 from stepgate.adapters.torch.patches.optimizers import Stepping, scale_of
 from stepgate.adapters.torch.patches.wrapping import Function, wrap
@@ -140,5 +141,5 @@ def _gradients(engine: Any) -> list[Tensor]:
         t for group in (own.get("averaged_gradients") or {}).values() for t in group or ()
     ]
     found = partitions or own.get("fp32_groups_gradients_flat")
-    found = found or [weight.grad for weight in engine.module.parameters()]
+    found = found or [weight.grad for weight in parameters_in(engine.module)]
     return [each for each in found if isinstance(each, Tensor)]
