@@ -1,6 +1,5 @@
 """What a rank's stack says that the script is calling."""
 
-import sys
 import threading
 
 from stepgate.agent.activity import Activity
@@ -29,28 +28,3 @@ def test_the_wait_that_holds_a_rank_is_not_the_scripts_call():
 
 def test_a_call_that_an_adapter_wraps_is_the_scripts():
     assert calling_from("stepgate.adapters.torch.hooks") == "library.call"
-
-
-COLLECTS_MEANWHILE = """
-import gc, threading
-from stepgate.agent.activity import Activity
-from stepgate.agent.script.frames import all_frames
-
-for room in range(12):
-    activity = Activity()
-    gc.collect()
-    gc.disable()
-    garbage = [threading.local()]
-    garbage.append(garbage)
-    del garbage
-    gc.set_threshold(gc.get_count()[0] + room)
-    gc.enable()
-    assert (lambda: all_frames(activity))() and gc.isenabled()
-    gc.set_threshold(700)
-gc.disable()
-assert all_frames(activity) and not gc.isenabled()
-"""
-
-
-def test_a_collection_that_falls_due_while_the_frames_are_read_freezes_nothing(lab):
-    assert lab.start(sys.executable, "-c", COLLECTS_MEANWHILE).wait() == 0

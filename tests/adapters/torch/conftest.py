@@ -40,6 +40,7 @@ class Job:
         assert self.wait() == ""
         for errors in self.folder.glob("*.err"):
             assert "stepgate: the debugger is switched off" not in errors.read_text()
+            assert "Exception in thread stepgate" not in errors.read_text()
         lines = (self.folder / f"{rank}.out").read_text().splitlines(keepends=True)
         return "".join(line for line in lines if not line.startswith("[Gloo] Rank"))
 

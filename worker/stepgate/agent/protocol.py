@@ -325,7 +325,7 @@ class WorkerProtocol:
         elif query.snapshot.finding:
             self._reply(query, lambda: self._evidence.answer(query.snapshot))
         elif query.HasField("line"):
-            stack = all_frames(self.activity)
+            stack, self.activity.lines_changed = all_frames(self.activity), True
             self._reply(query, lambda: Answer(line=check_line(query.line, stack)))
         elif self.gate.post(query):
             return

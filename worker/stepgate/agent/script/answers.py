@@ -11,6 +11,7 @@ from stepgate.agent.script.describing import MAX_CHILDREN, Description, is_data,
 from stepgate.agent.script.expressions import FrameReader, Readable, UndefinedError
 from stepgate.agent.script.frames import chosen_frame, frames_of, is_shown
 from stepgate.agent.script.libraries import MAX_ELEMENTS, library_of
+from stepgate.agent.threads import variables_in
 from stepgate.agent.usercode import locals_of, with_text
 from stepgate_common.language.python import parse_python
 from stepgate_protos.v1.finding_pb2 import FrameVariables
@@ -26,7 +27,7 @@ def describe_values(activity: Activity, query: ScriptQuery, readable: Readable) 
     activity.lines_changed = True
     description = Description(readable, exact=query.HasField("within"))
     if not query.HasField("expression"):
-        variables = _variables(list(frame.f_locals.items()))
+        variables = _variables(list(variables_in(frame).items()))
         description.add_each(sorted(variables, key=lambda pair: pair[0]), len(variables), 0)
         return ScriptAnswer(values=description.lines)
     try:

@@ -13,6 +13,7 @@ import numpy as np
 from stepgate.agent.script import objects
 from stepgate.agent.script.libraries import MAX_ELEMENTS, Form, library_of
 from stepgate.agent.script.objects import MISSING, is_a, is_plain, type_name
+from stepgate.agent.threads import variables_in
 from stepgate_common.errors import ExpressionError, NoValueError, StepgateError
 from stepgate_common.language.patterns import near_names
 
@@ -108,7 +109,7 @@ class FrameReader:
         raise ExpressionError("Only `py` runs that.")
 
     def _variable(self, name: str) -> Any:
-        spaces = (dict(self._frame.f_locals), self._frame.f_globals, _CONSTANTS)
+        spaces = (variables_in(self._frame), self._frame.f_globals, _CONSTANTS)
         for space in spaces:
             if name in space:
                 return space[name]

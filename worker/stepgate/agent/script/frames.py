@@ -7,7 +7,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from stepgate.agent.activity import Activity
-from stepgate.agent.threads import innermost_frames
+from stepgate.agent.threads import frames_from, frames_in_thread
 from stepgate.agent.usercode import is_ours, is_user_file
 from stepgate_common.errors import StepgateError
 from stepgate_common.frame import Location
@@ -28,18 +28,22 @@ class ScriptFrame(NamedTuple):
 def frames_of(error: BaseException) -> list[ScriptFrame]:
     """Return the frames that it has left, innermost first, and then those that it has yet to."""
     left = [ScriptFrame(*each) for each in traceback.walk_tb(error.__traceback__)]
-    outer = left[0].frame.f_back if left else sys._getframe()
-    return [*left[::-1], *(ScriptFrame(*each) for each in traceback.walk_stack(outer) if outer)]
+    outer = frames_from(left[0].frame)[1:] if left else frames_from(sys._getframe())
+    return [*left[::-1], *_with_lines(outer)]
 
 
 def all_frames(activity: Activity) -> list[ScriptFrame]:
     """Innermost first."""
     if (error := activity.error or activity.crash) is not None:
         return frames_of(error)
-    threads = innermost_frames()
-    innermost = activity.line_frame or activity.hold_frame or threads.get(activity.thread)
-    innermost = innermost or threads.get(threading.main_thread().ident or 0)
-    return [ScriptFrame(*each) for each in traceback.walk_stack(innermost)] if innermost else []
+    if held := activity.line_frame or activity.hold_frame:
+        return _with_lines(frames_from(held))
+    main = threading.main_thread().ident or 0
+    return _with_lines(frames_in_thread(activity.thread) or frames_in_thread(main))
+
+
+def _with_lines(frames: list[FrameType]) -> list[ScriptFrame]:
+    return [ScriptFrame(frame, frame.f_lineno) for frame in frames]
 
 
 def is_shown(frame: FrameType, activity: Activity, *, libraries: bool) -> bool:

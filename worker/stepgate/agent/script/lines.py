@@ -13,6 +13,7 @@ from stepgate.agent.script.describing import Description
 from stepgate.agent.script.expressions import FrameReader, Readable
 from stepgate.agent.script.frames import script_frames
 from stepgate.agent.script.source import in_one_statement, may_make_ops
+from stepgate.agent.threads import forget_variables
 from stepgate.agent.usercode import is_ours, is_user_file, locals_of
 from stepgate_common.errors import StepgateError
 from stepgate_common.inspection.nodes import same_file
@@ -108,6 +109,7 @@ class LineStops:
     def sync(self) -> pb.Stop | None:
         """Switch tracing on, or tidy up after it. Return a stop if it cannot be on."""
         self._activity.lines_changed = False
+        forget_variables()
         if self.armed:
             return self._trace()
         for frame, _ in traceback.walk_stack(None):

@@ -11,7 +11,7 @@ from time import perf_counter, sleep
 
 from stepgate.adapters.torch.context import context
 from stepgate.adapters.torch.sites import Site, site_of
-from stepgate.agent.threads import innermost_frames
+from stepgate.agent.threads import frames_in_thread
 
 LONG_SECONDS = 0.01
 """A shorter gap is too short to make a straggler, and all of it counts."""
@@ -53,7 +53,11 @@ class Gaps:
             self._looks_left -= 1
             sleep(self._period)
             if self._since is not None:
-                self._seen.append(site_of(innermost_frames().get(context.thread), MAX_FRAMES))
+                self._seen.append(_site_of_thread(context.thread))
+
+
+def _site_of_thread(ident: int) -> Site:
+    return [(frame.f_code, frame.f_lasti) for frame in frames_in_thread(ident)[:MAX_FRAMES]]
 
 
 def _is_above(site: Site, call: Site) -> bool:
