@@ -137,6 +137,14 @@ def test_a_recording_of_a_pytorch_job(lab, open_tab, tmp_path):
     assert not tab.page.get_by_role("button", name="Continue").is_visible()
 
 
+# The page reports a zoom 300 ms late, so here after the reset. Its timers fire in order.
+ZOOM_THEN_RESET = """e => new Promise(done => {
+    getElement(e).chart.dispatchAction({type: 'dataZoom', startValue: 10, endValue: 30});
+    document.querySelector('.curves .resets button').click();
+    setTimeout(done, 400);
+})"""
+
+
 def test_the_chart_zooms_and_a_click_near_a_peak_shows_its_batch_and_layers(
     lab, open_tab, tmp_path
 ):
@@ -160,8 +168,14 @@ def test_the_chart_zooms_and_a_click_near_a_peak_shows_its_batch_and_layers(
         tab.page.mouse.wheel(0, -600)
     tab.see(".curves .resets", "all steps")
     eventually(lambda: "at step 60" not in tab.see(".curves .legend").inner_text())
-    tab.press("all steps")
-    tab.see(".curves .legend", "at step 60")
+    chart.evaluate(ZOOM_THEN_RESET)
+    chart.click(position={"x": chart.evaluate(place, 20), "y": 60})
+    eventually(lambda: "Step 60" not in tab.see(".step-details").inner_text())
+    assert "at step 60" in tab.see(".curves .legend").inner_text()
+
+    chart.hover(position={"x": chart.evaluate(place, 20), "y": 60})
+    tab.page.mouse.wheel(0, -600)
+    tab.see(".curves .resets", "all steps")
 
 
 def test_frames_variables_and_a_breakpoint_on_a_plain_line(lab, open_tab):

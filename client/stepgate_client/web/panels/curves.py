@@ -38,7 +38,7 @@ MAX_LABELS = 6
 MAX_POINTS = 2048
 _ZOOM = """() => {
     const zoom = getElement(%d).chart.getOption().dataZoom[0];
-    emit(zoom.startValue, zoom.endValue);
+    emit(zoom.startValue, zoom.endValue, zoom.resets);
 }"""
 # It sends the step under the pointer, and how many steps 8 pixels are.
 _CLICK = """e => {
@@ -57,6 +57,8 @@ class CurvesPanel(Panel):
         self._name = session.bookmark.recall("curve") or "loss"
         self._statistic = statistic if statistic in _STATISTICS else "mean"
         self._zoom: tuple[int, int] | None = None
+        self._zoom_resets = 0
+        """A zoom is reported late. It carries this count, so that it cannot undo a later reset."""
         self._step: int | None = None
         self._series: list[Row] = []
         self._span = 0, 1
@@ -91,6 +93,8 @@ class CurvesPanel(Panel):
         self.session.wake()
 
     def _zoomed(self, event: Any) -> None:
+        if event.args[2] != self._zoom_resets:
+            return
         first, last = math.floor(event.args[0]), math.ceil(event.args[1])
         whole = first <= self._span[0] and last >= self._span[1]
         self._zoom = None if whole else (max(0, first), max(0, first, last))
@@ -101,14 +105,17 @@ class CurvesPanel(Panel):
         self.session.wake()
 
     def _reset(self, what: str) -> None:
-        self._zoom, self._step = (None, self._step) if what == "zoom" else (self._zoom, None)
+        if what == "zoom":
+            self._zoom, self._zoom_resets = None, self._zoom_resets + 1
+        else:
+            self._step = None
         self.session.wake()
 
     def can_draw(self, now: Overview) -> bool:
         return bool(now.stop) and not now.trouble
 
     def inputs(self, now: Overview) -> object:
-        chosen = self._name, self._statistic, self._zoom, self._step
+        chosen = self._name, self._statistic, self._zoom, self._zoom_resets, self._step
         return now.place, now.workers, now.findings, now.warnings, chosen
 
     async def _plot(self, now: Overview, name: str, steps: str = "") -> Result:
@@ -177,7 +184,7 @@ class CurvesPanel(Panel):
             grid={"left": 56, "right": 20, "top": 22, "bottom": 40},
             tooltip={**TOOLTIP, "trigger": "axis", ":valueFormatter": NUMBER_FORMAT},
             dataZoom=[
-                {"type": "inside", **zoom},
+                {"type": "inside", "resets": self._zoom_resets, **zoom},
                 {"type": "slider", "height": 12, "bottom": 4, "showDataShadow": False, **zoom},
             ],
             xAxis={
